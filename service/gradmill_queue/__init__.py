@@ -1,0 +1,38 @@
+"""The job queue between the API and the workers: in this process, or in Redis."""
+
+from contextlib import AbstractAsyncContextManager, nullcontext
+
+from gradmill_queue.interface import Feed, Queue
+from gradmill_queue.jobs import AskShape, Idempotency, Job, JobView, Outcome, QueueStats, Timings
+from gradmill_queue.settings import QueueSettings
+
+__all__ = [
+    "AskShape",
+    "Feed",
+    "Idempotency",
+    "Job",
+    "JobView",
+    "Outcome",
+    "Queue",
+    "QueueSettings",
+    "QueueStats",
+    "Timings",
+    "UnfitRedis",
+    "open_queue",
+]
+
+
+class UnfitRedis(Exception):
+    """Redis answers, but refuses our password or could lose jobs."""
+
+
+def open_queue(settings: QueueSettings) -> AbstractAsyncContextManager[Queue]:
+    """The Redis queue if a URL is set, else the in-process one.
+
+    Entering raises `UnfitRedis` for a Redis that must not be used. One that is merely down is no
+    error: the queue answers 503 until it is back.
+    """
+    from gradmill_queue.memory import MemoryQueue
+    from gradmill_queue.redis.queue import RedisQueue
+
+    return RedisQueue(settings) if settings.redis_url else nullcontext(MemoryQueue(settings))

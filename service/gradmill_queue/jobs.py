@@ -1,0 +1,104 @@
+"""What passes through the queue: jobs, their outcomes, and asks that wait for a tell."""
+
+import secrets
+import time
+from typing import Any, Literal
+
+import msgspec
+
+from gradmill_protocol.errors import GradmillError
+from gradmill_protocol.work import Work
+
+Reply = dict[str, Any]
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+def new_id() -> str:
+    """An id that cannot be guessed: on a server without keys, it is all that guards a job."""
+    return secrets.token_hex(12)
+
+
+class Job(msgspec.Struct, kw_only=True):
+    """One piece of work, whether a request waits for it or it runs in the background."""
+
+    work: Work
+    deadline_s: float
+    owner: str = ""
+    """A hex digest of the API key, or empty on a server without keys."""
+    shared: bool = False
+    """True where the server has several keys, so that this owner must leave room for others."""
+    request_id: str = ""
+    id: str = msgspec.field(default_factory=new_id)
+    submitted_at: float = msgspec.field(default_factory=time.time)
+
+
+class Idempotency(msgspec.Struct, frozen=True):
+    """An Idempotency-Key, and a digest of the request as sent, before any seed was drawn."""
+
+    key: str
+    request_digest: str
+
+
+class Timings(msgspec.Struct):
+    """Seconds that a job waited, computed, and had a callback in flight."""
+
+    queue: float = 0.0
+    compute: float = 0.0
+    callback: float = 0.0
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    """How a job ended: with a reply or with an error."""
+
+    reply: Reply | None = None
+    error: GradmillError | None = None
+    timings: Timings = msgspec.field(default_factory=Timings)
+
+
+class JobView(msgspec.Struct):
+    """A background job as its owner sees it. `outcome` is set once it succeeded or failed."""
+
+    id: str
+    status: Status
+    progress: float = 0.0
+    outcome: Outcome | None = None
+
+
+class AskShape(msgspec.Struct, frozen=True):
+    """What a tell must hold: a reward for each row and, if set, gradients of this whole shape."""
+
+    rows: int
+    gradients: tuple[int, ...] | None
+
+
+class Told(msgspec.Struct):
+    """What remains of an ask after its tell: enough to answer a repeat."""
+
+    digest: str
+    reply: Reply
+
+
+class Delivery(msgspec.Struct):
+    """A job in a worker's hands. The worker keeps `progress` up to date."""
+
+    job: Job
+    size: int
+    count: int = 1
+    """How many times it has been delivered, this time included."""
+    progress: float = 0.0
+
+
+class Usage(msgspec.Struct, frozen=True):
+    entries: int
+    bytes: int
+
+
+class QueueStats(msgspec.Struct, kw_only=True):
+    """The figures behind readiness and metrics."""
+
+    workers: int
+    queued: int
+    running: int
+    oldest_queued_s: float
+    usage: dict[str, Usage]
+    """By store: queue, asks, results (not yet read) and repeats (kept for a repeated request)."""

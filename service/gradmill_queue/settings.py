@@ -1,0 +1,61 @@
+"""Settings that the API and the workers share. Give every process the same values."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt, SecretStr, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+from redis.asyncio.connection import parse_url
+
+DAY_S = 86_400.0
+GIB = 2**30
+
+
+class EnvironmentSettings(BaseSettings):
+    """Reads GRADMILL_ variables. Errors leave out the value, which may be a secret."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="GRADMILL_", env_ignore_empty=True, hide_input_in_errors=True, frozen=True
+    )
+
+
+class LogSettings(EnvironmentSettings):
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """`auto` is text on a terminal and JSON elsewhere."""
+
+    @field_validator("log_level", "log_format", mode="before")
+    @classmethod
+    def _ignore_case(cls, value: str) -> str:
+        return value.lower()
+
+
+class QueueSettings(EnvironmentSettings):
+    redis_url: SecretStr | None = None
+    redis_prefix: str = Field("gradmill", pattern=r"^[\w.:-]+$")
+    """Starts every key, so that several pools can share a Redis."""
+
+    max_queue_jobs: PositiveInt = 10_000
+    max_queue_bytes: PositiveInt = GIB
+    max_asks: PositiveInt = 100_000
+    max_ask_bytes: PositiveInt = GIB
+    max_results: PositiveInt = 100_000
+    max_result_bytes: PositiveInt = GIB
+
+    ask_ttl_s: float = Field(DAY_S, gt=0, le=365 * DAY_S)
+    result_ttl_s: float = Field(DAY_S, gt=0, le=365 * DAY_S)
+    lease_s: float = Field(6.0, ge=1, le=3600)
+    """How long a process may stay silent before it counts as dead."""
+
+    @field_validator("redis_url")
+    @classmethod
+    def _parses(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None:
+            try:
+                parse_url(url.get_secret_value())
+            except ValueError:
+                # The parser's own message can quote part of a password.
+                raise ValueError(
+                    "expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss:// or unix://, "
+                    "with special characters in the password percent-encoded"
+                ) from None
+        return url
