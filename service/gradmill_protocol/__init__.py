@@ -1,0 +1,1 @@
+"""What the SDK, the API and the workers agree on: wire models, the catalog, codecs and errors."""

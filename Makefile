@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test lint bench bench-error chaos soak overload redis
+
+serve: .venv/.server
+	$(BIN)/gradmill serve $(ARGS)
+
+test: lint redis
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench redis
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-error: .venv/.bench
+	$(BIN)/python -m benchmarks.error $(ARGS)
+
+chaos soak overload: .venv/.dev redis
+	$(BIN)/python -m benchmarks.endurance $@ $(ARGS)
+
+# The tests and benchmarks start their own servers, on free loopback ports.
+redis:
+	@scripts/need-program redis-server redis-server
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra of pyproject.toml.
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP_INSTALL) --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,51 @@
+"""Options of estimators, distributions and rollout baselines."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from gradmill_protocol.fields import Model, Numeric, WirePadded
+from gradmill_protocol.layout import DISTRIBUTIONS
+from gradmill_protocol.tensors import LARGEST_VALUE
+
+
+class NoOptions(Model):
+    pass
+
+
+class ReinforceOptions(Model):
+    baseline: Annotated[float, Field(ge=-LARGEST_VALUE, le=LARGEST_VALUE), Numeric] = Field(
+        0.0, description="Taken off each reward. With `state`, where a moving average starts."
+    )
+
+
+class RankingOptions(Model):
+    k: Annotated[int, Field(ge=1, le=2**31), Numeric] = Field(description="Places to fill.")
+
+
+class BinomialOptions(Model):
+    total_count: Annotated[int, Field(ge=1, le=2**30), Numeric] = Field(description="Trials.")
+
+
+class NegativeBinomialOptions(Model):
+    total_count: Annotated[float, Field(ge=1e-6, le=2**30), Numeric] = Field(
+        description="Failures at which counting stops."
+    )
+
+
+class GaeOptions(Model):
+    values: WirePadded = Field(description="[episodes, steps + 1]: the critic's values.")
+    decay: Annotated[float, Field(ge=0, le=1), Numeric] = Field(0.95, alias="lambda")
+
+
+DISTRIBUTION_OPTIONS: dict[str, type[Model]] = dict.fromkeys(DISTRIBUTIONS, NoOptions) | {
+    "ranking": RankingOptions,
+    "binomial": BinomialOptions,
+    "negative_binomial": NegativeBinomialOptions,
+}
+BASELINE_OPTIONS: dict[str, type[Model]] = {
+    "none": NoOptions,
+    "rloo": NoOptions,
+    "grpo": NoOptions,
+    "gae": GaeOptions,
+}

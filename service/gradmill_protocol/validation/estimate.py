@@ -1,0 +1,133 @@
+"""Requests for one estimate: /v1/estimate, /v1/jobs, /v1/ask and /v1/tell."""
+
+import secrets
+
+from gradmill_protocol.answers import Expected, read_answer
+from gradmill_protocol.catalog import CATALOG, ESTIMATOR_OPTIONS
+from gradmill_protocol.errors import InvalidRequest
+from gradmill_protocol.fields import ModelT, parse, parse_named
+from gradmill_protocol.layout import Policy
+from gradmill_protocol.limits import Limits
+from gradmill_protocol.requests import (
+    DEFAULT_DEADLINE_S,
+    DEFAULT_JOB_DEADLINE_S,
+    LARGEST_SEED,
+    AskRequest,
+    EstimateRequest,
+    PolicyFields,
+    Reward,
+    SamplingFields,
+    TellRequest,
+)
+from gradmill_protocol.state import read_state
+from gradmill_protocol.validation.budget import settle_samples
+from gradmill_protocol.validation.callback import read_callback
+from gradmill_protocol.validation.labels import read_labels
+from gradmill_protocol.validation.policy import read_logits, read_policy
+from gradmill_protocol.validation.tables import read_tables
+from gradmill_protocol.work import Ask, Caller, Estimate, Tables, Tell
+
+# Saying that a table is deterministic or differentiable is true, and harmless.
+_OPTIONS_OF = {
+    "table": {"table", "joint", "deterministic", "differentiable"},
+    "factors": {"factors", "deterministic", "differentiable"},
+    "url": Reward.model_fields.keys() - {"table", "joint", "factors"},
+}
+
+
+def read_estimate(document: object, limits: Limits, *, background: bool = False) -> Estimate:
+    request = parse_with_reward(EstimateRequest, document, limits)
+    policy = read_problems(request, limits)
+    reward = read_reward(request, policy, limits)
+    deadline_s = DEFAULT_JOB_DEADLINE_S if background else DEFAULT_DEADLINE_S
+    return build_estimate(request, policy, reward, limits, deadline_s)
+
+
+def read_ask(document: object, limits: Limits) -> Ask:
+    request = parse(AskRequest, document)
+    reward = Caller(request.reward.deterministic, request.reward.differentiable)
+    return Ask(build_estimate(request, read_problems(request, limits), reward, limits))
+
+
+def read_tell_id(document: object) -> str:
+    """The ask that a tell answers. Look up what it expects, then call `read_tell`."""
+    return parse(TellRequest, document).id
+
+
+def read_tell(document: object, expected: Expected, limits: Limits) -> Tell:
+    rewards, gradients = read_answer(document, expected, limits)
+    return Tell(read_tell_id(document), rewards, gradients, DEFAULT_DEADLINE_S)
+
+
+def parse_with_reward(model: type[ModelT], document: object, limits: Limits) -> ModelT:
+    """Parse a request, counting its factors first: pydantic would read them one by one."""
+    reward = document.get("reward") if isinstance(document, dict) else None
+    if isinstance(reward, dict) and isinstance(factors := reward.get("factors"), list):
+        limits.check(
+            "max_factors", len(factors), "reward.factors", "Merge some, or use a callback."
+        )
+    return parse(model, document)
+
+
+def read_problems(request: SamplingFields, limits: Limits) -> Policy:
+    logits = read_logits(request.logits, limits)
+    if request.batched:
+        if logits.ndim == 0:
+            raise InvalidRequest("With `batched`, logits needs a first axis that counts problems.")
+        limits.check("max_problems", len(logits), "Problems in the batch", "Split the batch.")
+    return read_policy(request, logits, int(request.batched), "problem {}".format, limits)
+
+
+def read_reward(request: EstimateRequest, policy: Policy, limits: Limits) -> Tables | Caller:
+    reward = request.reward
+    given = reward.model_fields_set
+    kinds = [kind for kind in _OPTIONS_OF if kind in given]
+    if len(kinds) != 1:
+        raise InvalidRequest(
+            "reward needs exactly one of `table`, `factors` and `url`. "
+            "To compute rewards yourself, use /v1/ask."
+        )
+    if misplaced := given - _OPTIONS_OF[kinds[0]]:
+        raise InvalidRequest(f"reward.{min(misplaced)} is no option of `{kinds[0]}`. Leave it out.")
+    if reward.url is not None:
+        return read_callback(reward, reward.url, limits)
+    return read_tables(reward, policy, request.batched, limits)
+
+
+def read_deadline(request: PolicyFields, default: float, limits: Limits) -> float:
+    if request.deadline_s is None:
+        return min(default, limits.max_deadline_s)
+    limits.check("max_deadline_s", min(request.deadline_s, 1e30), "deadline_s", "Lower it.")
+    return request.deadline_s
+
+
+def build_estimate(
+    request: SamplingFields,
+    policy: Policy,
+    reward: Tables | Caller,
+    limits: Limits,
+    default_deadline_s: float = DEFAULT_DEADLINE_S,
+) -> Estimate:
+    name, parsed = parse_named(request.estimator, ESTIMATOR_OPTIONS, "estimator")
+    options = dict(parsed)
+    return Estimate(
+        policy=policy,
+        reward=reward,
+        estimator=name,
+        options=options,
+        samples=settle_samples(CATALOG[name], options, policy, reward, request.samples, limits),
+        seed=secrets.randbelow(LARGEST_SEED + 1) if request.seed is None else request.seed,
+        batched=request.batched,
+        full_diagnostics=request.diagnostics == "full",
+        deadline_s=read_deadline(request, default_deadline_s, limits),
+        state=None if request.state is None else read_state(request.state, name, policy.layout),
+        problem_ids=_read_problem_ids(request, policy, limits),
+    )
+
+
+def _read_problem_ids(request: SamplingFields, policy: Policy, limits: Limits) -> list[str] | None:
+    if request.problem_ids is None:
+        return None
+    if not request.batched or request.state is None:
+        raise InvalidRequest('problem_ids needs `batched` and `state`. Start with "state": "new".')
+    return read_labels(request.problem_ids, "problem_ids", policy.problems, "problem", limits)
