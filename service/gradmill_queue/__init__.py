@@ -2,12 +2,11 @@
 
 from contextlib import AbstractAsyncContextManager, nullcontext
 
-from gradmill_queue.interface import Feed, Queue
-from gradmill_queue.jobs import AskShape, Idempotency, Job, JobView, Outcome, QueueStats, Timings
+from gradmill_queue.interface import Feed, Queue, UnfitRedis
+from gradmill_queue.jobs import Idempotency, Job, JobView, Outcome, QueueStats, Timings
 from gradmill_queue.settings import QueueSettings
 
 __all__ = [
-    "AskShape",
     "Feed",
     "Idempotency",
     "Job",
@@ -20,10 +19,6 @@ __all__ = [
     "UnfitRedis",
     "open_queue",
 ]
-
-
-class UnfitRedis(Exception):
-    """Redis answers, but refuses our password or could lose jobs."""
 
 
 def open_queue(settings: QueueSettings) -> AbstractAsyncContextManager[Queue]:

@@ -9,16 +9,21 @@ from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+from gradmill_protocol.answers import Expected
 from gradmill_queue.jobs import (
-    AskShape,
     Delivery,
     Idempotency,
     Job,
     JobView,
+    Lane,
     Outcome,
     QueueStats,
     Told,
 )
+
+
+class UnfitRedis(Exception):
+    """Redis answers, but refuses our password or could lose jobs."""
 
 
 class Queue(ABC):
@@ -31,8 +36,8 @@ class Queue(ABC):
     async def run(self, job: Job) -> Outcome:
         """Queue a job and wait for it. Cancelling the calling task abandons the job.
 
-        Raises when there is no room (429, or 413 if it could never fit), no worker (503) or no
-        time left (504). An error that the worker met comes back in the outcome.
+        Raises when the job is refused: no room (429, or 413 if it could never fit) or no worker
+        (503). An error after that, a missed deadline among them, comes back in the outcome.
         """
 
     @abstractmethod
@@ -52,7 +57,7 @@ class Queue(ABC):
         """Stop a background job. One that has ended stays as it is."""
 
     @abstractmethod
-    async def ask_shape(self, ask_id: str, owner: str) -> AskShape:
+    async def ask_shape(self, ask_id: str, owner: str) -> Expected:
         """What a tell for this ask must hold, without loading the ask."""
 
     @abstractmethod
@@ -68,8 +73,12 @@ class Feed(ABC):
     """Hands jobs to one worker, and keeps them leased to it until they end."""
 
     @abstractmethod
-    async def take(self, limit: int) -> list[Delivery]:
-        """Up to `limit` jobs. Waits a short while for the first, then returns with none."""
+    async def take(self, lane: Lane, limit: int, *, wait: bool = True) -> list[Delivery]:
+        """Up to `limit` new jobs. With `wait`, gives the first a short while to arrive."""
+
+    @abstractmethod
+    async def reclaim(self, limit: int) -> list[Delivery]:
+        """Up to `limit` jobs that another worker held when it died or left."""
 
     @abstractmethod
     async def renew(self) -> Collection[str]:
@@ -84,7 +93,7 @@ class Feed(ABC):
         """Stop counting as a live worker, while still finishing the jobs in hand."""
 
     @abstractmethod
-    async def store_ask(self, job: Job, shape: AskShape, body: Any) -> float:
+    async def store_ask(self, job: Job, shape: Expected, body: Any) -> float:
         """Keep an ask under its job's id and return when it expires. Raises 429 without room."""
 
     @abstractmethod

@@ -11,11 +11,19 @@ from gradmill_protocol.work import Work
 
 Reply = dict[str, Any]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Lane = Literal["short", "long"]
+"""Long jobs queue apart, so that a busy worker can leave them to an idle one."""
+
+MAX_DELIVERIES = 3
 
 
 def new_id() -> str:
     """An id that cannot be guessed: on a server without keys, it is all that guards a job."""
     return secrets.token_hex(12)
+
+
+def is_id(text: str) -> bool:
+    return len(text) == 24 and text.isascii() and text.isalnum()
 
 
 class Job(msgspec.Struct, kw_only=True):
@@ -64,13 +72,6 @@ class JobView(msgspec.Struct):
     outcome: Outcome | None = None
 
 
-class AskShape(msgspec.Struct, frozen=True):
-    """What a tell must hold: a reward for each row and, if set, gradients of this whole shape."""
-
-    rows: int
-    gradients: tuple[int, ...] | None
-
-
 class Told(msgspec.Struct):
     """What remains of an ask after its tell: enough to answer a repeat."""
 
@@ -82,7 +83,7 @@ class Delivery(msgspec.Struct):
     """A job in a worker's hands. The worker keeps `progress` up to date."""
 
     job: Job
-    size: int
+    lane: Lane
     count: int = 1
     """How many times it has been delivered, this time included."""
     progress: float = 0.0

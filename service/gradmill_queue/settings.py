@@ -40,6 +40,7 @@ class QueueSettings(EnvironmentSettings):
     max_ask_bytes: PositiveInt = GIB
     max_results: PositiveInt = 100_000
     max_result_bytes: PositiveInt = GIB
+    """The result bounds hold twice: for unread results, and for answers kept for repeats."""
 
     ask_ttl_s: float = Field(DAY_S, gt=0, le=365 * DAY_S)
     result_ttl_s: float = Field(DAY_S, gt=0, le=365 * DAY_S)

@@ -1,0 +1,42 @@
+"""Jobs, outcomes and asks as Redis holds them, in the protocol's versioned format."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from gradmill_protocol import stored
+from gradmill_protocol.errors import GradmillError
+from gradmill_protocol.stored import pack
+from gradmill_queue.jobs import Outcome, Reply, Timings
+
+__all__ = ["pack", "pack_outcome", "unpack", "unpack_outcome"]
+
+T = TypeVar("T")
+
+
+class _Result(msgspec.Struct):
+    reply: Reply | None
+    problem: dict[str, Any] | None
+    timings: Timings
+
+
+def unpack(record: bytes, kind: type[T]) -> T:
+    try:
+        value: T = stored.unpack(record, kind)
+    except ValueError:
+        # The decoder's message can quote the record, and so a callback's headers.
+        raise GradmillError(
+            "A record in Redis is damaged. Send the request again.", code="damaged_record"
+        ) from None
+    return value
+
+
+def pack_outcome(outcome: Outcome) -> bytes:
+    problem = outcome.error.to_problem() if outcome.error else None
+    return pack(_Result(outcome.reply, problem, outcome.timings))
+
+
+def unpack_outcome(record: bytes) -> Outcome:
+    result = unpack(record, _Result)
+    error = GradmillError.from_problem(result.problem) if result.problem else None
+    return Outcome(reply=result.reply, error=error, timings=result.timings)

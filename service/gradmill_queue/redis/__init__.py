@@ -1,0 +1,1 @@
+"""The queue on Redis Streams. Every step that must be atomic is an operation in `lua/`."""

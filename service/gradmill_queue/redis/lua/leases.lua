@@ -1,0 +1,113 @@
+-- A worker's side: leases on the entries that it holds, and taking over those of the dead.
+
+-- After a silence, Redis itself was probably away, and nobody could renew anything. Everyone then
+-- gets time to show up before being taken for dead.
+local function in_grace()
+  local half = math.floor(config.lease / 2)
+  if call('DEL', prefix .. 'pulse') == 0 then call('SET', prefix .. 'grace', '', 'PX', half) end
+  call('SET', prefix .. 'pulse', '', 'PX', half)
+  return call('EXISTS', prefix .. 'grace') == 1
+end
+
+-- `held` lists "ID PROGRESS". Returns the ids that this worker should stop working on.
+function ops.renew(worker, available, held)
+  local patient = in_grace()
+  local workers = prefix .. 'workers'
+  call('ZREMRANGEBYSCORE', workers, '-inf', now)
+  if available == '1' then
+    call('ZADD', workers, now + config.lease, worker)
+    call('PEXPIRE', workers, config.lease)
+  else
+    call('ZREM', workers, worker)
+  end
+  for _, lane in ipairs(LANES) do create_stream(lane) end
+  sweep()
+  local stop = {}
+  for id, progress in string.gmatch(held, '(%S+) (%S+)') do
+    local key = prefix .. 'job:' .. id
+    local lane, entry, api = unpack(call('HMGET', key, 'lane', 'entry', 'api'))
+    if lane and api ~= '' and not patient and call('EXISTS', prefix .. 'api:' .. api) == 0 then
+      close(id, 'vanished')
+    end
+    local lease = lane and lease_of(lane, entry)
+    if lease and lease[2] == worker then
+      if lease[3] >= config.lease / 8 then
+        call('XCLAIM', stream_of(lane), GROUP, worker, 0, entry, 'JUSTID')
+      end
+      if api == '' then call('HSET', key, 'progress', progress) end
+    else
+      table.insert(stop, id)
+    end
+  end
+  return stop
+end
+
+function ops.finish(id, lane, entry, ending, size, body, blob)
+  if not close(id, ending, body, blob, size) then
+    remove_entry(lane, entry)
+    -- The same call may arrive twice, when its first answer was lost.
+    if call('HGET', prefix .. 'job:' .. id, 'blob') ~= blob then
+      each_chunk(blob, 'PEXPIRE', REPLY_TTL)
+    end
+  end
+end
+
+local function forget_departed(stream)
+  for _, consumer in ipairs(call('XINFO', 'CONSUMERS', stream, GROUP)) do
+    local name, pending = consumer[2], consumer[4]
+    if pending == 0 and not call('ZSCORE', prefix .. 'workers', name) then
+      call('XGROUP', 'DELCONSUMER', stream, GROUP, name)
+    end
+  end
+end
+
+-- Take over entries whose lease ran out. `worst` is the highest delivery count among the jobs that
+-- this worker holds. A last delivery never shares a worker with another redelivered job, so that
+-- a job that kills workers cannot take its first neighbours down a third time.
+function ops.reclaim(worker, limit, worst)
+  local claimed = {}
+  if in_grace() then return claimed end
+  limit, worst = tonumber(limit), tonumber(worst)
+  for _, lane in ipairs(LANES) do
+    local stream = stream_of(lane)
+    forget_departed(stream)
+    for _, lease in ipairs(call('XPENDING', stream, GROUP, 'IDLE', config.lease, '-', '+', SWEEP)) do
+      local entry, delivery = lease[1], lease[4] + 1
+      if delivery > config.max_deliveries then
+        local message = call('XRANGE', stream, entry, entry)[1]
+        if message then close(message[2][2], 'killed') end
+        remove_entry(lane, entry)
+      elseif #claimed < limit and (math.min(delivery, worst) <= 1
+          or math.max(delivery, worst) < config.max_deliveries) then
+        local message = call('XCLAIM', stream, GROUP, worker, 0, entry)[1]
+        if message then
+          table.insert(claimed, {lane, delivery, message})
+          worst = math.max(worst, delivery)
+        end
+      end
+    end
+  end
+  return claimed
+end
+
+local function uncount(lane, lease, idle)
+  call('XCLAIM', stream_of(lane), GROUP, lease[2], 0, lease[1], 'IDLE', idle,
+    'RETRYCOUNT', math.max(lease[4] - 1, 0), 'JUSTID')
+end
+
+-- A message in a format that this worker cannot read stays, for a worker that can.
+function ops.decline(id, lane, entry, body)
+  local api = call('HGET', prefix .. 'job:' .. id, 'api')
+  if api and api ~= '' then notify(api, id, 'declined', body, '') end
+  local lease = lease_of(lane, entry)
+  if lease then uncount(lane, lease, 0) end
+end
+
+function ops.leave(worker)
+  call('ZREM', prefix .. 'workers', worker)
+  for _, lane in ipairs(LANES) do
+    for _, lease in ipairs(call('XPENDING', stream_of(lane), GROUP, '-', '+', 1000000, worker)) do
+      uncount(lane, lease, config.lease)
+    end
+  end
+end

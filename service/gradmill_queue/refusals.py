@@ -1,0 +1,85 @@
+"""The errors that both queues give, worded once."""
+
+from gradmill_protocol.errors import (
+    BodyTooLarge,
+    Conflict,
+    DeadlineExceeded,
+    GradmillError,
+    NotFound,
+    QueueFull,
+    Unavailable,
+)
+from gradmill_queue.bounds import Shortage, Store, bounds_of
+from gradmill_queue.jobs import MAX_DELIVERIES
+from gradmill_queue.settings import QueueSettings
+
+# For each store: what it holds, the cure, and the settings for its entries and its bytes.
+_STORES = {
+    "queue": ("unfinished jobs", "Try again shortly", "QUEUE_JOBS", "QUEUE_BYTES"),
+    "asks": ("open asks", "Answer earlier asks with /v1/tell", "ASKS", "ASK_BYTES"),
+    "results": ("unread results", "Fetch earlier jobs' results", "RESULTS", "RESULT_BYTES"),
+}
+
+
+def no_room(store: Store, shortage: Shortage, size: int, settings: QueueSettings) -> GradmillError:
+    contents, cure, entries_setting, bytes_setting = _STORES[store]
+    if size > (most := bounds_of(settings)[store].bytes):
+        return BodyTooLarge(
+            f"This request takes {size:,} bytes to keep, and all {contents} may take {most:,} "
+            f"(GRADMILL_MAX_{bytes_setting}). Split the batch."
+        )
+    subject = "The server holds" if shortage == "full" else "This API key holds"
+    return QueueFull(
+        f"{subject} as many {contents} as it may "
+        f"(GRADMILL_MAX_{entries_setting}, GRADMILL_MAX_{bytes_setting}). {cure}."
+    )
+
+
+def redis_full() -> GradmillError:
+    return QueueFull("Redis has reached its maxmemory. Try again shortly.")
+
+
+def no_queue() -> GradmillError:
+    return Unavailable("The queue cannot be reached. Try again shortly.", code="no_queue")
+
+
+def no_worker() -> GradmillError:
+    return Unavailable(
+        "No worker is running. Try again shortly, or start one with `gradmill worker`.",
+        code="no_worker",
+    )
+
+
+def vanished() -> GradmillError:
+    return Unavailable("The queue lost track of this job. Send it again.", code="job_lost")
+
+
+def overdue() -> GradmillError:
+    return DeadlineExceeded(
+        "The deadline passed, and the work was stopped. Raise `deadline_s`, or lower `samples`."
+    )
+
+
+def killed_workers() -> GradmillError:
+    # Not a 503: a client that retried it would kill more workers.
+    return GradmillError(
+        f"The job was delivered {MAX_DELIVERIES} times, and each time its worker died. "
+        "If it needs more memory than a worker has, split the batch.",
+        code="too_many_deliveries",
+    )
+
+
+def reused_key() -> GradmillError:
+    return Conflict(
+        "This Idempotency-Key was used with a different request. Use a new key for a new job."
+    )
+
+
+def unknown_job() -> GradmillError:
+    return NotFound("No job has this id: it is mistyped, has expired, or belongs to another key.")
+
+
+def unknown_ask() -> GradmillError:
+    return NotFound(
+        "No ask has this id: it is mistyped, has expired, or belongs to another key. Ask again."
+    )

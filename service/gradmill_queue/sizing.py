@@ -1,0 +1,64 @@
+"""How large a job is: in bytes, in computing, and in what it leaves behind."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.validation.budget import answers_in_closed_form, row_cost
+from gradmill_protocol.work import Ask, Compare, Estimate, Work
+from gradmill_queue.bounds import Store
+from gradmill_queue.jobs import Lane
+
+# Either takes a CPU core some tenths of a second.
+_LONG_BYTES = 2**25
+_LONG_ELEMENTS = 2**24
+# About what Python spends on holding one small object.
+_OBJECT_BYTES = 32
+
+
+def weigh(value: object) -> int:
+    """About how much memory a tree of structs, containers and arrays holds."""
+    size = 0
+    pending: list[Any] = [value]
+    for item in pending:
+        kind = type(item)
+        if kind is int or kind is float or kind is bool or item is None:
+            continue
+        if kind is str:
+            size += len(item)
+        elif kind is np.ndarray:
+            size += item.nbytes
+        elif kind is dict:
+            pending += item
+            pending += item.values()
+        elif kind is list or kind is tuple:
+            pending += item
+        elif isinstance(item, msgspec.Struct):
+            pending += msgspec.structs.astuple(item)
+    return size + _OBJECT_BYTES * len(pending)
+
+
+def elements_of(estimate: Estimate) -> int:
+    """About how many numbers an estimate computes."""
+    policy, layout = estimate.policy, estimate.policy.layout
+    if answers_in_closed_form(estimate.estimator, estimate.reward):
+        return policy.logits.size + row_cost(estimate.reward, True) * policy.problems
+    with_gradients = layout.distribution in CATALOG[estimate.estimator].needs_gradients
+    row = layout.parameters if with_gradients or layout.k else layout.variables
+    row += row_cost(estimate.reward, with_gradients)
+    return policy.logits.size + policy.problems * estimate.samples * row
+
+
+def lane_of(work: Work, size: int) -> Lane:
+    if size >= _LONG_BYTES or isinstance(work, Compare):
+        return "long"
+    return "long" if isinstance(work, Estimate) and elements_of(work) >= _LONG_ELEMENTS else "short"
+
+
+def destination_of(work: Work, background: bool) -> Store | None:
+    """The store that must have room for what this job leaves behind."""
+    if isinstance(work, Ask):
+        return "asks"
+    return "results" if background else None
