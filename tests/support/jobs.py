@@ -1,0 +1,38 @@
+"""Jobs and waiting, for tests that use the queue directly."""
+
+import asyncio
+import inspect
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from gradmill_protocol.errors import GradmillError
+from gradmill_protocol.limits import Limits
+from gradmill_protocol.validation import read_estimate
+from gradmill_queue import Job
+
+SMALL = {"logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]}}
+
+
+def make_job(request=SMALL, *, read=read_estimate, deadline_s=60, **fields):
+    return Job(work=read(request, Limits()), deadline_s=deadline_s, **fields)
+
+
+async def eventually(check, within_s=20):
+    """The first true value of `check()`, which may be async."""
+    deadline = time.monotonic() + within_s
+    while True:
+        value = check()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        assert time.monotonic() < deadline, f"still false after {within_s} s"
+        await asyncio.sleep(0.01)
+
+
+@contextmanager
+def refused(status, words=""):
+    with pytest.raises(GradmillError) as caught:
+        yield
+    assert caught.value.status == status, caught.value.detail
+    assert words in caught.value.detail

@@ -1,0 +1,1 @@
+"""Getting rewards from a caller's HTTP server."""
