@@ -1,0 +1,55 @@
+"""The Python SDK of Gradmill: gradients of expected reward, with error bars.
+
+    from gradmill import Client
+
+    Client().estimate([0, 1, 0.5], table=[1, 2, 3]).gradient
+
+`gradmill.torch` carries such a gradient into a network, and is the only part that needs torch.
+"""
+
+from gradmill.callback import RewardServer, serve_reward
+from gradmill.client import AsyncClient, Client
+from gradmill.errors import (
+    CallbackFailed,
+    Conflict,
+    ConnectionFailed,
+    DeadlineExceeded,
+    Forbidden,
+    GradmillError,
+    InvalidRequest,
+    JobCancelled,
+    NotFound,
+    QueueFull,
+    Unauthorized,
+    Unavailable,
+    UnexpectedReply,
+)
+from gradmill.state import Ask, Job, RunState
+from gradmill_protocol.replies import CompareReply, EstimateReply, EstimatorInfo, RolloutsReply
+
+__all__ = [
+    "Ask",
+    "AsyncClient",
+    "CallbackFailed",
+    "Client",
+    "CompareReply",
+    "Conflict",
+    "ConnectionFailed",
+    "DeadlineExceeded",
+    "EstimateReply",
+    "EstimatorInfo",
+    "Forbidden",
+    "GradmillError",
+    "InvalidRequest",
+    "Job",
+    "JobCancelled",
+    "NotFound",
+    "QueueFull",
+    "RewardServer",
+    "RolloutsReply",
+    "RunState",
+    "Unauthorized",
+    "Unavailable",
+    "UnexpectedReply",
+    "serve_reward",
+]

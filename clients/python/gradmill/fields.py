@@ -1,0 +1,59 @@
+"""The keyword arguments of the calls. They have the names that the HTTP API gives them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+from gradmill.state import RunState
+
+Tensor: TypeAlias = Any
+"""Nested lists, a numpy array or a torch tensor."""
+Named: TypeAlias = str | Mapping[str, Any]
+"""A name, or a mapping with `name` and its options."""
+RewardFunction: TypeAlias = Callable[..., Any]
+
+
+class PolicyFields(TypedDict, total=False):
+    distribution: Named
+    action_mask: Tensor
+    sizes: Tensor
+    temperature: float
+    deadline_s: float | None
+
+
+class AskFields(PolicyFields, total=False):
+    batched: bool
+    estimator: Named
+    samples: int | None
+    seed: int | None
+    diagnostics: str
+    state: str | RunState | None
+    problem_ids: Tensor
+    deterministic: bool
+    differentiable: bool
+
+
+class EstimateFields(AskFields, total=False):
+    table: Tensor
+    joint: bool
+    factors: Sequence[Mapping[str, Any] | tuple[Sequence[int], Tensor]]
+    url: str
+    context: Any
+    headers: Mapping[str, str]
+    format: str
+    max_rows: int
+    timeout_s: float
+    concurrency: int
+
+
+class CompareFields(EstimateFields, total=False):
+    estimators: Sequence[Named] | None
+    repeats: int
+
+
+class RolloutFields(PolicyFields, total=False):
+    actions: Tensor
+    lengths: Tensor
+    groups: Tensor
+    gamma: float
+    baseline: Named
+    behavior_log_probs: Tensor

@@ -1,0 +1,43 @@
+"""Carrying what an estimator has learned from one step of a training run to the next."""
+
+from dataclasses import dataclass, field
+
+from gradmill_protocol.replies import AskReply, EstimateReply, JobReply
+
+
+@dataclass
+class RunState:
+    """Pass one as `state=` at every step of a run, and it follows the replies.
+
+    A call that fails leaves it as it was. Save `text` with a checkpoint, and resume with
+    `RunState(text)`.
+    """
+
+    text: str = field(default="new", repr=False)
+
+
+class Ask(AskReply):
+    """Rows that need a reward. Give it to `tell`."""
+
+    _state: RunState | None = None
+
+
+class Job(JobReply):
+    """A background job as it was when last looked at. Give it to `wait`, `job` or `cancel`."""
+
+    _state: RunState | None = None
+
+
+def advance(state: object, reply: EstimateReply) -> EstimateReply:
+    if isinstance(state, RunState) and reply.state is not None:
+        state.text = reply.state
+    return reply
+
+
+def follow(state: object, pending: Ask | Job) -> None:
+    """Have the reply that ends `pending` reach the run's state."""
+    pending._state = state if isinstance(state, RunState) else None
+
+
+def state_of(pending: Ask | Job | str) -> RunState | None:
+    return None if isinstance(pending, str) else pending._state

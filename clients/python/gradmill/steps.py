@@ -1,0 +1,29 @@
+"""What a call asks of its client.
+
+Each call is a generator that yields these steps and does no I/O, so one copy of it serves both
+`Client` and `AsyncClient`.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import httpx
+
+
+@dataclass(slots=True)
+class Pause:
+    seconds: float
+
+
+@dataclass(slots=True)
+class Evaluate:
+    """Call the user's function. `AsyncClient` also awaits what it returns."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+Result = TypeVar("Result")
+# A request is answered with its response, or with the httpx.RequestError that it met.
+Steps: TypeAlias = Generator[httpx.Request | Pause | Evaluate, Any, Result]

@@ -1,0 +1,92 @@
+"""Lists, numpy arrays and torch tensors, made ready for the wire. torch is never imported."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradmill.errors import InvalidRequest
+from gradmill_protocol import errors as refusals
+from gradmill_protocol.limits import Limits
+from gradmill_protocol.tensors import PACKED_DTYPES, Array, pack_tensor, read_tensor
+
+_WIRE_DTYPES = frozenset(np.dtype(name) for name in PACKED_DTYPES if name != "bfloat16")
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+# The server has the limits.
+_NO_LIMITS = Limits.model_validate({"max_elements": 2**62, "max_depth": 60})
+
+
+def packed(value: Any, field: str) -> Any:
+    """A tensor for a msgpack body. bfloat16 travels as it is, in half the bytes of float32."""
+    if _is_torch(value) and value.dtype == (torch := sys.modules["torch"]).bfloat16:
+        bits = value.detach().to_dense().view(torch.int16).numpy(force=True)
+        return pack_tensor(bits) | {"dtype": "bfloat16"}
+    return as_array(value, field)
+
+
+def as_array(value: Any, field: str) -> Any:
+    """An array of a dtype that the wire has.
+
+    What is no tensor (ragged lists, a None among numbers) stays plain data, for the server to
+    refuse with a message that names the place.
+    """
+    if hasattr(value, "__array__"):
+        return _with_wire_dtype(_to_numpy(value), field)
+    if not isinstance(value, list | tuple | range):
+        return plain(value)
+    if (array := _from_lists(value, field)) is not None:
+        return array
+    if value and all(hasattr(item, "__array__") for item in value):
+        rows = [_to_numpy(item) for item in value]
+        if len({row.shape for row in rows}) == 1:
+            return _with_wire_dtype(np.stack(rows), field)
+    lists = plain(value)
+    return lists if (array := _from_lists(lists, field)) is None else array
+
+
+def plain(value: Any) -> Any:
+    """Options and labels as Python's own types, whatever numbers or arrays they hold."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    return _to_numpy(value).tolist() if hasattr(value, "__array__") else value
+
+
+def _is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _to_numpy(value: Any) -> Array:
+    if not _is_torch(value):
+        return np.asarray(value)
+    torch, tensor = sys.modules["torch"], value.detach().to_dense()
+    if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
+        tensor = tensor.float()
+    array: Array = tensor.numpy(force=True)
+    return array
+
+
+def _with_wire_dtype(array: Array, field: str) -> Any:
+    kind = array.dtype.kind
+    if kind == "b" and field not in ("logits", "action_mask"):
+        # Rewards such as `samples == target` count as 0 and 1.
+        return array.view(np.uint8)
+    if array.dtype in _WIRE_DTYPES:
+        return array
+    if kind in "OUS":
+        return as_array(array.tolist(), field)
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise InvalidRequest(f"{field} has dtype {array.dtype}. Send real numbers.")
+    return array.astype(np.float32 if kind not in "iu" and array.itemsize <= 4 else np.float64)
+
+
+def _from_lists(value: Any, field: str) -> Array | None:
+    try:
+        return read_tensor(value, field, _NO_LIMITS, booleans=field != "logits")
+    except refusals.InvalidRequest:
+        return None
