@@ -1,0 +1,1 @@
+"""The HTTP API: it admits a request, validates it, queues it and writes the reply."""

@@ -1,0 +1,5 @@
+import sys
+
+from gradmill_cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,20 @@
+"""Failures that end a command with one short message rather than a traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Failure(Exception):
+    """The message names the cause and the cure."""
+
+
+@contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around imports that the base install cannot satisfy."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Failure(
+            f"{purpose} needs {error.name}, which is not installed. "
+            f"Install Gradmill with its `{extra}` extra: pip install 'gradmill[{extra}]'"
+        ) from None

@@ -1,0 +1,97 @@
+"""The arguments of each command. A command's module is imported only when it runs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from gradmill_cli.failures import Failure, needing_extra
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+        sys.stdout.flush()
+    except Failure as failure:
+        print(f"gradmill: {failure}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
+
+
+def _serve(options: argparse.Namespace) -> None:
+    in_pool = os.environ.get("GRADMILL_REDIS_URL")
+    with needing_extra("service" if in_pool else "server", "`gradmill serve`"):
+        from gradmill_cli.serve import serve
+    serve(options.host, options.port)
+
+
+def _worker(options: argparse.Namespace) -> None:
+    with needing_extra("worker", "`gradmill worker`"):
+        from gradmill_cli.worker import work
+    work(options.device)
+
+
+def _estimate(options: argparse.Namespace) -> None:
+    from gradmill_cli.estimate import estimate
+
+    estimate(options.file, options.url)
+
+
+def _compare(options: argparse.Namespace) -> None:
+    from gradmill_cli.compare import compare
+
+    compare(options.file, options.url, options.plot, as_json=options.json)
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise argparse.ArgumentTypeError("expected a number from 0 to 65535")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gradmill",
+        description="Gradients of expected reward, with error bars, as a service.",
+        epilog="Other settings are GRADMILL_ environment variables: see docs/deployment.md.",
+    )
+    parser.add_argument("--version", action="version", version=f"gradmill {version('gradmill')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, purpose: str, run: object) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose)
+        added.set_defaults(run=run)
+        return added
+
+    serve = command("serve", "Run the API, and a worker unless GRADMILL_REDIS_URL is set.", _serve)
+    serve.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="default: 127.0.0.1; any but loopback needs GRADMILL_API_KEYS",
+    )
+    serve.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 picks a free one")
+
+    worker = command("worker", "Run one worker of the pool at GRADMILL_REDIS_URL.", _worker)
+    worker.add_argument("--device", help="cpu, cuda, cuda:1, or auto (default): CUDA if present")
+
+    estimate = command("estimate", "Send a request file and print the reply.", _estimate)
+    compare = command("compare", "Rank the estimators that suit a request file.", _compare)
+    for client in (estimate, compare):
+        client.add_argument("file", metavar="FILE", help="JSON, *.msgpack, or - for standard input")
+        client.add_argument("--url", help="default: GRADMILL_URL, or http://127.0.0.1:8000")
+    compare.add_argument(
+        "--plot", type=Path, metavar="OUT.png", help="also draw error against evaluations"
+    )
+    compare.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    return parser

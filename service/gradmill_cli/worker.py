@@ -1,0 +1,42 @@
+"""`gradmill worker`."""
+
+from gradmill_cli.environment import load, start_logging
+from gradmill_cli.failures import Failure, needing_extra
+from gradmill_queue import QueueSettings, UnfitRedis
+from gradmill_worker.settings import WorkerSettings
+
+
+def work(device: str | None) -> None:
+    start_logging()
+    queue_settings = load(QueueSettings)
+    if not queue_settings.redis_url:
+        raise Failure(
+            "A worker takes its jobs from Redis: set GRADMILL_REDIS_URL, here and for the API. "
+            "Without Redis, `gradmill serve` runs a worker of its own."
+        )
+    with needing_extra("worker", "`gradmill worker`"):
+        settings = load_worker(device)
+        from gradmill_worker.running import run_pool_worker
+    try:
+        run_pool_worker(queue_settings, settings)
+    except UnfitRedis as error:
+        raise Failure(error) from None
+    except OSError as error:
+        if not settings.metrics_port:
+            raise
+        raise Failure(
+            f"Cannot serve metrics on {settings.metrics_host}, port {settings.metrics_port}: "
+            f"{error.strerror}. Change GRADMILL_METRICS_HOST or GRADMILL_METRICS_PORT."
+        ) from None
+
+
+def load_worker(device: str | None = None) -> WorkerSettings:
+    """Check the settings, and only then load torch to check the device."""
+    settings = load(WorkerSettings, **({"device": device} if device else {}))
+    from gradmill_engine import select_device
+
+    try:
+        select_device(settings.device)
+    except ValueError as error:
+        raise Failure(error) from None
+    return settings

@@ -1,0 +1,69 @@
+"""The FastAPI application."""
+
+import asyncio
+import difflib
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from starlette.routing import Match, Route
+from starlette.types import Receive, Scope, Send
+
+from gradmill_protocol.errors import NotFound
+from gradmill_queue import Queue
+from gradmill_service.access import Access
+from gradmill_service.endpoints import Endpoints
+from gradmill_service.errors import MethodNotAllowed
+from gradmill_service.gate import EXCHANGE, Gate
+from gradmill_service.openapi import build_document
+from gradmill_service.operations import OPERATIONS, Operation
+from gradmill_service.settings import ServiceSettings
+
+
+def create_app(
+    queue: Queue, settings: ServiceSettings, draining: asyncio.Event | None = None
+) -> FastAPI:
+    """The API in front of an open queue. Setting `draining` ends the long polls."""
+    access = Access(settings.keys)
+    endpoints = Endpoints(queue, settings, access.shared, draining or asyncio.Event())
+    app = FastAPI(
+        title="Gradmill",
+        redirect_slashes=False,
+        swagger_ui_oauth2_redirect_url=None,
+        exception_handlers={404: _no_such_path, 405: _no_such_method},
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
+    # Routes are tried in order, so these go ahead of the documentation pages.
+    app.router.routes[:0] = [
+        Route(o.path, _Endpoint(o, endpoints), methods=[o.method], name=o.name) for o in OPERATIONS
+    ]
+    app.add_middleware(Gate, settings, access)
+    document = cache(partial(build_document, needs_key=bool(settings.keys)))
+    app.openapi = document  # type: ignore[method-assign]
+    return app
+
+
+@dataclass
+class _Endpoint:
+    """A bare ASGI route. Tensors must not pass through FastAPI's validation, item by item."""
+
+    operation: Operation
+    endpoints: Endpoints
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = scope[EXCHANGE]
+        exchange.operation = self.operation.name
+        await self.operation.handler(self.endpoints, exchange)
+
+
+async def _no_such_path(request: Request, error: Exception) -> NoReturn:
+    paths = [operation.path for operation in OPERATIONS]
+    near = difflib.get_close_matches(request.scope["path"][:100].lower(), paths, n=1)
+    cure = f"Did you mean {near[0]}?" if near else "The endpoints are listed at /docs."
+    raise NotFound(f"Nothing is served at this path. {cure}")
+
+
+async def _no_such_method(request: Request, error: Exception) -> NoReturn:
+    routes = [r for r in request.app.routes if r.matches(request.scope)[0] is not Match.NONE]
+    raise MethodNotAllowed(sorted({method for route in routes for method in route.methods}))

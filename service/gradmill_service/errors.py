@@ -1,0 +1,30 @@
+"""Failures of HTTP itself, which never cross the queue."""
+
+from gradmill_protocol.errors import GradmillError, Unavailable
+
+
+class MethodNotAllowed(GradmillError):
+    status = 405
+    code = "method_not_allowed"
+
+    def __init__(self, allowed: list[str]) -> None:
+        self.allowed = ", ".join(allowed)
+        super().__init__(f"This path takes only {self.allowed}.")
+
+
+class BodyStalled(GradmillError):
+    status = 408
+    code = "body_stalled"
+
+
+class HeadersTooLarge(GradmillError):
+    status = 431
+    code = "headers_too_large"
+
+
+class CallerGone(Exception):
+    """The caller hung up, so there is nobody to answer."""
+
+
+def shutting_down() -> GradmillError:
+    return Unavailable("The server is shutting down. Send the request again.", code="shutting_down")

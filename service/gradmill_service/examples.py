@@ -1,0 +1,75 @@
+"""The request examples of the OpenAPI document, by title. The tests send each of them."""
+
+from typing import Any
+
+Examples = dict[str, dict[str, Any]]
+
+_THREE_ARMS = {"logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]}}
+_CHAIN = {
+    "logits": [0.5, -1, 0],
+    "distribution": "bernoulli",
+    "reward": {
+        "factors": [
+            {"variables": [0, 1], "table": [[0, 1], [1, 0]]},
+            {"variables": [1, 2], "table": [[0, 2], [2, 0]]},
+        ]
+    },
+}
+
+ESTIMATES: Examples = {
+    "A table, answered exactly": _THREE_ARMS,
+    "The same by sampling": {**_THREE_ARMS, "estimator": "rloo", "samples": 1024, "seed": 7},
+    "A batch with a forbidden action": {
+        "logits": [[0, 1, 0.5], [2, 0, 0]],
+        "batched": True,
+        "action_mask": [[True, True, True], [True, False, True]],
+        "reward": {"table": [[1, 2, 3], [0, 9, 1]]},
+    },
+    "A game of two players": {
+        "logits": [[0, 0], [0, 0]],
+        "reward": {"table": [[3, 0], [5, 1]], "joint": True},
+    },
+    "Variables of different sizes": {
+        "logits": [0, 1, 0, 0, 0],
+        "sizes": [2, 3],
+        "reward": {"table": [[1, 0, 2], [0, 3, 0]]},
+    },
+    "Bits with pairwise factors": {**_CHAIN, "estimator": "disarm"},
+    "The first step of a run that learns a baseline": {
+        **_THREE_ARMS,
+        "estimator": {"name": "reinforce", "baseline": 2},
+        "state": "new",
+    },
+}
+ASKS: Examples = {
+    "Four rows": {"logits": [0, 1, 0.5], "estimator": "rloo", "samples": 4},
+    "The top two of four": {
+        "logits": [1, 0, 0.5, -1],
+        "distribution": {"name": "ranking", "k": 2},
+        "samples": 8,
+    },
+}
+TELLS: Examples = {
+    "The rewards of four rows": {"id": "the id of your ask", "rewards": [1, 3, 2, 2]},
+}
+ROLLOUTS: Examples = {
+    "Advantages within groups": {
+        "rewards": [1, 0, 0, 0.5, 1, 0.25],
+        "groups": ["a", "a", "a", "b", "b", "b"],
+        "baseline": "grpo",
+    },
+    "A gradient for episodes of unequal length": {
+        "rewards": [[1, 1], [0, 0]],
+        "lengths": [2, 1],
+        "logits": [[[0, 0], [0.5, 0]], [[0, 0], [0, 0]]],
+        "actions": [[0, 1], [1, 0]],
+    },
+}
+COMPARISONS: Examples = {
+    "Three estimators at 64 evaluations": {
+        **_CHAIN,
+        "estimators": ["reinforce", "rloo", "disarm"],
+        "samples": 64,
+    },
+}
+JOBS: Examples = {"Many samples": {**_THREE_ARMS, "estimator": "rloo", "samples": 100_000}}

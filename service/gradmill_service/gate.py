@@ -1,0 +1,104 @@
+"""What happens around every route: access, problem documents, a log line and metrics."""
+
+import asyncio
+import time
+
+import structlog
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gradmill_protocol.errors import GradmillError, Unavailable
+from gradmill_service import metrics
+from gradmill_service.access import Access
+from gradmill_service.buffers import Buffers
+from gradmill_service.errors import CallerGone, shutting_down
+from gradmill_service.exchange import Exchange
+from gradmill_service.settings import ServiceSettings
+
+EXCHANGE = "gradmill.exchange"
+"""Where routes find the exchange in the ASGI scope."""
+
+_HUNG_UP = 499
+_PROBES = frozenset({"live", "ready", "metrics"})
+
+_log = structlog.get_logger()
+
+
+class Gate:
+    """Pure ASGI middleware: Starlette's BaseHTTPMiddleware would add a task to every call."""
+
+    def __init__(self, app: ASGIApp, settings: ServiceSettings, access: Access) -> None:
+        self._app = app
+        self._settings = settings
+        self._access = access
+        self._buffers = Buffers(settings.max_buffered_bytes)
+        self._in_flight = 0
+        metrics.BUFFERED.set_function(lambda: self._buffers.held)
+        metrics.IN_FLIGHT.set_function(lambda: self._in_flight)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        started = time.perf_counter()
+        exchange = scope[EXCHANGE] = Exchange(scope, receive, send, self._settings, self._buffers)
+        self._in_flight += 1
+        try:
+            error = await self._route(exchange, receive)
+        finally:
+            self._in_flight -= 1
+            exchange.holding.resize(0)
+            # Breaks a cycle that would keep the request until the next garbage collection.
+            del scope[EXCHANGE]
+        refusal = error if exchange.status is None else None
+        if refusal:
+            await exchange.refuse(refusal)
+        # The reply leaves at the end of this turn of the loop, so it does not wait for the log.
+        seconds = time.perf_counter() - started
+        asyncio.get_running_loop().call_soon(_record, exchange, error, seconds)
+        if refusal:
+            await exchange.discard_body()
+
+    async def _route(self, exchange: Exchange, receive: Receive) -> GradmillError | None:
+        try:
+            exchange.owner = self._access.owner_of(exchange.scope["path"], exchange.headers)
+            await self._app(exchange.scope, receive, exchange.forward)
+        except GradmillError as error:
+            # Its traceback and its context hold the whole body.
+            error.__context__ = None
+            return error.with_traceback(None)
+        except CallerGone:
+            pass
+        except asyncio.CancelledError:
+            # uvicorn cancels what outlasts the drain, and would answer it with a plain-text 500.
+            return shutting_down()
+        except MemoryError:
+            return Unavailable(
+                "The server ran out of memory. Try again, or split the batch.", code="out_of_memory"
+            )
+        except Exception:
+            _log.exception("request failed", request_id=exchange.request_id)
+            return GradmillError(
+                f"The server failed. Its log has the cause, under request {exchange.request_id}."
+            )
+        return None
+
+
+def _record(exchange: Exchange, error: GradmillError | None, seconds: float) -> None:
+    status, code = exchange.status or _HUNG_UP, error.code if error else ""
+    metrics.count_request(exchange.operation, status, code, seconds)
+    # Neither the path nor the error's detail is logged: both can hold a caller's words.
+    fields = {"code": code} if code else {}
+    if exchange.job_id:
+        fields["job_id"] = exchange.job_id
+    if exchange.owner:
+        fields["owner"] = exchange.owner[:8]
+    routine = exchange.operation in _PROBES and not error
+    write = _log.warning if status >= 500 else _log.debug if routine else _log.info
+    write(
+        "request",
+        request_id=exchange.request_id,
+        operation=exchange.operation,
+        status=status,
+        ms=round(seconds * 1e3, 2),
+        **fields,
+    )

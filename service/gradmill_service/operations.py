@@ -1,0 +1,181 @@
+"""The table of operations, from which both the routes and the OpenAPI document are made."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from gradmill_protocol import replies, requests
+from gradmill_service import examples
+from gradmill_service.endpoints import LONGEST_IDEMPOTENCY_KEY, LONGEST_WAIT_S, Endpoints
+from gradmill_service.exchange import Exchange
+
+_JOB_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+_WAIT = {
+    "name": "wait",
+    "in": "query",
+    "description": f"Seconds to wait for the job to end. More counts as {LONGEST_WAIT_S}.",
+    "schema": {"type": "number", "minimum": 0, "default": 0},
+}
+_IDEMPOTENCY_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "description": "The same key and request return the job that they made before.",
+    "schema": {"type": "string", "minLength": 1, "maxLength": LONGEST_IDEMPOTENCY_KEY},
+}
+_WAITING = (503, 504)
+_CALLING = (502, *_WAITING)
+
+
+class HealthReply(BaseModel):
+    status: Literal["live", "ready"]
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: str
+    path: str
+    handler: Callable[[Endpoints, Exchange], Awaitable[None]]
+    summary: str
+    description: str
+    reply: type[BaseModel] | None
+    """None for plain text."""
+    request: type[BaseModel] | None = None
+    examples: dict[str, Any] = field(default_factory=dict)
+    parameters: tuple[dict[str, Any], ...] = ()
+    status: int = 200
+    errors: tuple[int, ...] = ()
+    """Statuses besides those that any operation, or any body, can get."""
+
+    @property
+    def name(self) -> str:
+        return self.handler.__name__
+
+
+OPERATIONS = (
+    Operation(
+        "POST",
+        "/v1/estimate",
+        Endpoints.estimate,
+        "Estimate a gradient",
+        "The gradient of the expected reward with respect to the logits, with its error bars. "
+        "The reward is a table, a sum of tables, or a callback. Hanging up stops the work.",
+        replies.EstimateReply,
+        requests.EstimateRequest,
+        examples.ESTIMATES,
+        errors=_CALLING,
+    ),
+    Operation(
+        "POST",
+        "/v1/ask",
+        Endpoints.ask,
+        "Get the rows that need a reward",
+        "The first half of an estimate, for a caller that cannot host a callback. "
+        "Compute one reward for each row, and send them to `/v1/tell`.",
+        replies.AskReply,
+        requests.AskRequest,
+        examples.ASKS,
+        errors=_WAITING,
+    ),
+    Operation(
+        "POST",
+        "/v1/tell",
+        Endpoints.tell,
+        "Turn an ask's rewards into a gradient",
+        "Repeating a tell returns the same reply, and other rewards get 409. "
+        "A tell that was refused can be corrected and sent again.",
+        replies.EstimateReply,
+        requests.TellRequest,
+        examples.TELLS,
+        errors=(404, 409, *_WAITING),
+    ),
+    Operation(
+        "POST",
+        "/v1/rollouts",
+        Endpoints.rollouts,
+        "Get advantages for played episodes",
+        "With `logits` and `actions`, the reply also holds the policy gradient of each step.",
+        replies.RolloutsReply,
+        requests.RolloutsRequest,
+        examples.ROLLOUTS,
+        errors=_WAITING,
+    ),
+    Operation(
+        "POST",
+        "/v1/compare",
+        Endpoints.compare,
+        "Rank estimators on a request",
+        "Runs each estimator `repeats` times at equal `samples`, and lists the best first.",
+        replies.CompareReply,
+        requests.CompareRequest,
+        examples.COMPARISONS,
+        errors=_CALLING,
+    ),
+    Operation(
+        "POST",
+        "/v1/jobs",
+        Endpoints.submit_job,
+        "Start an estimate in the background",
+        "Takes what `/v1/estimate` takes. The default deadline is a day.",
+        replies.JobReply,
+        requests.EstimateRequest,
+        examples.JOBS,
+        parameters=(_IDEMPOTENCY_KEY,),
+        status=202,
+        errors=(409, 503),
+    ),
+    Operation(
+        "GET",
+        "/v1/jobs/{id}",
+        Endpoints.get_job,
+        "Look at a job",
+        "Its status and progress, and once it has ended, its `result` or `error`.",
+        replies.JobReply,
+        parameters=(_JOB_ID, _WAIT),
+        errors=(404, 422, 429, 503),
+    ),
+    Operation(
+        "DELETE",
+        "/v1/jobs/{id}",
+        Endpoints.cancel_job,
+        "Cancel a job",
+        "Stops its work and its callbacks. A job that has ended stays as it is.",
+        replies.JobReply,
+        parameters=(_JOB_ID,),
+        errors=(404, 503),
+    ),
+    Operation(
+        "GET",
+        "/v1/estimators",
+        Endpoints.estimators,
+        "List the estimators",
+        "What each one serves and needs, its options and its paper.",
+        replies.EstimatorsReply,
+    ),
+    Operation(
+        "GET",
+        "/health/live",
+        Endpoints.live,
+        "Check that the process answers",
+        "Says nothing about the queue or the workers.",
+        HealthReply,
+    ),
+    Operation(
+        "GET",
+        "/health/ready",
+        Endpoints.ready,
+        "Check that a request would be served",
+        "200 when the queue answers and a worker is alive, and 503 otherwise.",
+        HealthReply,
+        errors=(503,),
+    ),
+    Operation(
+        "GET",
+        "/metrics",
+        Endpoints.metrics,
+        "Read the metrics",
+        "Those of this process and of the queue, in Prometheus's text format.",
+        None,
+    ),
+)

@@ -1,0 +1,33 @@
+"""Servers that all tests share, since torch takes seconds to start. Never stop or fill them."""
+
+import pytest
+
+from tests.support.processes import Api, Pool, RedisServer
+
+
+@pytest.fixture(scope="session")
+def embedded():
+    """`gradmill serve` with default settings and no key."""
+    with Api() as api:
+        yield api
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """Two API processes and two workers around one Redis, with no key."""
+    with Pool(apis=2, workers=2) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    """A Redis of no pool's. Keep apart from other tests with a `redis_prefix`."""
+    with RedisServer() as redis:
+        yield redis
+
+
+@pytest.fixture(params=["embedded", "pool"])
+def server(request):
+    """An API process of each kind in turn."""
+    started = request.getfixturevalue(request.param)
+    return started.apis[0] if request.param == "pool" else started
