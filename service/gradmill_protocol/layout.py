@@ -12,6 +12,10 @@ COUNTS = ("poisson", "geometric", "binomial", "negative_binomial")
 REALS = ("normal", "gamma")
 DISTRIBUTIONS = (*CHOICES, "ranking", *COUNTS, *REALS)
 
+# A category this far below its variable's best has a probability under 1e-304, so it counts as
+# forbidden: a logit of -1e9 masks as -Infinity does, and no callback is asked about it.
+NEGLIGIBLE_GAP = 700.0
+
 
 class Layout(Struct, frozen=True):
     """One problem's distribution and shape.
@@ -105,9 +109,15 @@ class Policy(Struct):
     def allowed_counts(self) -> Array:
         """[problems, variables]: how many values each variable can take; inf when unbounded."""
         layout = self.layout
-        if layout.distribution in ("categorical", "ranking"):
-            counts: Array = np.count_nonzero(self.logits > -np.inf, axis=-1).astype(np.float64)
-            return counts if layout.k is None else counts[:, None] - np.arange(layout.k)
+        if layout.k is not None:
+            items: Array = np.count_nonzero(self.logits > -np.inf, axis=-1)
+            return items[:, None] - np.arange(layout.k, dtype=np.float64)
+        if layout.distribution == "categorical":
+            with np.errstate(invalid="ignore", over="ignore"):
+                gaps = np.subtract(self.logits, self.logits.max(-1, keepdims=True), dtype=float)
+                allowed = gaps / self.temperature > -NEGLIGIBLE_GAP
+            counts: Array = np.count_nonzero(allowed, axis=-1).astype(np.float64)
+            return counts
         count = 2.0 if layout.distribution == "bernoulli" else np.inf
         if layout.distribution == "binomial" and layout.total_count is not None:
             count = layout.total_count + 1

@@ -15,7 +15,8 @@ class NoOptions(Model):
 
 class ReinforceOptions(Model):
     baseline: Annotated[float, Field(ge=-LARGEST_VALUE, le=LARGEST_VALUE), Numeric] = Field(
-        0.0, description="Taken off each reward. With `state`, where a moving average starts."
+        default=0.0,
+        description="Taken off each reward. With `state`, where a moving average starts.",
     )
 
 
@@ -35,7 +36,7 @@ class NegativeBinomialOptions(Model):
 
 class GaeOptions(Model):
     values: WirePadded = Field(description="[episodes, steps + 1]: the critic's values.")
-    decay: Annotated[float, Field(ge=0, le=1), Numeric] = Field(0.95, alias="lambda")
+    decay: Annotated[float, Field(ge=0, le=1), Numeric] = Field(default=0.95, alias="lambda")
 
 
 DISTRIBUTION_OPTIONS: dict[str, type[Model]] = dict.fromkeys(DISTRIBUTIONS, NoOptions) | {

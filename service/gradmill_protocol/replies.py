@@ -56,8 +56,10 @@ class Diagnostics(BaseModel):
     variance: PerProblem = Field(description="Of the gradient, summed over its entries.")
     snr: PerProblem = Field(description="Squared length, corrected for noise, over `variance`.")
     details: dict[str, Any] = Field(description="What is particular to the estimator.")
-    stderr: Errors | None = Field(None, description="The standard error of each entry.")
-    interval: Errors | None = Field(None, description="Half-width of each entry's 95% interval.")
+    stderr: Errors | None = Field(default=None, description="The standard error of each entry.")
+    interval: Errors | None = Field(
+        default=None, description="Half-width of each entry's 95% interval."
+    )
 
 
 class EstimateReply(BaseModel):
@@ -67,7 +69,7 @@ class EstimateReply(BaseModel):
     unbiased: bool = Field(description="Whether its mean is the true gradient.")
     seed: int
     diagnostics: Diagnostics
-    state: str | None = Field(None, description="Send it with the next step of this run.")
+    state: str | None = Field(default=None, description="Send it with the next step of this run.")
 
 
 class RewardCall(BaseModel):
@@ -76,9 +78,9 @@ class RewardCall(BaseModel):
     id: str
     context: Any = None
     problems: Tensor = Field(description="The batch index of each row.")
-    samples: Tensor | None = Field(None, description="One sample for each row.")
+    samples: Tensor | None = Field(default=None, description="One sample for each row.")
     points: Tensor | None = Field(
-        None, description="In place of `samples`, when gradients are due."
+        default=None, description="In place of `samples`, when gradients are due."
     )
     weights: Tensor = Field(description="Weight x reward sums to a problem's expected reward.")
 
@@ -96,7 +98,9 @@ class RolloutDiagnostics(BaseModel):
 
 class RolloutsReply(BaseModel):
     advantages: Tensor = Field(description="Shaped like `rewards`.")
-    gradient: Tensor | None = Field(None, description="Shaped like `logits`, when those were sent.")
+    gradient: Tensor | None = Field(
+        default=None, description="Shaped like `logits`, when those were sent."
+    )
     unbiased: bool
     diagnostics: RolloutDiagnostics
 
@@ -105,7 +109,7 @@ class JobReply(BaseModel):
     id: str
     status: JobStatus
     durable: bool = Field(description="Whether the job outlives the API process.")
-    progress: float = Field(0.0, ge=0, le=1)
+    progress: float = Field(default=0.0, ge=0, le=1)
     result: EstimateReply | None = None
     error: Problem | None = None
 

@@ -3,7 +3,7 @@
 import math
 
 from gradmill_protocol.catalog import CATALOG, Entry
-from gradmill_protocol.costs import Cost, Options
+from gradmill_protocol.costs import Options
 from gradmill_protocol.errors import InvalidRequest
 from gradmill_protocol.layout import Policy
 from gradmill_protocol.limits import Limits
@@ -24,11 +24,6 @@ def row_cost(reward: Tables | Caller, with_gradients: bool) -> int:
     if with_gradients:
         return sum(group.tables[0].size for group in reward.groups)
     return 0 if reward.separable else sum(group.variables.size for group in reward.groups)
-
-
-def replicate_elements(entry: Entry, cost: Cost, policy: Policy, reward: Tables | Caller) -> int:
-    with_gradients = policy.layout.distribution in entry.needs_gradients
-    return cost.elements + cost.rows * row_cost(reward, with_gradients)
 
 
 def objection(entry: Entry, distribution: str, reward: Tables | Caller) -> str | None:
@@ -65,15 +60,15 @@ def settle_samples(
     least = support if entry.name == "exact" else min(cost.least_samples, support)
     if samples < least:
         raise _too_few(entry, samples, least, limits)
-    if entry.without_replacement and samples < support:
-        limits.check("max_distinct_samples", samples, f"samples of {entry.name}", "Use `auto`.")
     if samples >= support:
-        rows, each = int(support), policy.layout.variables + row_cost(reward, False)
-        elements = rows * each
+        rows, held = int(support), policy.layout.variables
+        elements = rows * held
     else:
-        rows, each = samples, replicate_elements(entry, cost, policy, reward)
-        elements = cost.replicates(samples) * each
-    held = elements if entry.without_replacement and samples < support else each
+        rows, held, elements = samples, cost.elements, cost.replicates(samples) * cost.elements
+        if entry.without_replacement:
+            limits.check("max_distinct_samples", samples, f"samples of {entry.name}", "Use `auto`.")
+            held = elements
+    elements += rows * row_cost(reward, policy.layout.distribution in entry.needs_gradients)
     what = f"Elements in one replicate of {entry.name}"
     limits.check("max_replicate_elements", held, what, "Use `auto` or `rloo`.")
     cure = "Lower `samples`, or split the batch."

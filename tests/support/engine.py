@@ -1,0 +1,51 @@
+"""Running requests straight through validation and the engine, on CUDA when there is one."""
+
+import numpy as np
+import torch
+
+from gradmill_engine import Question, Run, estimate_from_tables, select_device
+from gradmill_protocol import stored
+from gradmill_protocol.limits import Limits
+from gradmill_protocol.tensors import pack_tensor
+from gradmill_protocol.validation import read_ask, read_estimate
+
+torch.set_num_threads(1)
+DEVICE = select_device("auto")
+# The tests repeat a problem thousands of times in one ask.
+LIMITS = Limits(max_ask_rows=2**26, max_ask_elements=2**32)
+
+
+def on_the_wire(value):
+    """A request as a msgpack body would decode, with its numpy arrays packed."""
+    if isinstance(value, np.ndarray):
+        packed = pack_tensor(value)
+        return packed | {"shape": list(value.shape), "data": bytes(packed["data"])}
+    if isinstance(value, dict):
+        return {key: on_the_wire(item) for key, item in value.items()}
+    return [on_the_wire(item) for item in value] if isinstance(value, list) else value
+
+
+def validated(request):
+    return read_estimate(on_the_wire(request), LIMITS)
+
+
+def from_tables(request, blocks_per_chunk=None):
+    return estimate_from_tables([validated(request)], DEVICE, blocks_per_chunk)[0]
+
+
+def questions_of(request):
+    """The validated ask, and its questions after a round trip through storage."""
+    estimate = read_ask(on_the_wire(request), LIMITS).estimate
+    run = Run([estimate], DEVICE)
+    return estimate, [stored.unpack(stored.pack(run.ask(s)), Question) for s in range(run.steps)]
+
+
+def from_function(request, reward):
+    """Ask in one run and tell in another. `reward(question)` returns rewards, or a pair of
+    rewards and gradients."""
+    estimate, questions = questions_of(request)
+    run = Run([estimate], DEVICE)
+    for question in questions:
+        answer = reward(question)
+        run.tell(question, *(answer if isinstance(answer, tuple) else (answer,)))
+    return run.replies()[0]

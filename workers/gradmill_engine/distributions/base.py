@@ -1,0 +1,88 @@
+"""What every distribution offers, with the dense forms of the score reductions."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.noise import Noise
+from gradmill_protocol.layout import Layout
+
+
+@dataclass(slots=True)
+class PowerSums:
+    """For a statistic t equal to the score plus a constant, and weights w [B, P, N]:
+    `linear` is Σ w t and `quadratic` is Σ w t², each [B, P, *E]."""
+
+    linear: Tensor
+    quadratic: Tensor | None
+    """None when t is 0 or 1, and so its own square."""
+    categories: Tensor | None = None
+    """As in `Summary`."""
+
+
+def per_row(parameter: Tensor, axes: int) -> Tensor:
+    """Insert `axes` axes after the batch axis, so that a parameter broadcasts over rows."""
+    return parameter[(slice(None), *(None,) * axes)]
+
+
+def per_entry(values: Tensor, like: Tensor) -> Tensor:
+    """Append axes, so that one value for each problem or row broadcasts over `like`."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+
+
+class Distribution(ABC):
+    """B problems of D independent variables.
+
+    Samples are [B, ..., D]: int64 for categorical variables and rankings, and otherwise float64.
+    """
+
+    def __init__(self, logits: Tensor, layout: Layout, temperature: float = 1.0) -> None:
+        self.layout = layout
+        self.device = logits.device
+        self.problems = logits.shape[0]
+        self._given, self._temperature = logits, temperature
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """[B, *E], tempered, in float64. Never write to it: it may be the request's own."""
+        logits = self._given.double()
+        return logits if self._temperature == 1 else logits / self._temperature
+
+    @abstractmethod
+    def sample(self, noise: Noise, rows: int = 1) -> Tensor:
+        """`rows` independent draws for each replicate: [B, R x rows, D]."""
+
+    @abstractmethod
+    def log_prob(self, samples: Tensor) -> Tensor:
+        """The joint log-probability: [B, ...]."""
+
+    @abstractmethod
+    def score(self, samples: Tensor) -> Tensor:
+        """The gradient of `log_prob` with respect to `logits`: [B, ..., *E]."""
+
+    @property
+    def unseen_mass(self) -> Tensor | None:
+        """[B, *E]: the score's variance, for entries where a rare outcome can go unseen."""
+        return None
+
+    def weighted_score(self, samples: Tensor, weights: Tensor) -> Tensor:
+        """Σ_i weights[b, i] score(samples[b, i]): [B, *E]."""
+        scores = self.score(samples)
+        return (weights[:, None] @ scores.flatten(2)).view(self.problems, *scores.shape[2:])
+
+    def replicate_sums(self, samples: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Σ_r g_r and Σ_r g_r², where g_r = Σ_m weights[b, r, m] score(samples[b, r, m])."""
+        scores = self.score(samples)
+        gradients = (per_entry(weights, scores) * scores).sum(2)
+        return gradients.sum(1), gradients.square().sum(1)
+
+    def power_sums(self, samples: Tensor, weights: Tensor, *, sparse: bool) -> PowerSums:
+        """`sparse` allows a result that lists only the categories drawn."""
+        scores = self.score(samples)
+        flat, shape = scores.flatten(2), (*weights.shape[:2], *scores.shape[2:])
+        return PowerSums(
+            torch.bmm(weights, flat).view(shape), torch.bmm(weights, flat.square()).view(shape)
+        )

@@ -1,0 +1,144 @@
+"""Categorical variables. No reduction here builds a rows x variables x categories tensor."""
+
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.distributions.base import Distribution, PowerSums, per_row
+from gradmill_engine.noise import Noise
+from gradmill_engine.sampling.inverse_cdf import draw_categories
+from gradmill_protocol.layout import NEGLIGIBLE_GAP
+
+
+class Categorical(Distribution):
+    @cached_property
+    def logits(self) -> Tensor:
+        """[B, D, K], shifted so that each variable's largest is 0; -inf where forbidden."""
+        shifted = self._shifted()
+        return shifted.masked_fill_(shifted <= -NEGLIGIBLE_GAP, -torch.inf)
+
+    @cached_property
+    def masses(self) -> Tensor:
+        """Probabilities before they are normalised."""
+        return self._shifted().exp_()
+
+    @cached_property
+    def allowed(self) -> Tensor:
+        return self.logits > -torch.inf
+
+    @cached_property
+    def probs(self) -> Tensor:
+        masses = torch.threshold(self.masses, 1e-304, 0.0)
+        return masses.div_(masses.sum(-1, keepdim=True))
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        return self.logits.log_softmax(-1)
+
+    @cached_property
+    def mode(self) -> Tensor:
+        """[B, D]."""
+        return self._given.argmax(-1)
+
+    @cached_property
+    def by_probability(self) -> Tensor:
+        """[B, D, K]: each variable's categories, likeliest first, so forbidden ones come last."""
+        return self.logits.argsort(dim=-1, descending=True, stable=True)
+
+    @property
+    def unseen_mass(self) -> Tensor:
+        return self.probs * (1 - self.probs)
+
+    def as_categorical(self) -> Self:
+        return self
+
+    def from_categorical(self, gradient: Tensor) -> Tensor:
+        return gradient
+
+    def from_indices(self, samples: Tensor) -> Tensor:
+        return samples
+
+    def sample(self, noise: Noise, rows: int = 1) -> Tensor:
+        return draw_categories(self.masses, noise, rows)
+
+    def lookup(self, table: Tensor, samples: Tensor) -> Tensor:
+        """The entries of a [B, D, K] table at samples [B, ..., D]."""
+        return table.gather(2, samples.flatten(1, -2).mT).mT.reshape(samples.shape)
+
+    def log_prob(self, samples: Tensor) -> Tensor:
+        # Not through `logits`: a logged action may lie below the negligible gap.
+        return self.lookup(self._shifted().log_softmax(-1), samples).sum(-1)
+
+    def one_hot(self, samples: Tensor) -> Tensor:
+        shape = (*samples.shape, self._given.shape[-1])
+        zeros = torch.zeros(shape, dtype=torch.float64, device=self.device)
+        return zeros.scatter_(-1, samples[..., None], 1.0)
+
+    def score(self, samples: Tensor) -> Tensor:
+        return self.one_hot(samples).sub_(per_row(self.probs, samples.ndim - 2))
+
+    def through_softmax(self, slopes: Tensor) -> Tensor:
+        """J(p) v, for slopes v [B, ..., D, K] with respect to the probabilities."""
+        axes = slopes.ndim - 3
+        probs = per_row(self.probs, axes)
+        mode = per_row(self.mode, axes).expand(slopes.shape[:-1])[..., None]
+        # Taking off the mode's slope first keeps its entry from cancelling when p is nearly 1.
+        slopes = slopes - slopes.gather(-1, mode)
+        return probs * (slopes - (probs * slopes).sum(-1, keepdim=True))
+
+    def weighted_score(self, samples: Tensor, weights: Tensor) -> Tensor:
+        drawn = self._totals(samples, weights[:, None])[:, 0]
+        # A row of the gradient sums to 0, which gives the mode's entry without cancellation.
+        gradient = drawn.sub_(self.probs * weights.sum(1)[:, None, None])
+        mode = self.mode[..., None]
+        gradient.scatter_(2, mode, 0.0)
+        return gradient.scatter_(2, mode, -gradient.sum(2, keepdim=True))
+
+    def replicate_sums(self, samples: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """With c the weight that a replicate puts on a category and W its total, g = c - p W."""
+        problems, _, _, variables = samples.shape
+        total = weights.sum(2, keepdim=True)
+        shape = (problems, -1, variables)
+        each = weights[..., None].expand(samples.shape)
+        terms = [each, each * self._weight_on_same(samples, each), each * total[..., None]]
+        stacked = torch.stack([term.reshape(shape).mT for term in terms], 1)
+        drawn, squares, crossed = self._totals(samples.reshape(shape), stacked).unbind(1)
+        probs = self.probs
+        spread = squares - probs * (2 * crossed - probs * total.square().sum(1, keepdim=True))
+        return drawn - probs * total.sum(1, keepdim=True), spread
+
+    def power_sums(self, samples: Tensor, weights: Tensor, *, sparse: bool) -> PowerSums:
+        rows = samples.shape[1]
+        if not (sparse and self._given.shape[-1] > 2 * rows):
+            return PowerSums(self._totals(samples, weights), None)
+        # Rows that drew the same category agree on one of their numbers as its slot. Only the
+        # entries that were written are read, so the scratch tensor needs no clearing.
+        categories = samples.mT
+        numbers = torch.arange(rows, dtype=torch.int32, device=self.device).expand_as(categories)
+        scratch = torch.empty(self._given.shape, dtype=torch.int32, device=self.device)
+        slots = scratch.scatter_(2, categories, numbers).gather(2, categories).long()
+        return PowerSums(self._totals(slots.mT, weights, rows), None, categories)
+
+    def _shifted(self) -> Tensor:
+        shifted = self._given.to(torch.float64, copy=True)
+        shifted.sub_(self._given.amax(-1, keepdim=True).double())
+        return shifted if self._temperature == 1 else shifted.div_(self._temperature)
+
+    def _totals(self, samples: Tensor, weights: Tensor, size: int | None = None) -> Tensor:
+        """Sum weights [B, P, N] or [B, P, D, N] by the category drawn: [B, P, D, K]."""
+        problems, rows, variables = samples.shape
+        shape = (problems, weights.shape[1], variables, rows)
+        weights = weights if weights.ndim == 4 else weights[:, :, None].expand(shape)
+        totals = weights.new_zeros(*shape[:3], size or self._given.shape[-1])
+        return totals.scatter_add_(3, samples.mT[:, None].expand(shape), weights)
+
+    def _weight_on_same(self, samples: Tensor, weights: Tensor) -> Tensor:
+        """For each of [B, R, M, D], its replicate's total weight on the same category."""
+        if samples.shape[2] == 1:
+            return weights
+        ordered, order = samples.sort(dim=2, stable=True)
+        starts = ordered.diff(dim=2, prepend=ordered[:, :, :1]) != 0
+        slots = torch.empty_like(order).scatter_(2, order, starts.cumsum(2))
+        return torch.zeros_like(weights).scatter_add_(2, slots, weights).gather(2, slots)

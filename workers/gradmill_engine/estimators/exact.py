@@ -1,0 +1,74 @@
+"""Enumeration: g = Σ_x p(x) (f(x) - f(mode)) score(x).
+
+Exact, at one evaluation for each allowed outcome. Outcomes are numbered with the mode first, and
+each counts as a replicate, so a large support runs in chunks. A table needs no rows at all:
+`TableReward.solve` contracts it instead.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.distributions.base import per_entry
+from gradmill_engine.method import Answers, Context, Findings, Method, Plan, Rows, Summary
+from gradmill_engine.noise import Noise
+from gradmill_protocol.validation.budget import answers_in_closed_form, row_cost
+from gradmill_protocol.work import Estimate
+
+
+def covers_support(estimate: Estimate) -> bool:
+    return estimate.reward.deterministic and estimate.policy.largest_support() <= estimate.samples
+
+
+def plan(estimate: Estimate) -> Plan:
+    if answers_in_closed_form(estimate.estimator, estimate.reward):
+        return Plan(1, 0, row_cost(estimate.reward, with_gradients=True))
+    return Plan(int(estimate.policy.largest_support()), 1, estimate.policy.layout.variables)
+
+
+def ask(context: Context, noise: Noise) -> Rows:
+    distribution: Categorical | Bernoulli = context.distribution
+    categorical = distribution.as_categorical()
+    counts = categorical.allowed.sum(-1)
+    first = context.first_replicate
+    numbers = torch.arange(first, first + context.replicates, device=counts.device)
+    # An outcome's number, written with each variable's count as a radix, gives the ranks.
+    ends = counts.cumprod(-1)
+    ranks = numbers // (ends // counts)[..., None] % counts[..., None]
+    samples = categorical.by_probability.gather(2, ranks).mT
+    live = numbers < ends[:, -1:]
+    weights = categorical.lookup(categorical.probs, samples).prod(-1) * live
+    return Rows(distribution.from_indices(samples), weights, live=live)
+
+
+def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
+    distribution = context.distribution
+    assert rows.samples is not None and isinstance(rows.weights, Tensor)
+    reference = answers.rewards[:, 0]
+    centred = rows.weights * (answers.rewards - reference[:, None])
+    gradient = distribution.weighted_score(rows.samples, centred)
+    scores = distribution.weighted_score(rows.samples, rows.weights)
+    return Findings(_PartialSum(reference, gradient, scores))
+
+
+@dataclass(slots=True)
+class _PartialSum:
+    """Σ p (f - reference) score, and Σ p score, with which the reference can be changed."""
+
+    reference: Tensor
+    gradient: Tensor
+    scores: Tensor
+
+    def merge(self, later: Self) -> Self:
+        shift = per_entry(later.reference - self.reference, later.scores)
+        gradient = self.gradient + later.gradient + shift * later.scores
+        return type(self)(self.reference, gradient, self.scores + later.scores)
+
+    def summarise(self) -> Summary:
+        return Summary(self.gradient, None, exact=True)
+
+
+METHOD = Method(ask, tell, plan)

@@ -1,0 +1,65 @@
+"""RAM, or local expectation (Tokui and Sato 2017; Titsias and Lázaro-Gredilla 2015):
+g_d = J(p_d) F_d, where F_dk is the reward of a draw with variable d set to k.
+
+Unbiased, and exact for an additive reward. A replicate is the draw and each of its allowed
+neighbours: 1 + D (K - 1) evaluations when nothing is masked.
+"""
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.method import Answers, Context, Findings, Method, Rows
+from gradmill_engine.moments import ReplicateMoments
+from gradmill_engine.noise import Noise
+
+
+def ask(context: Context, noise: Noise) -> Rows:
+    distribution: Categorical | Bernoulli = context.distribution
+    categorical = distribution.as_categorical()
+    draws = categorical.sample(noise)
+    _, replicates, variables = draws.shape
+    moved, targets, live = (
+        part[:, None].expand(-1, replicates, -1)
+        for part in _moves_off_the_mode(categorical, context.plan.rows - 1)
+    )
+    # A draw that is already at a move's target moves to the mode instead.
+    mode = categorical.mode[:, None].expand_as(draws)
+    targets = torch.where(draws.gather(2, moved) == targets, mode.gather(2, moved), targets)
+    samples = draws[:, :, None].repeat(1, 1, context.plan.rows, 1)
+    samples[:, :, 1:].scatter_(3, moved[..., None], targets[..., None])
+    entries = moved * categorical.probs.shape[-1] + targets
+    # Averaging each variable's local expectation estimates the expected reward too.
+    moved_probs = categorical.probs.flatten(1).gather(1, entries.flatten(1)).view_as(entries) * live
+    staying = categorical.lookup(categorical.probs, draws).sum(2, keepdim=True)
+    weights = torch.cat([staying, moved_probs], 2) / (variables * context.plan.replicates)
+    return Rows(
+        distribution.from_indices(samples.flatten(1, 2)),
+        weights.flatten(1),
+        live=torch.nn.functional.pad(live, (1, 0), value=True).flatten(1),
+        memo={"entries": entries},
+    )
+
+
+def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
+    distribution: Categorical | Bernoulli = context.distribution
+    categorical = distribution.as_categorical()
+    assert rows.live is not None
+    grid = (categorical.problems, context.replicates, context.plan.rows)
+    rewards = answers.rewards.reshape(grid)
+    gains = (rewards[..., 1:] - rewards[..., :1]) * rows.live.reshape(grid)[..., 1:]
+    slopes = gains.new_zeros(*grid[:2], categorical.probs[0].numel())
+    slopes = slopes.scatter_add_(2, rows.memo["entries"], gains)
+    gradients = categorical.through_softmax(slopes.unflatten(2, categorical.probs.shape[1:]))
+    return Findings(ReplicateMoments.of_gradients(distribution.from_categorical(gradients)))
+
+
+def _moves_off_the_mode(categorical: Categorical, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each problem's (variable, category) pairs, padded to [B, count], and which are real."""
+    movable = categorical.allowed.scatter(2, categorical.mode[..., None], False).flatten(1)
+    live, entries = movable.sort(dim=1, descending=True, stable=True)
+    categories = categorical.allowed.shape[-1]
+    return entries[:, :count] // categories, entries[:, :count] % categories, live[:, :count]
+
+
+METHOD = Method(ask, tell)

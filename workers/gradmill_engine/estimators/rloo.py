@@ -1,0 +1,22 @@
+"""REINFORCE with a leave-one-out baseline (Kool, van Hoof and Welling 2019):
+g = Σ_i (f_i - mean f) score(x_i) / (n - 1).
+
+Unbiased for n ≥ 2 independent draws, which all share one baseline. That makes the terms
+dependent, so the variance is a jackknife: on a fair coin it is twice the truth, the safe side.
+"""
+
+from functools import partial
+
+from gradmill_engine.covariance import Covariance
+from gradmill_engine.estimators.reinforce import draw_independently
+from gradmill_engine.method import Answers, Context, Findings, Method, Rows, plan_from_catalog
+
+
+def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
+    assert rows.samples is not None
+    whole = context.replicates == context.plan.replicates
+    return Findings(Covariance.of(context.distribution, rows.samples, answers.rewards, whole=whole))
+
+
+# The plan is named, so that it holds when `auto` runs this method.
+METHOD = Method(draw_independently, tell, partial(plan_from_catalog, name="rloo"))

@@ -1,0 +1,61 @@
+"""The random stream of one block, keyed by the seed, the step of the run and the block's index."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_COARSE_LEVELS = 2**16
+
+
+class DeviceGenerator:
+    """torch's own generator, which on CUDA reads 64 bits of a seed."""
+
+    def __init__(self, seed: int, step: int, index: int, device: torch.device) -> None:
+        self._key = np.random.SeedSequence(np.array([seed, step, index], "<u8").view("<u4"))
+        self._device = device
+
+    @cached_property
+    def for_torch(self) -> torch.Generator:
+        seed = int(self._key.generate_state(4, np.uint64)[3])
+        return torch.Generator(self._device).manual_seed(seed)
+
+    def uniform(self, shape: tuple[int, ...]) -> Tensor:
+        """float64 in [0, 1)."""
+        return torch.rand(shape, generator=self.for_torch, dtype=torch.float64, device=self._device)
+
+    def count_edges_passed(self, edges: Tensor, draws: int) -> Tensor:
+        """For edges [b, D, E] in [0, 1], how many lie at or below each uniform: [b, draws, D]."""
+        levels = self.uniform((*edges.shape[:2], draws))
+        return torch.searchsorted(edges.contiguous(), levels, right=True).mT
+
+
+class HostGenerator(DeviceGenerator):
+    """On a CPU, numpy's SFC64: it reads the whole key, where torch reads 32 bits, and is faster."""
+
+    @cached_property
+    def _stream(self) -> np.random.Generator:
+        return np.random.Generator(np.random.SFC64(self._key))
+
+    def uniform(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.from_numpy(self._stream.random(shape))
+
+    def count_edges_passed(self, edges: Tensor, draws: int) -> Tensor:
+        """Draw 16 bits of each uniform, and 53 more only where those tie with an edge."""
+        problems, variables, count = edges.shape
+        scaled = np.multiply(edges.numpy().reshape(-1, count).T, _COARSE_LEVELS, order="C")
+        coarse_edges = np.minimum(scaled, _COARSE_LEVELS - 1).astype(np.uint16)[:, None]
+        size = draws * problems * variables
+        bits = self._stream.bit_generator.random_raw(-(-size // 4))
+        levels = bits.view(np.uint16)[:size].reshape(draws, -1)
+        passed = np.add.reduce((levels > coarse_edges).view(np.uint8), 0, np.uint8)
+        if len(ties := np.flatnonzero((levels == coarse_edges).any(0))):
+            gaps = scaled[:, ties % levels.shape[1]] - levels.reshape(-1)[ties]
+            passed.reshape(-1)[ties] = (self._stream.random(len(ties)) >= gaps).sum(0)
+        return torch.from_numpy(passed.reshape(draws, problems, variables).swapaxes(0, 1))
+
+
+def open_generator(seed: int, step: int, index: int, device: torch.device) -> DeviceGenerator:
+    kind = HostGenerator if device.type == "cpu" else DeviceGenerator
+    return kind(seed, step, index, device)

@@ -1,0 +1,1 @@
+"""Ways to draw categorical outcomes, shared by distributions and estimators."""

@@ -1,0 +1,117 @@
+"""Table rewards: their values, their multilinear extension, and their exact gradient."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.devices import to_device
+from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.method import Answers, Rows, Summary
+from gradmill_protocol.work import Tables
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    sizes: tuple[int, ...]
+    variables: Tensor
+    tables: Tensor
+
+    def entries(self, samples: Tensor) -> Tensor:
+        """Each factor's entry at int64 samples [B, D, N]: [B, F, N]."""
+        index = samples[:, self.variables[:, 0]]
+        for axis, size in enumerate(self.sizes[1:], 1):
+            index = index.mul_(size).add_(samples[:, self.variables[:, axis]])
+        return self.tables.gather(2, index).double()
+
+    def contract(self, tables: Tensor, points: Tensor, slopes: Tensor) -> Tensor:
+        """Return the extension's value at points [B, N, D, K], and add its gradient to `slopes`."""
+        vectors = [points[:, :, self.variables[:, a], :k] for a, k in enumerate(self.sizes)]
+        # Contract the last axis again and again, then walk back out for each axis's gradient.
+        remaining, stages = tables[:, None], []
+        for vector in reversed(vectors):
+            stages.append(remaining.unflatten(-1, (-1, vector.shape[-1])))
+            remaining = (stages[-1] @ vector[..., None])[..., 0]
+        leading = torch.ones_like(remaining)
+        for axis, (vector, stage) in enumerate(zip(vectors, reversed(stages), strict=True)):
+            slope = (leading[..., None, :] @ stage)[..., 0, :]
+            slopes[..., : vector.shape[-1]].index_add_(2, self.variables[:, axis], slope)
+            if axis + 1 < len(vectors):
+                leading = (leading[..., None] * vector[..., None, :]).flatten(-2)
+        return remaining.sum((2, 3))
+
+
+def join_answers(parts: list[Answers], live: Tensor | None) -> Answers:
+    rewards, gradients = parts[0].rewards, parts[0].gradients
+    if len(parts) > 1:
+        rewards = torch.cat([part.rewards for part in parts], 1)
+        slopes = [part.gradients for part in parts if part.gradients is not None]
+        gradients = torch.cat(slopes, 1) if slopes else None
+    return Answers(rewards if live is None else rewards.masked_fill(~live, 0.0), gradients)
+
+
+class TableReward:
+    """The tables of one chunk's problems."""
+
+    def __init__(
+        self, reward: Tables, problems: slice, distribution: Categorical | Bernoulli
+    ) -> None:
+        device = distribution.device
+        self._distribution, self._separable = distribution, reward.separable
+        self._groups = [
+            _Group(g.sizes, to_device(g.variables, device), to_device(g.tables[problems], device))
+            for g in reward.groups
+        ]
+
+    def answer(self, rows: Rows, part: int, parts: int) -> Answers:
+        """Evaluate one of `parts` equal runs of each problem's rows."""
+        asked = rows.samples if rows.points is None else rows.points
+        assert asked is not None
+        if parts > 1:
+            count = asked.shape[1]
+            asked = asked[:, count * part // parts : count * (part + 1) // parts]
+        return Answers(self._at_samples(asked)) if rows.points is None else self._at_points(asked)
+
+    def solve(self) -> Summary:
+        """The exact gradient: J(p) times the expected reward given each variable's value."""
+        categorical = self._distribution.as_categorical()
+        mode = categorical.mode[..., None]
+        slopes = torch.zeros_like(categorical.probs)[:, None]
+        expected = slopes.new_zeros(len(slopes))
+        for group in self._groups:
+            # Less its entry at the mode, a table with a large offset keeps its digits.
+            at_mode = group.entries(mode)
+            centred = group.tables.double() - at_mode
+            if self._separable:
+                slopes, value = centred[:, None], (centred * categorical.probs).sum((1, 2))
+            else:
+                value = group.contract(centred, categorical.probs[:, None], slopes)[:, 0]
+            expected += value + at_mode.sum((1, 2))
+        gradient = self._distribution.from_categorical(categorical.through_softmax(slopes[:, 0]))
+        return Summary(gradient, None, exact=True, expected_reward=expected)
+
+    def _at_samples(self, samples: Tensor) -> Tensor:
+        if not self._separable:
+            by_variable = samples.long().mT
+            return torch.stack([g.entries(by_variable).sum(1) for g in self._groups]).sum(0)
+        tables = self._groups[0].tables
+        if isinstance(self._distribution, Categorical):
+            return tables.gather(2, samples.mT).sum(1, dtype=torch.float64)
+        # Counted from the mode, so that a huge entry that is never drawn costs no digits.
+        mode = self._distribution.mode
+        off, on = tables.double().unbind(2)
+        at_mode = torch.where(mode > 0, on, off).sum(1, keepdim=True)
+        return torch.bmm((on - off)[:, None], (samples - mode[:, None]).mT)[:, 0].add_(at_mode)
+
+    def _at_points(self, points: Tensor) -> Answers:
+        binary = isinstance(self._distribution, Bernoulli)
+        if binary:
+            points = torch.stack([1 - points, points], -1)
+        if self._separable:
+            slopes = self._groups[0].tables.double()[:, None].expand_as(points)
+            rewards = (slopes * points).sum((2, 3))
+        else:
+            slopes = torch.zeros_like(points)
+            values = [g.contract(g.tables.double(), points, slopes) for g in self._groups]
+            rewards = torch.stack(values).sum(0)
+        return Answers(rewards, slopes[..., 1] - slopes[..., 0] if binary else slopes)
