@@ -13,12 +13,12 @@ async def exits():
 
 
 @pytest.fixture
-def open_redis(exits, redis_url):
+def open_redis(exits, redis_server):
     """Opens queues that share one prefix, as the processes of one pool do."""
     prefix = new_id()
 
     async def open_one(**settings):
-        settings = QueueSettings(redis_url=redis_url, redis_prefix=prefix, **settings)
+        settings = QueueSettings(redis_url=redis_server.url, redis_prefix=prefix, **settings)
         return await exits.enter_async_context(open_queue(settings))
 
     open_one.prefix = prefix

@@ -1,0 +1,22 @@
+"""How the C allocator treats freed memory: kept while busy, handed back when idle."""
+
+import ctypes
+import platform
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+# From malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def keep_freed_memory() -> None:
+    """Reuse freed tensors' pages. Faulting in fresh ones can cost more than the arithmetic."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # glibc's maximum
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        # A thread's own arena hands memory back whatever the threshold says.
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def release_freed_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

@@ -1,0 +1,140 @@
+"""One HTTP call to a callback, within the address policy and within bounds."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Mapping
+from typing import Self
+
+import aiohttp
+from aiohappyeyeballs import AddrInfoType
+from aiohttp.http_exceptions import ContentEncodingError
+from yarl import URL
+
+from gradmill_protocol.errors import CallbackFailed, Forbidden
+from gradmill_worker.callbacks.policy import AddressPolicy
+
+MAX_CONNECTIONS = 4096
+# aiohttp merges the errors of a host's addresses, and keeps only an errno that they share.
+_REFUSED_BY_POLICY = 100_403
+
+
+class PassingFault(CallbackFailed):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, detail: str, retry_after_s: float = 0.0) -> None:
+        super().__init__(detail)
+        self.retry_after_s = retry_after_s
+
+
+class Transport:
+    """No error from here quotes a URL, a header or a body: any of them may hold a secret."""
+
+    def __init__(self, policy: AddressPolicy) -> None:
+        self._policy = policy
+
+    async def __aenter__(self) -> Self:
+        self._by_address = _session(self._open_socket)
+        # The socket hook never sees a name, so listed names need a pool without it.
+        self._by_name = _session(None)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._by_address.close()
+        await self._by_name.close()
+
+    async def post(
+        self, url: str, body: bytes, headers: Mapping[str, str], timeout_s: float, most_bytes: int
+    ) -> tuple[bytes, str]:
+        """Return the answer's body and content type."""
+        try:
+            target = URL(url)
+            listed = self._policy.allows_name(target.raw_host or "")
+            session = self._by_name if listed else self._by_address
+            async with (
+                asyncio.timeout(timeout_s),
+                session.post(target, data=body, headers=headers, allow_redirects=False) as response,
+            ):
+                _check_status(response)
+                return await _read_body(response, most_bytes), response.content_type
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise _translate(error, timeout_s) from None
+
+    def _open_socket(self, address_info: AddrInfoType) -> socket.socket:
+        """Sees the very address about to be dialled, so DNS cannot change after the check."""
+        family, kind, protocol, _, address = address_info
+        if not self._policy.allows_address(str(address[0])):
+            raise OSError(_REFUSED_BY_POLICY, "refused by the address policy")
+        return socket.socket(family, kind, protocol)
+
+
+def _session(socket_factory: aiohttp.SocketFactoryType | None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=MAX_CONNECTIONS, socket_factory=socket_factory),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"User-Agent": "gradmill"},
+        # aiohttp's default would cut every call off at five minutes.
+        timeout=aiohttp.ClientTimeout(total=None),
+        trust_env=False,
+    )
+
+
+def _check_status(response: aiohttp.ClientResponse) -> None:
+    status = response.status
+    if status == 429 or status >= 500:
+        wait = response.headers.get("Retry-After", "")
+        raise PassingFault(
+            f"The callback answered with status {status}.", float(wait) if wait.isdecimal() else 0.0
+        )
+    if 300 <= status < 400:
+        raise CallbackFailed(
+            f"The callback answered with a redirect ({status}), and none is followed. "
+            "Give the final address as reward.url."
+        )
+    if not 200 <= status < 300:
+        raise CallbackFailed(
+            f"The callback answered with status {status}. Check reward.url and reward.headers."
+        )
+
+
+async def _read_body(response: aiohttp.ClientResponse, most_bytes: int) -> bytes:
+    body = bytearray()
+    # aiohttp decompresses piece by piece, so this bounds the decompressed size.
+    async for piece in response.content.iter_any():
+        body += piece
+        if len(body) > most_bytes:
+            raise CallbackFailed(
+                f"The callback's answer is too large: over {most_bytes:,} bytes for these rows. "
+                "Send only `rewards`, and `gradients` where they are due."
+            )
+    return bytes(body)
+
+
+def _translate(error: Exception, timeout_s: float) -> CallbackFailed | Forbidden:
+    errno = getattr(error, "errno", None)
+    if errno == _REFUSED_BY_POLICY:
+        return Forbidden(
+            "reward.url leads to a private, loopback or link-local address. To allow it, list its "
+            "host name or range in the workers' GRADMILL_CALLBACK_ALLOW.",
+            code="callback_forbidden",
+        )
+    if isinstance(error, TimeoutError) and errno is None:
+        return CallbackFailed(
+            f"The callback timed out after {timeout_s:g} s. "
+            "Raise reward.timeout_s, or lower reward.max_rows."
+        )
+    if isinstance(error, aiohttp.ClientSSLError):
+        return CallbackFailed("The TLS handshake with the callback failed. Check its certificate.")
+    if isinstance(error, ValueError):
+        return CallbackFailed(
+            "reward.url cannot be called. Check its host, and give credentials in the URL or in "
+            "reward.headers, not in both."
+        )
+    if isinstance(error, aiohttp.ClientResponseError) or isinstance(
+        error.__cause__, ContentEncodingError
+    ):
+        return CallbackFailed("The callback's answer is not valid HTTP, or is wrongly compressed.")
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return PassingFault("The host name in reward.url cannot be resolved.")
+    reason = os.strerror(errno) if errno else "closed early"
+    return PassingFault(f"The connection to the callback failed ({reason}).")

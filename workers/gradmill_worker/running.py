@@ -1,0 +1,87 @@
+"""The two ways to run a worker: inside the API's process, or as one of a pool."""
+
+import asyncio
+import gc
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+
+import prometheus_client
+import structlog
+
+from gradmill_engine import select_device, warm_up
+from gradmill_queue import Queue, QueueSettings, open_queue
+from gradmill_queue.process import allow_open_files
+from gradmill_worker import allocator
+from gradmill_worker.callbacks.caller import Caller
+from gradmill_worker.callbacks.transport import Transport
+from gradmill_worker.compute import Compute
+from gradmill_worker.performer import Performer
+from gradmill_worker.settings import WorkerSettings
+from gradmill_worker.worker import Worker
+
+log = structlog.get_logger()
+
+
+@asynccontextmanager
+async def embedded_worker(
+    queue: Queue, settings: WorkerSettings, *, allow_loopback: bool = False
+) -> AsyncIterator[None]:
+    """Serve `queue` on this event loop. Leaving stops the jobs in hand."""
+    stop, ready = asyncio.Event(), asyncio.Event()
+    # No drain: the server has answered its requests, and other results would die with it.
+    settings = settings.model_copy(update={"drain_s": 0.0})
+    working = asyncio.create_task(work(queue, settings, stop, ready, allow_loopback=allow_loopback))
+    working.add_done_callback(lambda _: ready.set())
+    try:
+        await ready.wait()
+        if working.done():
+            working.result()
+        yield
+    finally:
+        stop.set()
+        await working
+
+
+def run_pool_worker(queue_settings: QueueSettings, settings: WorkerSettings) -> None:
+    """Serve the Redis queue until SIGTERM or SIGINT, then drain. A second signal cuts it short."""
+    import uvloop
+
+    uvloop.run(_serve_pool(queue_settings, settings))
+
+
+async def work(
+    queue: Queue,
+    settings: WorkerSettings,
+    stop: asyncio.Event,
+    ready: asyncio.Event,
+    *,
+    allow_loopback: bool = False,
+) -> None:
+    """Warm up, set `ready` once the queue counts this worker, and serve until `stop` is set."""
+    allocator.keep_freed_memory()
+    allow_open_files()
+    policy = settings.address_policy.with_loopback() if allow_loopback else settings.address_policy
+    with closing(Compute(select_device(settings.device))) as compute:
+        await compute.warm_up(warm_up)
+        # torch's import leaves so many objects that a full collection would stall requests.
+        gc.freeze()
+        async with Transport(policy) as transport, queue.feed() as feed:
+            performer = Performer(compute, Caller(transport, settings), feed)
+            await Worker(feed, performer, settings).run(stop, ready)
+    log.info("worker stopped")
+
+
+async def _serve_pool(queue_settings: QueueSettings, settings: WorkerSettings) -> None:
+    stop = asyncio.Event()
+    if settings.metrics_port:
+        prometheus_client.start_http_server(settings.metrics_port, settings.metrics_host)
+    async with open_queue(queue_settings) as queue:
+        working = asyncio.create_task(work(queue, settings, stop, asyncio.Event()))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(
+                number, lambda: working.cancel() if stop.is_set() else stop.set()
+            )
+        await asyncio.wait([working])
+        if not working.cancelled():
+            working.result()

@@ -1,0 +1,182 @@
+"""The worker loop: take jobs, keep their leases, report how they ended, and drain."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+
+import structlog
+
+from gradmill_protocol.errors import GradmillError
+from gradmill_queue.interface import Feed
+from gradmill_queue.jobs import Delivery, Outcome
+from gradmill_worker import allocator, metrics
+from gradmill_worker.fusing import group_for_fusing
+from gradmill_worker.meter import Meter
+from gradmill_worker.performer import Performer
+from gradmill_worker.settings import WorkerSettings
+
+log = structlog.get_logger()
+
+# Between renewals. It is also how long cancelled work may go on.
+_BEAT_S = 0.2
+# Between looks at the queue, for a worker that is too busy to wait on it.
+_POLL_S = 0.02
+_IDLE_BEATS_BEFORE_RELEASE = 10
+_BATCH = 64
+# With this many steps waiting for its threads, a worker leaves new jobs to the others.
+_SHORT_BACKLOG, _LONG_BACKLOG = 8, 4
+
+_PHASES = [metrics.JOB_SECONDS.labels(phase) for phase in ("queue", "compute", "callback")]
+
+_Task = asyncio.Task[list[Outcome]]
+
+
+class Worker:
+    def __init__(self, feed: Feed, performer: Performer, settings: WorkerSettings) -> None:
+        self._feed = feed
+        self._performer = performer
+        self._backlog = performer.compute.backlog
+        self._settings = settings
+        self._in_hand = 0
+        self._tasks: set[_Task] = set()
+        self._stoppable: dict[str, _Task] = {}
+        self._taking = True
+        self._idle_beats = 0
+        self._redelivery_ended = asyncio.Event()
+
+    async def run(self, stop: asyncio.Event, ready: asyncio.Event) -> None:
+        """Work until `stop` is set, then give the jobs in hand `drain_s` to finish."""
+        metrics.JOBS_IN_HAND.set_function(lambda: self._in_hand)
+        try:
+            async with asyncio.TaskGroup() as loops:
+                heartbeat = loops.create_task(self._beat(ready))
+                intakes = [self._take_short(), self._take_long(), self._take_over()]
+                taking = [loops.create_task(intake) for intake in intakes]
+                await stop.wait()
+                log.info("worker draining", jobs=self._in_hand)
+                self._taking = False
+                await self._feed.retire()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._settings.drain_s):
+                        await asyncio.wait(taking)
+                        await asyncio.gather(*self._tasks, return_exceptions=True)
+                for loop in (heartbeat, *taking):
+                    loop.cancel()
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    @property
+    def _room(self) -> int:
+        return self._settings.max_worker_jobs - self._in_hand
+
+    async def _beat(self, ready: asyncio.Event) -> None:
+        while True:
+            with suppress(GradmillError):  # The queue has logged it. The next beat tries again.
+                for job_id in await self._feed.renew():
+                    if task := self._stoppable.get(job_id):
+                        task.cancel()
+                if not ready.is_set():
+                    ready.set()
+                    log.info("worker ready", device=str(self._performer.compute.device))
+            self._idle_beats = 0 if self._in_hand else self._idle_beats + 1
+            if self._idle_beats == _IDLE_BEATS_BEFORE_RELEASE:
+                allocator.release_freed_memory()
+            await asyncio.sleep(_BEAT_S)
+
+    async def _take_short(self) -> None:
+        while self._taking:
+            if self._room > 0 and self._backlog["short"] < _SHORT_BACKLOG:
+                await self._accept(self._feed.take("short", min(self._room, _BATCH)))
+            else:
+                await asyncio.sleep(0.001 if self._room > 0 else _POLL_S)
+
+    async def _take_long(self) -> None:
+        while self._taking:
+            # Only an idle worker waits on the queue, so a new job goes to it and not a busy one.
+            backlog = self._backlog["long"]
+            if self._room > 0 and backlog < _LONG_BACKLOG:
+                await self._accept(self._feed.take("long", 1, wait=not backlog))
+            await asyncio.sleep(_POLL_S if backlog or self._room <= 0 else 0)
+
+    async def _take_over(self) -> None:
+        while self._taking:
+            self._redelivery_ended.clear()
+            await self._accept(self._feed.reclaim(max(self._room, 0)))
+            # A last delivery waits for the one before it, so look again as soon as that ends.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_BEAT_S):
+                    await self._redelivery_ended.wait()
+
+    async def _accept(self, arrival: Awaitable[list[Delivery]]) -> None:
+        try:
+            deliveries = await arrival
+        except GradmillError:
+            await asyncio.sleep(_BEAT_S)
+            return
+        groups = group_for_fusing(deliveries) if self._settings.fuse else [[d] for d in deliveries]
+        for group in groups:
+            self._start([Meter(delivery) for delivery in group])
+
+    def _start(self, meters: list[Meter]) -> None:
+        first = meters[0]
+        if first.delivery.count > 1:
+            metrics.REDELIVERIES.inc()
+            log.warning("job redelivered", delivery=first.delivery.count, **first.labels)
+        task = asyncio.create_task(self._serve(meters))
+        self._tasks.add(task)
+        self._in_hand += len(meters)
+        self._idle_beats = 0
+        # A fused batch is over in moments, and its other jobs still want it.
+        if len(meters) == 1:
+            self._stoppable[first.job.id] = task
+        task.add_done_callback(lambda task: self._release(task, meters))
+
+    def _release(self, task: _Task, meters: list[Meter]) -> None:
+        first = meters[0]
+        self._tasks.discard(task)
+        self._in_hand -= len(meters)
+        if self._stoppable.get(first.job.id) is task:
+            del self._stoppable[first.job.id]
+        if first.delivery.count > 1:
+            self._redelivery_ended.set()
+        outcomes = [None] * len(meters) if task.cancelled() else task.result()
+        for meter, outcome in zip(meters, outcomes, strict=True):
+            _record(meter, outcome)
+
+    async def _serve(self, meters: list[Meter]) -> list[Outcome]:
+        outcomes = await self._performer.perform(meters)
+        if len(meters) == 1:
+            return [await self._finish(meters[0], outcomes[0])]
+        return await asyncio.gather(*map(self._finish, meters, outcomes))
+
+    async def _finish(self, meter: Meter, outcome: Outcome) -> Outcome:
+        """Keep a result through an outage of the queue, rather than compute it again."""
+        while True:
+            try:
+                await self._feed.finish(meter.delivery, outcome)
+            except GradmillError:
+                await asyncio.sleep(_BEAT_S)
+            except Exception as error:
+                outcome = self._performer.failure(meter, error)
+            else:
+                return outcome
+
+
+def _record(meter: Meter, outcome: Outcome | None) -> None:
+    kind, timings = type(meter.job.work).__name__.lower(), meter.timings
+    ending = "stopped" if outcome is None else outcome.error.code if outcome.error else "ok"
+    metrics.JOBS.labels(kind, ending).inc()
+    for phase, seconds in zip(
+        _PHASES, (timings.queue, timings.compute, timings.callback), strict=True
+    ):
+        if seconds:
+            phase.observe(seconds)
+    log.info(
+        "job ended",
+        kind=kind,
+        outcome=ending,
+        compute_ms=round(timings.compute * 1000, 3),
+        **meter.labels,
+    )
