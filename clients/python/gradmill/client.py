@@ -19,8 +19,8 @@ from gradmill.steps import Evaluate, Pause, Result, Steps
 Arguments = ParamSpec("Arguments")
 
 DEFAULT_RETRIES = 8
-# Idle connections go before uvicorn's 5 s, or a request could meet one that is just closing.
-_POOL = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=4.0)
+# Idle connections go before the server's 75 s, or a request could meet one that is just closing.
+_POOL = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=50)
 
 
 def _blocking(

@@ -7,6 +7,7 @@ from gradmill.errors import GradmillError, QueueFull
 _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 10.0
 _LONGEST_RETRY_AFTER_S = 120.0
+_NEVER_BEGAN = frozenset({"unreachable", "body_stalled"})
 # After these, as after any 503, the work may have begun or even ended.
 _OUTCOME_UNKNOWN = frozenset({"connection_lost", "gateway_error"})
 # The global generator belongs to the caller, who may have seeded it.
@@ -19,7 +20,7 @@ def pause_before_retry(error: GradmillError, failures: int, *, repeatable: bool)
     `repeatable` says that running the request twice is harmless. A failed callback is never
     retried: fresh samples until the reward stops failing would bias the gradient.
     """
-    never_began = isinstance(error, QueueFull) or error.code == "unreachable"
+    never_began = isinstance(error, QueueFull) or error.code in _NEVER_BEGAN
     unknown = error.status == 503 or error.code in _OUTCOME_UNKNOWN
     asked_s = error.retry_after_s or 0.0
     if not (never_began or (unknown and repeatable)) or asked_s > _LONGEST_RETRY_AFTER_S:

@@ -1,0 +1,129 @@
+"""Replies turned into tensors that can be differentiated once."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+
+from gradmill import calls
+from gradmill.errors import InvalidRequest
+from gradmill.functions import answer_from
+from gradmill.server import Server
+from gradmill.state import Ask
+from gradmill.steps import Evaluate, Steps
+from gradmill.tensors import as_array, plain
+from gradmill.torch.rows import point_gradients, reward_function, row_arguments
+from gradmill_protocol.catalog import ESTIMATOR_OPTIONS
+from gradmill_protocol.fields import parse_named
+from gradmill_protocol.replies import EstimateReply, RolloutsReply
+from gradmill_protocol.tensors import Array
+
+Reply = TypeVar("Reply")
+
+
+@dataclass(frozen=True)
+class Objective(Generic[Reply]):
+    value: torch.Tensor
+    """What is to be raised: a scalar, or one for each problem when `batched`."""
+    reply: Reply
+
+    @property
+    def loss(self) -> torch.Tensor:
+        """What an optimiser lowers: minus the mean of `value`."""
+        return -self.value.mean()
+
+
+class _KnownGradient(torch.autograd.Function):
+    """Unlike (logits * gradient).sum(), this stays finite where a logit is -inf."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, value: Array, gradient: Array) -> torch.Tensor:
+        dtype = torch.promote_types(logits.dtype, torch.float32)
+        ctx.save_for_backward(torch.tensor(gradient, dtype=dtype, device=logits.device))
+        return torch.tensor(value, dtype=dtype, device=logits.device)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("Gradmill estimates first derivatives only: drop create_graph.")
+        (gradient,) = ctx.saved_tensors
+        per_problem = upstream.reshape(upstream.shape + (1,) * (gradient.ndim - upstream.ndim))
+        return per_problem * gradient, None, None
+
+
+def expected_reward(
+    server: Server, logits: torch.Tensor, reward: Any, fields: Mapping[str, Any]
+) -> Steps[Objective[EstimateReply]]:
+    _require_tensor(logits)
+    if not callable(reward):
+        _require_constants([reward, fields.get("table"), fields.get("factors")])
+        reply = yield from calls.estimate(server, logits, reward, **fields)
+        return Objective(_attach(logits, reply.expected_reward, reply.gradient), reply)
+    ask = yield from calls.open_ask(server, logits, fields)
+    arguments = row_arguments(ask, logits, fields)
+    rewards = yield Evaluate(reward_function(reward, ask), arguments)
+    result = rewards if ask.points is None else (rewards, point_gradients(rewards, arguments[0]))
+    reply = yield from calls.settle(server, ask, answer_from(result, ask))
+    value = _attach(logits, reply.expected_reward, reply.gradient)
+    if isinstance(rewards, list | tuple) and all(map(torch.is_tensor, rewards)):
+        rewards = torch.stack(rewards)
+    if torch.is_tensor(rewards) and rewards.requires_grad:
+        own = _through_rewards(rewards.to(value), ask, fields, value.numel())
+        # The value stays the reply's; only the gradient is added.
+        value = value + (own - own.detach()).reshape(value.shape)
+    return Objective(value, reply)
+
+
+def mean_return(
+    server: Server, rewards: Any, logits: torch.Tensor, fields: Mapping[str, Any]
+) -> Steps[Objective[RolloutsReply]]:
+    _require_tensor(logits)
+    reply = yield from calls.rollouts(server, rewards, logits=logits, **fields)
+    earned = np.asarray(as_array(rewards, "rewards"), np.float64)
+    if earned.ndim == 2 and fields.get("lengths") is not None:
+        lengths = as_array(fields["lengths"], "lengths")
+        earned = np.where(np.arange(earned.shape[1]) < lengths[:, None], earned, 0.0)
+    return Objective(_attach(logits, earned.sum() / len(earned), reply.gradient), reply)
+
+
+def _attach(logits: torch.Tensor, value: Any, gradient: Array | None) -> torch.Tensor:
+    apply: Callable[..., torch.Tensor] = _KnownGradient.apply
+    return apply(logits, np.asarray(value, np.float64), gradient)
+
+
+def _through_rewards(
+    rewards: torch.Tensor, ask: Ask, fields: Mapping[str, Any], count: int
+) -> torch.Tensor:
+    """Each problem's objective as a function of its rewards, with the rows held fixed."""
+    problems = torch.tensor(ask.problems, dtype=torch.long, device=rewards.device)
+    choice = plain(fields.get("estimator")) or "auto"
+    name, options = parse_named(choice, ESTIMATOR_OPTIONS, "estimator")
+    if name == "vimco":
+        k = dict(options)["k"]
+        problems = problems[::k]
+        bounds = rewards.reshape(-1, k).logsumexp(1) - math.log(k)
+        terms = bounds / problems.bincount()[problems]
+    else:
+        terms = rewards * rewards.new_tensor(ask.weights)
+    return rewards.new_zeros(count).index_add(0, problems, terms)
+
+
+def _require_tensor(logits: object) -> None:
+    if not (isinstance(logits, torch.Tensor) and logits.is_floating_point()):
+        raise InvalidRequest("gradmill.torch needs logits as a torch tensor of floats.")
+
+
+def _require_constants(part: object) -> None:
+    if isinstance(part, torch.Tensor) and part.requires_grad and torch.is_grad_enabled():
+        raise InvalidRequest(
+            "A table requires grad, but would get none. To train it, look it up in a reward= "
+            "function; otherwise pass table.detach()."
+        )
+    if isinstance(part, Mapping):
+        part = list(part.values())
+    if isinstance(part, list | tuple) and not (part and isinstance(part[-1], int | float)):
+        for item in part:
+            _require_constants(item)

@@ -1,0 +1,66 @@
+"""The rows of an ask as torch tensors, and a reward's gradients at them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradmill.errors import InvalidRequest
+from gradmill.fields import RewardFunction
+from gradmill.state import Ask
+from gradmill.tensors import plain
+from gradmill_protocol.fields import parse_named
+from gradmill_protocol.options import DISTRIBUTION_OPTIONS
+
+
+def row_arguments(
+    ask: Ask, logits: torch.Tensor, fields: Mapping[str, Any]
+) -> tuple[torch.Tensor, ...]:
+    rows = _rows(ask, logits, fields)
+    if not fields.get("batched"):
+        return (rows,)
+    return rows, torch.tensor(ask.problems, dtype=torch.long, device=logits.device)
+
+
+def _rows(ask: Ask, logits: torch.Tensor, fields: Mapping[str, Any]) -> torch.Tensor:
+    """Indices are int64 and the rest floats, as in torch.distributions."""
+    # In 16 bits, points and large counts would be rounded to other rows.
+    dtype, device = torch.promote_types(logits.dtype, torch.float32), logits.device
+    if ask.points is not None:
+        return torch.tensor(ask.points, dtype=dtype, device=device, requires_grad=True)
+    choice = plain(fields.get("distribution")) or "categorical"
+    name, _ = parse_named(choice, DISTRIBUTION_OPTIONS, "distribution")
+    if name not in ("categorical", "ranking"):
+        return torch.tensor(ask.samples, dtype=dtype, device=device)
+    indices = torch.tensor(ask.samples, dtype=torch.long, device=device)
+    if name == "ranking" or not fields.get("differentiable"):
+        return indices
+    if (sizes := plain(fields.get("sizes"))) is None:
+        columns = indices.unsqueeze(-1)
+    else:
+        columns = indices + indices.new_tensor(np.cumsum([0, *sizes[:-1]]))
+    points = torch.zeros(*columns.shape[:-1], logits.shape[-1], dtype=dtype, device=device)
+    return points.scatter_(-1, columns, 1.0)
+
+
+def reward_function(reward: RewardFunction, ask: Ask) -> RewardFunction:
+    """Gradients at points are due even when the caller runs under no_grad."""
+    return reward if ask.points is None else torch.enable_grad()(reward)
+
+
+def point_gradients(rewards: Any, points: torch.Tensor) -> torch.Tensor:
+    """One backward pass serves all rows, since each reward depends on its own row alone."""
+    outputs = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
+    gradients = None
+    if outputs and all(torch.is_tensor(part) and part.requires_grad for part in outputs):
+        ones = [torch.ones_like(part) for part in outputs]
+        (gradients,) = torch.autograd.grad(
+            outputs, points, ones, retain_graph=True, allow_unused=True
+        )
+    if gradients is None:
+        raise InvalidRequest(
+            "This estimator needs reward gradients, but autograd finds no path from the points to "
+            "the rewards. Return only the rewards, computed with torch outside inference_mode."
+        )
+    return gradients
