@@ -1,9 +1,20 @@
 """Distributions, estimators, table rewards and diagnostics. Synchronous, and free of I/O."""
 
+from gradmill_engine.comparison import Comparison
 from gradmill_engine.devices import select_device
 from gradmill_engine.fusing import fuse_key
 from gradmill_engine.questions import Question
+from gradmill_engine.rollouts import RolloutsRun
 from gradmill_engine.run import Run, estimate_from_tables
 from gradmill_engine.warmup import warm_up
 
-__all__ = ["Question", "Run", "estimate_from_tables", "fuse_key", "select_device", "warm_up"]
+__all__ = [
+    "Comparison",
+    "Question",
+    "RolloutsRun",
+    "Run",
+    "estimate_from_tables",
+    "fuse_key",
+    "select_device",
+    "warm_up",
+]

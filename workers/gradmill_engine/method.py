@@ -62,6 +62,7 @@ class Context:
     """One of those in the catalog entry, for this chunk's B problems."""
     options: Mapping[str, Any]
     plan: Plan
+    first_problem: int
     first_replicate: int
     replicates: int
     """R."""

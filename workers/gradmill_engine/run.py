@@ -142,6 +142,7 @@ class Run:
             distribution=self._opened[1],
             options=estimate.options,
             plan=self._plan,
+            first_problem=problems.start,
             first_replicate=chunk.first_replicate,
             replicates=chunk.replicates,
             samples=estimate.samples,

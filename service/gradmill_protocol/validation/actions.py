@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.layout import Policy
+from gradmill_protocol.layout import NEGLIGIBLE_GAP, Policy
 from gradmill_protocol.tensors import Array, describe
 
 
@@ -51,5 +51,9 @@ def check_actions(
     if name in ("categorical", "ranking"):
         chosen = indices[..., None] if name == "categorical" else indices
         logits = np.take_along_axis(policy.logits, chosen, -1).reshape(indices.shape)
-        refuse(logits == -np.inf, "is masked by `action_mask` or -Infinity")
+        masked = logits == -np.inf
+        if name == "categorical":
+            gaps = np.subtract(logits, policy.logits.max(-1), dtype=float)
+            masked = gaps <= -NEGLIGIBLE_GAP * policy.temperature
+        refuse(masked, "is masked, by `action_mask` or by a logit that gives it no probability")
     return indices

@@ -68,8 +68,7 @@ class Categorical(Distribution):
         return table.gather(2, samples.flatten(1, -2).mT).mT.reshape(samples.shape)
 
     def log_prob(self, samples: Tensor) -> Tensor:
-        # Not through `logits`: a logged action may lie below the negligible gap.
-        return self.lookup(self._shifted().log_softmax(-1), samples).sum(-1)
+        return self.lookup(self.log_probs, samples).sum(-1)
 
     def one_hot(self, samples: Tensor) -> Tensor:
         shape = (*samples.shape, self._given.shape[-1])
