@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
-from redis.asyncio.connection import parse_url
+from redis.asyncio import ConnectionPool
+from redis.exceptions import RedisError
 
 DAY_S = 86_400.0
 GIB = 2**30
@@ -52,11 +53,12 @@ class QueueSettings(EnvironmentSettings):
     def _parses(cls, url: SecretStr | None) -> SecretStr | None:
         if url is not None:
             try:
-                parse_url(url.get_secret_value())
-            except ValueError:
+                pool = ConnectionPool.from_url(url.get_secret_value())
+                pool.make_connection()  # type: ignore[no-untyped-call]
+            except (ValueError, TypeError, RedisError):
                 # The parser's own message can quote part of a password.
                 raise ValueError(
                     "expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss:// or unix://, "
-                    "with special characters in the password percent-encoded"
+                    "with only redis-py's options, and the password percent-encoded"
                 ) from None
         return url

@@ -115,6 +115,7 @@ async def test_a_background_job_goes_from_queued_to_succeeded(open_ends):
 
 async def test_a_cancelled_job_is_never_delivered_or_is_stopped(open_ends):
     queue, feed = await open_ends()
+    await complete(queue, feed)
     running, queued = [(await queue.submit(make_job())).id for _ in range(2)]
     delivery = await take_one(feed)
     for job_id in (running, queued):

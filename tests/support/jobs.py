@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
+from prometheus_client import REGISTRY
 
 from gradmill_protocol.errors import GradmillError
 from gradmill_protocol.limits import Limits
@@ -36,3 +37,19 @@ def refused(status, words=""):
         yield
     assert caught.value.status == status, caught.value.detail
     assert words in caught.value.detail
+
+
+def calling(url, *, request=None, **reward):
+    """The small request, with `rloo` and a callback."""
+    return {**SMALL, "estimator": "rloo", "reward": {"url": url, **reward}, **(request or {})}
+
+
+async def reply_to(queue, request, **fields):
+    outcome = await queue.run(make_job(request, **fields))
+    if outcome.error:
+        raise outcome.error
+    return outcome.reply
+
+
+def metric(name, **labels):
+    return REGISTRY.get_sample_value(f"gradmill_worker_{name}", labels) or 0

@@ -17,19 +17,13 @@ class Meter:
         self.call_numbers = itertools.count()
         self._calls_in_flight = 0
         self._calling_since = 0.0
-        self._part = (0.0, 1.0)
 
     @property
     def labels(self) -> dict[str, str]:
         return {"job_id": self.job.id, "request_id": self.job.request_id}
 
-    def begin_part(self, index: int, parts: int) -> None:
-        """From now on, `report` speaks of this one of several equal parts."""
-        self._part = (index / parts, 1 / parts)
-
     def report(self, done: float) -> None:
-        start, width = self._part
-        self.delivery.progress = min(1.0, start + width * done)
+        self.delivery.progress = done
 
     @contextmanager
     def calling(self) -> Iterator[None]:

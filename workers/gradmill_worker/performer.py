@@ -1,10 +1,13 @@
 """From jobs to outcomes. Whatever goes wrong here fails one job and nothing else."""
 
 import asyncio
+import time
+from functools import partial
 from typing import cast
 
 import structlog
 
+from gradmill_engine import Comparison
 from gradmill_protocol.errors import GradmillError, LimitExceeded
 from gradmill_protocol.work import Ask, Callback, Compare, Estimate, Rollouts, Tell
 from gradmill_queue import refusals
@@ -15,7 +18,7 @@ from gradmill_worker.callbacks.caller import Caller
 from gradmill_worker.callbacks.pipeline import Pipeline
 from gradmill_worker.compute import Compute, is_out_of_memory
 from gradmill_worker.meter import Meter
-from gradmill_worker.tables import run_tables
+from gradmill_worker.stepping import run_rollouts, run_tables
 
 log = structlog.get_logger()
 
@@ -76,7 +79,7 @@ class Performer:
             case Compare():
                 return await self._compare(work, meter)
             case Rollouts():
-                return await self._rollouts(work, meter)
+                return await run_rollouts(work, self.compute, meter)
 
     async def _estimate(self, estimate: Estimate, meter: Meter) -> Reply:
         if isinstance(estimate.reward, Callback):
@@ -85,3 +88,13 @@ class Performer:
             (reply,) = await run_tables([estimate], self.compute, meter)
         metrics.count_evaluations(reply)
         return reply
+
+    async def _compare(self, compare: Compare, meter: Meter) -> Reply:
+        comparison = await self.compute.run(meter, partial(Comparison, compare))
+        while estimate := await self.compute.run(meter, comparison.next_estimate):
+            started, queued = time.perf_counter(), meter.timings.queue
+            reply = await self._estimate(estimate, meter)
+            # Waiting behind other jobs is no cost of this estimator's.
+            seconds = time.perf_counter() - started - (meter.timings.queue - queued)
+            await self.compute.run(meter, partial(comparison.record, reply, seconds))
+        return await self.compute.run(meter, comparison.reply)

@@ -87,10 +87,12 @@ class Worker:
 
     async def _take_short(self) -> None:
         while self._taking:
-            if self._room > 0 and self._backlog["short"] < _SHORT_BACKLOG:
-                await self._accept(self._feed.take("short", min(self._room, _BATCH)))
-            else:
-                await asyncio.sleep(0.001 if self._room > 0 else _POLL_S)
+            backlog = self._backlog["short"]
+            limit = min(self._room, _SHORT_BACKLOG - backlog if backlog else _BATCH)
+            if limit > 0:
+                await self._accept(self._feed.take("short", limit))
+            # Even 0 lets the new jobs start, so that the backlog counts them.
+            await asyncio.sleep(0 if limit > 0 else _POLL_S / 10)
 
     async def _take_long(self) -> None:
         while self._taking:

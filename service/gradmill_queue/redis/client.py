@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Awaitable
 from importlib.resources import files
+from ssl import SSLError
 from typing import Any
 
 import structlog
@@ -68,6 +69,11 @@ class Client:
                 raise UnfitRedis(
                     f"Redis refused the connection ({error.__cause__}). "
                     "Check the user, password and database in GRADMILL_REDIS_URL."
+                ) from None
+            if isinstance(untrusted := error.__cause__ and error.__cause__.__cause__, SSLError):
+                raise UnfitRedis(
+                    f"TLS with Redis failed ({untrusted}). For a private authority, add "
+                    "?ssl_ca_certs=FILE to GRADMILL_REDIS_URL."
                 ) from None
             self._report(error)
         except ResponseError as error:

@@ -56,7 +56,8 @@ end
 local function refund(store, line)
   if line and call('ZREM', prefix .. 'ledger:' .. store, line) == 1 then
     local _, owner, bytes = parse_line(line)
-    count(store, owner, -1, -bytes)
+    -- Not -bytes: Redis refuses the "-0" that Lua would write.
+    count(store, owner, -1, 0 - bytes)
   end
 end
 

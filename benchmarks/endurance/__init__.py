@@ -1,0 +1,1 @@
+"""Long runs against real processes: random kills, a hundred thousand requests, and overload."""

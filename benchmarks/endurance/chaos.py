@@ -1,0 +1,142 @@
+"""Jobs run while workers, API processes and Redis are killed. Each must match a quiet run."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+import aiohttp
+import numpy as np
+
+from benchmarks.endurance.traffic import (
+    exchange,
+    in_parallel,
+    open_session,
+    reward_server,
+    seeded_request,
+)
+
+_CALLERS = 32
+# A job that takes longer than this counts as hung.
+_PATIENCE_S = 120
+
+
+@dataclass
+class Report:
+    jobs: int
+    kills: dict = field(default_factory=dict)
+    endings: dict = field(default_factory=dict)
+    redeliveries: int = 0
+    slowest_job_s: float = 0.0
+    seconds: float = 0.0
+
+    def faults(self):
+        right, capped = self.endings.get("same result", 0), self.endings.get("delivery cap", 0)
+        if right + capped != self.jobs:
+            yield f"{self.jobs - right - capped} jobs were lost, hung or wrong: {self.endings}"
+        if capped >= self.jobs / 100:
+            yield f"{capped} of {self.jobs} jobs hit the delivery cap"
+        if not self.redeliveries:
+            yield "no kill hit a running job, so this run shows nothing"
+
+
+async def run(pool, *, jobs, kills, seed):
+    with reward_server(delay_s=0.1) as callback:
+        async with open_session() as session:
+            chaos = _Chaos(pool, session, callback, seed, Report(jobs))
+            await in_parallel(4 * _CALLERS, range(jobs), chaos.learn_result)
+            started = time.monotonic()
+            await asyncio.gather(
+                in_parallel(_CALLERS, range(jobs), chaos.follow), chaos.kill(kills)
+            )
+    report = chaos.report
+    report.seconds = round(time.monotonic() - started)
+    report.kills, report.endings = dict(chaos.kills), dict(chaos.endings)
+    report.redeliveries = sum(len(worker.events("job redelivered")) for worker in pool.workers)
+    return report
+
+
+class _Chaos:
+    def __init__(self, pool, session, callback, seed, report):
+        self._pool, self._session, self._callback, self._seed = pool, session, callback, seed
+        self._results = {}
+        self._released = 0
+        self.report, self.kills, self.endings = report, Counter(), Counter()
+
+    def _request(self, index):
+        seed = self._seed * 10**6 + index
+        if index % 50 == 0:  # Large enough to lie in keys of its own, both ways.
+            return seeded_request(seed, shape=(3, 3000))
+        return seeded_request(seed, url=self._callback.url if index % 2 else None)
+
+    async def learn_result(self, index):
+        status, reply = await self._send("POST", "/v1/estimate", json=self._request(index))
+        assert status == 200, reply
+        self._results[index] = reply
+
+    async def follow(self, index):
+        while index >= self._released:
+            await asyncio.sleep(0.02)
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(_PATIENCE_S):
+                self.endings[await self._ending(index)] += 1
+        except TimeoutError:
+            self.endings["hung"] += 1
+        took_s = round(time.monotonic() - started, 1)
+        self.report.slowest_job_s = max(self.report.slowest_job_s, took_s)
+
+    async def _ending(self, index):
+        headers = {"Idempotency-Key": f"{self._seed}-{index}"}
+        status, job = await self._send(
+            "POST", "/v1/jobs", json=self._request(index), headers=headers
+        )
+        while status < 300 and job["status"] in ("queued", "running"):
+            status, job = await self._send("GET", f"/v1/jobs/{job['id']}?wait=10")
+        if status >= 300:
+            return f"status {status}"
+        if job["status"] == "failed":
+            code = job["error"]["code"]
+            return "delivery cap" if code == "too_many_deliveries" else code
+        expected, found = self._results[index], job["result"]
+        # Fusing with other neighbours may change the rounding.
+        same = all(
+            np.allclose(found[name], expected[name], rtol=1e-9, atol=1e-12)
+            for name in ("gradient", "expected_reward")
+        )
+        return "same result" if same else "different result"
+
+    async def _send(self, method, path, **options):
+        """As a careful client does: on to any API process, until one gives a real answer."""
+        while True:
+            url = random.choice(self._pool.urls) + path
+            try:
+                status, body = await exchange(self._session, method, url, **options)
+            except aiohttp.ClientError:
+                status = 503
+            if status not in (429, 503):
+                return status, body
+            await asyncio.sleep(0.1)
+
+    async def kill(self, count):
+        """Jobs are let in a share for each kill, so that every kill meets traffic."""
+        dice, pool, jobs = random.Random(self._seed), self._pool, self.report.jobs
+        members = {"worker": pool.workers, "api": pool.apis, "redis": [pool.redis]}
+        kinds = [list(members)[number % 3] for number in range(count)]
+        dice.shuffle(kinds)
+        for number, kind in enumerate(kinds):
+            self._released = jobs * (number + 1) // count
+            while self._callback.in_flight < 8 and self.endings.total() < self._released:
+                await asyncio.sleep(0.002)
+            await asyncio.sleep(dice.uniform(0, 0.1))
+            # Sometimes every one of its kind, so that the pool also has to start from nothing.
+            victims = dice.sample(members[kind], dice.randint(1, len(members[kind])))
+            for victim in victims:
+                victim.kill()
+            self.kills[kind] += len(victims)
+            await asyncio.sleep(dice.uniform(0, 1))
+            for victim in victims:
+                victim.start(wait=False)
+            for victim in victims:
+                await asyncio.to_thread(victim.wait_ready)

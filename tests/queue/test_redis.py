@@ -1,0 +1,173 @@
+"""What only the Redis queue does: leases, other processes, and Redis's own settings and faults."""
+
+import asyncio
+import shutil
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from redis import Redis
+
+from gradmill_protocol.answers import Expected
+from gradmill_queue import Idempotency, Outcome, QueueSettings, UnfitRedis, open_queue
+from gradmill_queue.redis import link
+from tests.queue.test_contract import REPLY, job_of, take_one
+from tests.support.jobs import eventually, make_job, refused
+from tests.support.processes import RedisServer, free_port
+
+
+@pytest.fixture
+def new_feed(exits, open_redis):
+    async def join():
+        feed = await exits.enter_async_context((await open_redis(lease_s=1)).feed())
+        await feed.renew()
+        return feed
+
+    return join
+
+
+@pytest.fixture
+def open_both(exits):
+    async def open_on(url, **settings):
+        queue = await exits.enter_async_context(
+            open_queue(QueueSettings(redis_url=url, **settings))
+        )
+        return queue, await exits.enter_async_context(queue.feed())
+
+    return open_on
+
+
+def reclaimed(feed):
+    async def attempt():
+        await feed.renew()
+        return await feed.reclaim(10)
+
+    return eventually(attempt)
+
+
+async def test_a_renewed_lease_holds_and_a_silent_one_passes_on(open_redis, new_feed):
+    queue, first, second = await open_redis(lease_s=1), await new_feed(), await new_feed()
+    job = make_job()
+    waiting = asyncio.create_task(queue.run(job))
+    await take_one(first)
+    for _ in range(15):
+        await asyncio.sleep(0.1)
+        assert (await first.renew(), await second.reclaim(10)) == ([], [])
+    (delivery,) = await reclaimed(second)
+    assert (delivery.job.id, delivery.count) == (job.id, 2)
+    assert await first.renew() == [job.id]
+    await second.finish(delivery, Outcome(reply=REPLY))
+    assert (await waiting).reply == REPLY
+
+
+async def test_a_waiter_gets_503_when_the_last_worker_stays_away(open_redis, new_feed):
+    queue, feed = await open_redis(lease_s=1), await new_feed()
+    waiting = asyncio.create_task(queue.run(make_job()))
+    await take_one(feed)
+    assert (await waiting).error.code == "no_worker"
+    assert (await queue.stats()).usage["queue"].entries == 0
+
+
+async def test_every_key_expires_but_the_job_streams(open_redis, new_feed, redis_server):
+    queue, feed = await open_redis(), await new_feed()
+    large = {"gradient": np.zeros(20_000)}
+    job = job_of(0.2)
+    await queue.submit(job, Idempotency("k", "d"))
+    await queue.look(job.id, "", wait_s=0.01)
+    await feed.store_ask(job, Expected(1, None), large)
+    await queue.submit(job_of(0.2))
+    await feed.finish(await take_one(feed), Outcome(reply=large))
+    with Redis.from_url(redis_server.url) as client:
+        lives = {
+            key.decode(): client.ttl(key) for key in client.scan_iter(f"{open_redis.prefix}:*")
+        }
+    assert {key.partition(":")[2] for key in lives if lives[key] == -1} == {
+        "jobs:short",
+        "jobs:long",
+    }
+    # A result, an ask and the second job's payload, each outliving the job's deadline.
+    assert [life > 3600 for key, life in lives.items() if ":blob:" in key] == [True] * 3
+
+
+async def test_a_redis_that_may_evict_is_refused(open_both):
+    with (
+        RedisServer("--maxmemory-policy", "volatile-lru") as redis,
+        pytest.raises(UnfitRedis, match=r"volatile-lru.*noeviction"),
+    ):
+        await open_both(redis.url)
+
+
+async def test_a_redis_that_comes_up_later_is_checked_too(open_both):
+    with RedisServer("--maxmemory-policy", "allkeys-lru") as redis:
+        redis.kill()
+        queue, _ = await open_both(redis.url)
+        redis.start()
+        with refused(503):
+            await queue.submit(make_job())
+        with Redis.from_url(redis.url) as client:
+            client.config_set("maxmemory-policy", "noeviction")
+        assert (await queue.submit(make_job())).status == "queued"
+
+
+@pytest.mark.parametrize("given", [":hunter2@", ""])
+async def test_a_wrong_password_is_refused_at_start(open_both, given):
+    with (
+        RedisServer(password="right") as redis,
+        pytest.raises(UnfitRedis, match="password") as caught,
+    ):
+        await open_both(redis.url.replace(":right@", given))
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+async def test_tls_is_verified(open_both, tmp_path):
+    certificate, key, port = tmp_path / "certificate.pem", tmp_path / "key.pem", free_port()
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run(
+        [*command.split(), "subjectAltName=IP:127.0.0.1", *files], check=True, capture_output=True
+    )
+    tls = ["--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key]
+    with RedisServer(*tls, "--tls-auth-clients", "no", password="p/w"):
+        url = f"rediss://:p%2Fw@127.0.0.1:{port}"
+        queue, feed = await open_both(f"{url}?ssl_ca_certs={certificate}")
+        view = await queue.submit(job_of(5))
+        assert (await take_one(feed)).job.id == view.id
+        with pytest.raises(UnfitRedis, match="certificate"):
+            await open_both(url)
+
+
+async def test_a_waiter_gets_503_when_redis_loses_its_job(open_both):
+    with RedisServer() as redis:
+        queue, feed = await open_both(redis.url)
+        await feed.renew()
+        waiting = asyncio.create_task(queue.run(make_job()))
+        await take_one(feed)
+        redis.kill()
+        redis.start()
+        assert (await waiting).error.code == "job_lost"
+
+
+async def test_a_redis_that_hangs_gives_503_and_then_serves_again(open_both, monkeypatch):
+    monkeypatch.setattr(link, "_PATIENCE_S", 1)
+    with RedisServer() as redis:
+        queue, _ = await open_both(redis.url)
+        redis.signal(signal.SIGSTOP)
+        with refused(503):
+            await queue.stats()
+        redis.signal(signal.SIGCONT)
+        assert (await queue.submit(make_job())).status == "queued"
+
+
+async def test_a_full_redis_refuses_new_jobs_and_lets_old_ones_finish(open_both):
+    with RedisServer() as redis, Redis.from_url(redis.url) as client:
+        queue, feed = await open_both(redis.url)
+        job_id = (await queue.submit(make_job())).id
+        client.config_set("maxmemory", 1)
+        for job in (make_job(), job_of(0.2)):
+            with refused(429, "maxmemory"):
+                await queue.submit(job)
+        await feed.renew()
+        await feed.finish(await take_one(feed), Outcome(reply=REPLY))
+        assert (await queue.look(job_id, "")).outcome.reply == REPLY

@@ -1,0 +1,38 @@
+from contextlib import AsyncExitStack
+
+import pytest
+
+from gradmill_queue import QueueSettings
+from gradmill_queue.memory import MemoryQueue
+from gradmill_worker.callbacks import caller
+from gradmill_worker.running import embedded_worker
+from gradmill_worker.settings import WorkerSettings
+from tests.support.callbacks import CallbackServer, rewards_from
+
+
+@pytest.fixture
+async def start_worker(monkeypatch):
+    """Starts a worker in the test's process, and returns its queue."""
+    monkeypatch.setattr(caller, "_FIRST_BACKOFF_S", 0.01)
+    async with AsyncExitStack() as stack:
+
+        async def start(allow_loopback=True, **settings):
+            queue = MemoryQueue(QueueSettings())
+            await stack.enter_async_context(
+                embedded_worker(queue, WorkerSettings(**settings), allow_loopback=allow_loopback)
+            )
+            return queue
+
+        yield start
+
+
+@pytest.fixture
+async def queue(start_worker):
+    return await start_worker()
+
+
+@pytest.fixture
+def callback():
+    """Answers as the table [1, 2, 3] would."""
+    with CallbackServer(rewards_from(lambda samples: samples + 1.0)) as server:
+        yield server

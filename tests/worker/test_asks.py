@@ -1,0 +1,40 @@
+import asyncio
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pytest
+
+from gradmill_engine import schedule
+from gradmill_protocol.validation import read_ask
+from gradmill_protocol.work import Tell
+from gradmill_queue import Job
+from tests.support.jobs import SMALL, reply_to
+
+QUESTION = {"logits": SMALL["logits"], "estimator": "rloo", "seed": 1}
+
+
+def tell(queue, ask, rewards):
+    return queue.run(Job(work=Tell(ask["id"], rewards, None, 60), deadline_s=60))
+
+
+async def test_an_ask_of_many_chunks_gives_the_tables_gradient(queue, monkeypatch):
+    monkeypatch.setattr(schedule, "BLOCK_ELEMENTS", 50)
+    ask = await reply_to(queue, QUESTION, read=read_ask)
+    assert (await queue.ask_shape(ask["id"], "")).rows == len(ask["samples"]) == 256
+    left = datetime.fromisoformat(ask["expires_at"]) - datetime.now(UTC)
+    assert timedelta(hours=23.9) < left <= timedelta(days=1)
+    told = (await tell(queue, ask, ask["samples"] + 1.0)).reply
+    assert told["gradient"] == pytest.approx((await reply_to(queue, SMALL | QUESTION))["gradient"])
+
+
+async def test_of_rival_tells_one_wins_and_only_it_can_be_repeated(queue):
+    ask = await reply_to(queue, QUESTION, read=read_ask)
+    rivals = [ask["samples"] * scale for scale in (1.0, 2.0, 3.0)]
+    first = await asyncio.gather(*(tell(queue, ask, rewards) for rewards in rivals))
+    assert sorted(o.error.status if o.error else 200 for o in first) == [200, 409, 409]
+    for rewards, before in zip(rivals, first, strict=True):
+        again = await tell(queue, ask, rewards)
+        if before.error:
+            assert again.error.status == 409
+        else:
+            assert np.array_equal(again.reply["gradient"], before.reply["gradient"])

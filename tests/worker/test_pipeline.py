@@ -1,0 +1,127 @@
+"""Many calls for one job, and many jobs: how rows are cut, and what overlaps."""
+
+import asyncio
+import itertools
+
+import numpy as np
+import pytest
+
+from gradmill_engine import Run, schedule
+from gradmill_worker.callbacks import pipeline
+from tests.support.callbacks import rewards_from
+from tests.support.jobs import SMALL, calling, eventually, make_job, refused, reply_to
+
+RANDOM = np.random.default_rng(0)
+LOGITS, TABLE = RANDOM.normal(size=(2, 3, 2, 4))
+BATCH = {"logits": LOGITS.tolist(), "batched": True, "samples": 100, "seed": 5}
+
+
+def look_up(samples, problems):
+    return TABLE[problems[:, None], [0, 1], samples].sum(1)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """About 30 rows to a chunk."""
+    monkeypatch.setattr(schedule, "BLOCK_ELEMENTS", 64)
+
+
+async def hang(call):
+    await asyncio.sleep(300)
+
+
+async def assert_matches_the_table(queue, reply):
+    request = {**BATCH, "estimator": "rloo", "reward": {"table": TABLE.tolist()}}
+    assert reply["gradient"] == pytest.approx((await reply_to(queue, request))["gradient"])
+
+
+@pytest.mark.parametrize("max_rows", [7, 70, 4096])
+async def test_calls_are_full_whatever_the_chunks(queue, callback, small_chunks, max_rows):
+    callback.handler = rewards_from(look_up, batched=True)
+    reply = await reply_to(queue, calling(callback.url, request=BATCH, max_rows=max_rows))
+    whole, rest = divmod(300, max_rows)
+    assert [call.rows for call in callback.calls] == [max_rows] * whole + [rest]
+    assert [int(call.body["id"].split("-")[1]) for call in callback.calls] == [*range(whole + 1)]
+    assert callback.most_in_flight == 1
+    await assert_matches_the_table(queue, reply)
+
+
+async def test_answers_that_come_out_of_order_go_to_their_rows(queue, callback, small_chunks):
+    answer, order = rewards_from(look_up, batched=True), itertools.count()
+
+    async def shuffled(call):
+        number = next(order)
+        await eventually(lambda: callback.most_in_flight >= 4)
+        await asyncio.sleep(0.01 * (3 - number % 4))
+        return await answer(call)
+
+    callback.handler = shuffled
+    reply = await reply_to(queue, calling(callback.url, request=BATCH, max_rows=20, concurrency=4))
+    assert callback.most_in_flight == 4
+    await assert_matches_the_table(queue, reply)
+
+
+@pytest.mark.parametrize("bound", ["MAX_CALL_BYTES", "_AHEAD_BYTES"])
+async def test_memory_bounds_shorten_calls(queue, callback, small_chunks, monkeypatch, bound):
+    monkeypatch.setattr(pipeline, bound, 400)
+    callback.handler = rewards_from(look_up, batched=True)
+    reply = await reply_to(queue, calling(callback.url, request=BATCH))
+    assert max(call.rows for call in callback.calls) <= 50
+    await assert_matches_the_table(queue, reply)
+
+
+async def test_asks_run_only_a_little_ahead(queue, callback, small_chunks, monkeypatch):
+    asked, ask = [], Run.ask
+    monkeypatch.setattr(Run, "ask", lambda run, step: asked.append(step) or ask(run, step))
+    callback.handler = hang
+    await queue.submit(make_job(calling(callback.url, request={"samples": 10**6}, max_rows=64)))
+    await eventually(lambda: callback.calls and len(asked) > 1)
+    await asyncio.sleep(0.2)
+    assert len(asked) <= 4
+
+
+async def test_the_first_failure_ends_the_calls(queue, callback):
+    callback.handler = lambda call: {"rewards": []}
+    with refused(502):
+        await reply_to(queue, calling(callback.url, max_rows=8))
+    await asyncio.sleep(0.1)
+    assert len(callback.calls) == 1
+
+
+async def test_two_hundred_jobs_wait_for_their_callbacks_at_once(queue, callback):
+    answer = callback.handler
+
+    async def when_all_are_here(call):
+        await eventually(lambda: callback.most_in_flight == 200, within_s=60)
+        return await answer(call)
+
+    callback.handler = when_all_are_here
+    replies = await asyncio.gather(*(reply_to(queue, calling(callback.url)) for _ in range(200)))
+    assert len(replies) == len(callback.calls) == callback.most_in_flight == 200
+
+
+async def test_progress_counts_answered_rows(queue, callback):
+    answer = callback.handler
+    callback.handler = lambda call: answer(call) if len(callback.calls) < 4 else hang(call)
+    job_id = (await queue.submit(make_job(calling(callback.url, max_rows=64)))).id
+
+    async def three_quarters():
+        return (await queue.look(job_id, "")).progress == 0.75
+
+    await eventually(three_quarters)
+    assert (await reply_to(queue, SMALL))["estimator"] == "exact"
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "abandoned", "overdue"])
+async def test_unwanted_work_hangs_up_on_its_callback(queue, callback, ending):
+    callback.handler = hang
+    request = calling(callback.url, max_rows=8, concurrency=3)
+    job = make_job(request, deadline_s=1.5 if ending == "overdue" else 60)
+    waiting = asyncio.create_task((queue.run if ending == "abandoned" else queue.submit)(job))
+    await eventually(lambda: callback.in_flight == 3)
+    if ending == "cancelled":
+        await queue.cancel(job.id, "")
+    waiting.cancel()
+    await eventually(lambda: callback.in_flight == 0)
+    await asyncio.sleep(0.1)
+    assert len(callback.calls) == 3

@@ -1,0 +1,32 @@
+import pytest
+from pydantic import ValidationError
+
+from gradmill_queue import QueueSettings
+from gradmill_worker.settings import WorkerSettings
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "value"),
+    [
+        (WorkerSettings, "callback_secret", "hunter2"),
+        (WorkerSettings, "callback_secret", "whsec_hunter2!"),
+        (WorkerSettings, "callback_allow", "10.0.0.0/8,reward:9000"),
+        (WorkerSettings, "max_worker_jobs", "0"),
+        (QueueSettings, "redis_url", "http://:hunter2@localhost"),
+        (QueueSettings, "redis_url", "redis://:hunter2/x@localhost"),
+        (QueueSettings, "redis_url", "redis://localhost?pasword=hunter2"),
+        (QueueSettings, "redis_prefix", "it's"),
+        (QueueSettings, "lease_s", "nan"),
+    ],
+)
+def test_a_wrong_setting_is_named_and_no_secret_is_quoted(monkeypatch, settings, name, value):
+    monkeypatch.setenv(f"GRADMILL_{name.upper()}", value)
+    with pytest.raises(ValidationError, match=name) as caught:
+        settings()
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_empty_variable_counts_as_unset(monkeypatch):
+    monkeypatch.setenv("GRADMILL_CALLBACK_SECRET", "")
+    monkeypatch.setenv("GRADMILL_REDIS_URL", "")
+    assert (WorkerSettings().callback_secret, QueueSettings().redis_url) == (None, None)
