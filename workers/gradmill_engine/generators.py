@@ -1,25 +1,38 @@
 """The random stream of one block, keyed by the seed, the step of the run and the block's index."""
 
+import hashlib
+import struct
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
 _COARSE_LEVELS = 2**16
+
+
+class _Key(ISeedSequence):
+    """Seed words from one hash, which is much cheaper than numpy's SeedSequence."""
+
+    def __init__(self, seed: int, step: int, index: int) -> None:
+        self.digest = hashlib.blake2b(struct.pack("<3Q", seed, step, index)).digest()
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return np.frombuffer(self.digest, dtype, n_words)
 
 
 class DeviceGenerator:
     """torch's own generator, which on CUDA reads 64 bits of a seed."""
 
     def __init__(self, seed: int, step: int, index: int, device: torch.device) -> None:
-        self._key = np.random.SeedSequence(np.array([seed, step, index], "<u8").view("<u4"))
+        self._key = _Key(seed, step, index)
         self._device = device
 
     @cached_property
     def for_torch(self) -> torch.Generator:
-        seed = int(self._key.generate_state(4, np.uint64)[3])
-        return torch.Generator(self._device).manual_seed(seed)
+        return torch.Generator(self._device).manual_seed(int.from_bytes(self._key.digest[-8:]))
 
     def uniform(self, shape: tuple[int, ...]) -> Tensor:
         """float64 in [0, 1)."""
@@ -36,7 +49,7 @@ class HostGenerator(DeviceGenerator):
 
     @cached_property
     def _stream(self) -> np.random.Generator:
-        return np.random.Generator(np.random.SFC64(self._key))
+        return np.random.Generator(np.random.SFC64(self._key))  # type: ignore[arg-type]
 
     def uniform(self, shape: tuple[int, ...]) -> Tensor:
         return torch.from_numpy(self._stream.random(shape))

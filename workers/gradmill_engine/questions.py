@@ -51,6 +51,9 @@ def pose(
     discrete = rows.points is None and layout.distribution not in REALS
     values = memo["samples" if rows.points is None else "points"][wanted]
     values = values.astype(np.int32 if discrete else floats, copy=False)
+    if layout.distribution == "gamma":
+        # The rare sample that underflows must still be positive.
+        values = np.maximum(values, np.finfo(floats).tiny)
     answer_of, row_weights = np.arange(len(values)), memo["weights"][wanted]
     if merge_repeats and len(values):
         firsts, answer_of = _find_repeats(problems, values)

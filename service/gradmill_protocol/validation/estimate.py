@@ -24,6 +24,7 @@ from gradmill_protocol.validation.budget import settle_samples
 from gradmill_protocol.validation.callback import read_callback
 from gradmill_protocol.validation.labels import read_labels
 from gradmill_protocol.validation.policy import read_logits, read_policy
+from gradmill_protocol.validation.ranges import check_samples_fit
 from gradmill_protocol.validation.tables import read_tables
 from gradmill_protocol.work import Ask, Caller, Estimate, Tables, Tell
 
@@ -75,7 +76,9 @@ def read_problems(request: SamplingFields, limits: Limits) -> Policy:
         if logits.ndim == 0:
             raise InvalidRequest("With `batched`, logits needs a first axis that counts problems.")
         limits.check("max_problems", len(logits), "Problems in the batch", "Split the batch.")
-    return read_policy(request, logits, int(request.batched), "problem {}".format, limits)
+    policy = read_policy(request, logits, int(request.batched), "problem {}".format, limits)
+    check_samples_fit(policy, logits.shape)
+    return policy
 
 
 def read_reward(request: EstimateRequest, policy: Policy, limits: Limits) -> Tables | Caller:

@@ -23,12 +23,6 @@ from gradmill_protocol.tensors import (
 _MASKABLE = ("categorical", "ranking")
 # Leaves room to subtract one tempered logit from another.
 _LARGEST_LOGIT = 1e300
-# Counts travel as int32, and their tails must stay far below its end.
-_LARGEST_MEAN_COUNT = 1e7
-# Beyond e^100, squared samples and scores leave float64 or the rewards' range.
-_LARGEST_LOG_SCALE = 100.0
-# Below a concentration of e^-4, gamma samples underflow to 0 often enough to bias the score.
-_LOG_CONCENTRATIONS = (-4.0, 30.0)
 _SIZES_CURE = "For variables of different sizes, join their logits and set `sizes`."
 
 
@@ -71,8 +65,6 @@ def read_policy(
         padding = live.reshape(live.shape + (1,) * len(layout.shape))
         logits = np.where(padding, logits, logits.dtype.type(0))
     has_forbidden = _check_values(logits, layout, request.temperature)
-    if layout.distribution not in _MASKABLE:
-        _check_range(logits, layout, request.temperature)
     engine_logits = layout.to_engine(logits.reshape(problems, *layout.shape), -np.inf)
     policy = Policy(layout, engine_logits, request.temperature)
     if has_forbidden:
@@ -139,32 +131,6 @@ def _check_values(logits: Array, layout: Layout, temperature: float) -> bool:
             f"logits / temperature passes {_LARGEST_LOGIT:g}. Raise `temperature`, or scale them."
         )
     return lowest == -math.inf
-
-
-def _check_range(logits: Array, layout: Layout, temperature: float) -> None:
-    name = layout.distribution
-    if name in ("bernoulli", "binomial"):
-        return
-    top = math.log(_LARGEST_MEAN_COUNT)
-    low: float | Array = -math.inf
-    high: float | Array = top
-    if name == "geometric":
-        low, high = -top, math.inf
-    elif name == "negative_binomial":
-        high = top - math.log(max(layout.total_count or 1.0, 1.0))
-    elif name == "normal":
-        high = np.array([math.exp(_LARGEST_LOG_SCALE), _LARGEST_LOG_SCALE])
-        low = -high
-    elif name == "gamma":
-        low = np.array([_LOG_CONCENTRATIONS[0], -_LARGEST_LOG_SCALE])
-        high = np.array([_LOG_CONCENTRATIONS[1], _LARGEST_LOG_SCALE])
-    tempered = logits.astype(np.float64) / temperature
-    if (faults := (tempered < low) | (tempered > high)).any():
-        least, most = (np.broadcast_to(end, logits.shape)[faults][0] for end in (low, high))
-        raise InvalidRequest(
-            f"{first_place('logits', faults)} / temperature is {tempered[faults][0]:g}, but "
-            f"{name} samples can be represented only from {least:.4g} to {most:.4g}. Clamp it."
-        )
 
 
 def _check_something_is_allowed(policy: Policy, name_problem: Callable[[int], str]) -> None:
