@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from gradmill_engine.auto.estimator import build_method
+from gradmill_engine.auto.recipe import choose_recipe
 from gradmill_engine.estimators import exact, rloo
 from gradmill_engine.method import Method
 from gradmill_protocol.layout import CHOICES
@@ -14,5 +16,9 @@ _RLOO = replace(rloo.METHOD, reported_as="rloo", label="rloo")
 def choose(estimate: Estimate) -> Method:
     if isinstance(estimate.reward, Tables):
         return _EXACT
-    enumerable = estimate.policy.layout.distribution in CHOICES
-    return _EXACT if enumerable and exact.covers_support(estimate) else _RLOO
+    if estimate.policy.layout.distribution not in CHOICES:
+        return _RLOO
+    if exact.covers_support(estimate):
+        return _EXACT
+    recipe = choose_recipe(estimate)
+    return _RLOO if recipe is None else build_method(recipe)
