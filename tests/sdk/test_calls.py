@@ -205,6 +205,16 @@ def test_an_async_client_outlives_its_event_loop(client):
     assert [asyncio.run(awaiting.ready()) for _ in range(2)] == [True, True]
 
 
+async def test_a_cancelled_call_leaves_the_client_usable(client):
+    release = threading.Event()
+    async with AsyncClient(client.server.url, retries=0) as awaiting:
+        with serve_reward(lambda samples: release.wait(60) and samples) as callback:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(awaiting.estimate(LOGITS, url=callback.url), 0.2)
+            release.set()
+        assert (await awaiting.estimate(LOGITS, table=TABLE)).gradient == GRADIENT
+
+
 def own_answers(client, first):
     values = list(range(first, first + 30))
     return [client.estimate([0], table=[value]).expected_reward for value in values] == values

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gradmill
+from gradmill.connections import proxy_for
 from tests.sdk.scripted import ESTIMATE, Scripted, problem, reply
 
 TABLE = {"table": [0, 1]}
@@ -41,9 +42,19 @@ def test_a_bad_url_is_refused_at_once(url):
 def test_errors_never_show_a_key_or_a_password():
     with pytest.raises(gradmill.InvalidRequest) as bad_key:
         gradmill.Client(api_key="sesa\nme")
-    with pytest.raises(gradmill.ConnectionFailed) as unreachable:
-        Scripted(REFUSED, url="http://ali:sesame@127.0.0.1:9").estimators()
-    assert "sesa" not in f"{bad_key.value} {unreachable.value}"
+    with pytest.raises(gradmill.InvalidRequest) as bad_url:
+        gradmill.Client("http://user:sesame@127.0.0.1:9")
+    assert "sesa" not in f"{bad_key.value} {bad_url.value}"
+
+
+@pytest.mark.parametrize(
+    ("host", "proxy"),
+    [("gradmill.test", "http://127.0.0.1:9"), ("near.test", None), ("localhost", None)],
+)
+def test_the_environments_proxy_is_for_other_machines(monkeypatch, host, proxy):
+    monkeypatch.setenv("http_proxy", "127.0.0.1:9")
+    monkeypatch.setenv("no_proxy", "near.test")
+    assert proxy_for(httpx.URL(f"http://{host}:8000")) == proxy
 
 
 @pytest.mark.parametrize(("given", "deadline_s"), [(None, 300), (2, 2), (np.float32(7200), 7200)])

@@ -41,7 +41,7 @@ std::vector<T> unpack(const Packed& tensor, const std::string& dtype) {
 struct Ask {
     Packed logits;
     uint32_t seed;
-    int samples = 64;
+    int samples = 256;
     std::string estimator = "rloo";
     std::map<std::string, bool> reward = {{"deterministic", true}};
     MSGPACK_DEFINE_MAP(logits, seed, samples, estimator, reward);
@@ -97,7 +97,8 @@ public:
         curl_easy_setopt(curl, CURLOPT_POSTFIELDS, body.data());
         curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE, static_cast<long>(body.size()));
         curl_easy_setopt(curl, CURLOPT_WRITEDATA, &reply);
-        if (auto fault = curl_easy_perform(curl)) throw std::runtime_error(curl_easy_strerror(fault));
+        if (auto fault = curl_easy_perform(curl))
+            throw std::runtime_error(curl_easy_strerror(fault));
         long status;
         curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
         // An error is always a JSON problem document.
@@ -120,28 +121,30 @@ int main(int argc, char** argv) try {
     Gradmill gradmill;
     std::mt19937 seeds(argc > 1 ? std::stoul(argv[1]) : 0);
     std::vector<float> logits(N * N);
-    std::vector<int32_t> likeliest(N);
-    for (int step = 0; attacks(likeliest.data()) > 0; ++step) {
-        if (step == MOST_STEPS) throw std::runtime_error("no solution found");
-        // The likeliest board can settle where one attack remains. Then start afresh.
+    for (int step = 0; step < MOST_STEPS; ++step) {
+        // The logits can settle on a board where one attack remains. Then start afresh.
         if (step % 100 == 0) std::fill(logits.begin(), logits.end(), 0);
 
         auto rows = gradmill.post<Rows>("/v1/ask", Ask{pack(logits, {N, N}), uint32_t(seeds())});
         auto boards = unpack<int32_t>(rows.samples, "int32");
         std::vector<float> rewards;
         for (size_t at = 0; at < boards.size(); at += N) rewards.push_back(-attacks(&boards[at]));
-        auto reply = gradmill.post<Estimate>("/v1/tell", Tell{rows.id, pack(rewards, {rewards.size()})});
+        Tell answer{rows.id, pack(rewards, {rewards.size()})};
+        auto reply = gradmill.post<Estimate>("/v1/tell", answer);
 
         auto gradient = unpack<float>(reply.gradient, "float32");
         for (size_t i = 0; i < logits.size(); ++i) logits[i] += 2 * gradient[i];
-        for (size_t row = 0; row < N; ++row) {
-            auto first = logits.begin() + row * N;
-            likeliest[row] = std::max_element(first, first + N) - first;
-        }
         if (step % 10 == 0)
             std::cout << "step " << step << ": expected attacks " << -reply.expected_reward << "\n";
+
+        size_t best = std::max_element(rewards.begin(), rewards.end()) - rewards.begin();
+        if (rewards[best] == 0) {
+            for (size_t row = 0; row < N; ++row)
+                std::cout << std::string(N, '.').replace(boards[best * N + row], 1, "Q") << "\n";
+            return 0;
+        }
     }
-    for (int column : likeliest) std::cout << std::string(N, '.').replace(column, 1, "Q") << "\n";
+    throw std::runtime_error("no solution found");
 } catch (const std::exception& error) {
     std::cerr << error.what() << "\n";
     return 1;

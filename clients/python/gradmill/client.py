@@ -1,4 +1,8 @@
-"""The two clients. They only carry out steps; the logic is in `calls` and `jobs`."""
+"""The two clients. They only carry out steps; the logic is in `calls` and `jobs`.
+
+They use httpx's transports directly. Its Client adds cookies and redirects, which no call needs,
+and a reference cycle that keeps each request's tensors alive until the next garbage collection.
+"""
 
 import asyncio
 import functools
@@ -12,6 +16,7 @@ from typing import Any, Concatenate, ParamSpec, Self
 import httpx
 
 from gradmill import calls, jobs
+from gradmill.connections import connections_to
 from gradmill.errors import InvalidRequest
 from gradmill.server import Server
 from gradmill.steps import Evaluate, Pause, Result, Steps
@@ -19,8 +24,6 @@ from gradmill.steps import Evaluate, Pause, Result, Steps
 Arguments = ParamSpec("Arguments")
 
 DEFAULT_RETRIES = 8
-# Idle connections go before the server's 75 s, or a request could meet one that is just closing.
-_POOL = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=50)
 
 
 def _blocking(
@@ -60,8 +63,7 @@ class Client:
         transport: httpx.BaseTransport | None = None,
     ) -> None:
         self.server = Server(url, api_key, retries)
-        self._connect = functools.partial(httpx.Client, transport=transport, limits=_POOL)
-        self._http, self._process = self._connect(), os.getpid()
+        self._connections = connections_to(self.server.base, httpx.HTTPTransport, transport)
 
     estimate = _blocking(calls.estimate)
     ask = _blocking(calls.ask)
@@ -96,16 +98,18 @@ class Client:
                 result.close()
                 raise InvalidRequest("The reward function is async. Use AsyncClient.")
             return result
-        if self._process != os.getpid():
-            # On a connection shared with the parent, each could read the other's gradient.
-            self._http, self._process = self._connect(), os.getpid()
         try:
-            return self._http.send(step)
+            # On a connection shared across a fork, each process could read the other's gradient.
+            with self._connections.borrow(os.getpid()) as transport:
+                response = transport.handle_request(step)
+                response.read()
         except httpx.RequestError as fault:
             return fault
+        return response
 
     def close(self) -> None:
-        self._http.close()
+        for transport in self._connections.idle(os.getpid()):
+            transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -126,9 +130,7 @@ class AsyncClient:
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
         self.server = Server(url, api_key, retries)
-        self._connect = functools.partial(httpx.AsyncClient, transport=transport, limits=_POOL)
-        self._http = self._connect()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._connections = connections_to(self.server.base, httpx.AsyncHTTPTransport, transport)
 
     estimate = _awaiting(calls.estimate)
     ask = _awaiting(calls.ask)
@@ -162,20 +164,16 @@ class AsyncClient:
             result = step.function(*step.arguments)
             return await result if inspect.isawaitable(result) else result
         try:
-            return await self._pool().send(step)
+            with self._connections.borrow(asyncio.get_running_loop()) as transport:
+                response = await transport.handle_async_request(step)
+                await response.aread()
         except httpx.RequestError as fault:
             return fault
-
-    def _pool(self) -> httpx.AsyncClient:
-        """Connections belong to the event loop that opened them."""
-        loop = asyncio.get_running_loop()
-        if self._loop not in (None, loop):
-            self._http = self._connect()
-        self._loop = loop
-        return self._http
+        return response
 
     async def close(self) -> None:
-        await self._pool().aclose()
+        for transport in self._connections.idle(asyncio.get_running_loop()):
+            await transport.aclose()
 
     aclose = close
 

@@ -28,12 +28,12 @@ _PIECE_BYTES = 2**20
 
 class Server:
     def __init__(self, url: str | None, api_key: str | None, retries: int) -> None:
-        self._base = _read_url(url or os.environ.get("GRADMILL_URL") or DEFAULT_URL)
-        self.url = str(self._base.copy_with(userinfo=b"")).rstrip("/")
+        self.base = _read_url(url or os.environ.get("GRADMILL_URL") or DEFAULT_URL)
+        self.url = str(self.base).rstrip("/")
         self._retries = retries
         self._has_answered = False
         self._post_urls: dict[str, httpx.URL] = {}
-        self._headers = {"Host": self._base.netloc.decode(), "Accept": MSGPACK}
+        self._headers = {"Host": self.base.netloc.decode(), "Accept": MSGPACK}
         key = (os.environ.get("GRADMILL_API_KEY", "") if api_key is None else api_key).strip()
         if key:
             self._headers["Authorization"] = f"Bearer {header_text(key, 'api_key')}"
@@ -80,8 +80,8 @@ class Server:
         return isinstance(outcome, httpx.Response) and outcome.is_success
 
     def _url_of(self, path: str) -> httpx.URL:
-        raw_path = self._base.raw_path.rstrip(b"/") + b"/" + path.lstrip("/").encode()
-        return self._base.copy_with(raw_path=raw_path)
+        raw_path = self.base.raw_path.rstrip(b"/") + b"/" + path.lstrip("/").encode()
+        return self.base.copy_with(raw_path=raw_path)
 
     def _exchange(
         self, request: httpx.Request, read: Callable[[Any], Result], repeatable: bool
@@ -140,8 +140,10 @@ def _read_url(text: str) -> httpx.URL:
         url = httpx.URL(text.strip())
     except httpx.InvalidURL:
         url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or url.query:
-        raise errors.InvalidRequest(f"The server's URL must look like {DEFAULT_URL}.")
+    if url.scheme not in ("http", "https") or not url.host or url.query or url.userinfo:
+        raise errors.InvalidRequest(
+            f"The server's URL must look like {DEFAULT_URL}. A key goes in GRADMILL_API_KEY."
+        )
     return url
 
 

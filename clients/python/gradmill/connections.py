@@ -1,0 +1,63 @@
+"""Open connections, kept for reuse."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
+
+Transport = TypeVar("Transport")
+
+_THIS_MACHINE = ("127.0.0.1", "::1", "localhost")
+# Idle connections go before the server's 75 s, or a request could meet one that is just closing.
+_LIMITS = httpx.Limits(keepalive_expiry=50)
+
+
+class Connections(Generic[Transport]):
+    """A stack of httpx transports with one connection each, as many as were ever in use at once.
+
+    For each request, httpcore's own pool takes time quadratic in its number of connections.
+    """
+
+    def __init__(self, connect: Callable[[], Transport]) -> None:
+        self._connect = connect
+        self._owned: tuple[object, list[Transport]] = (None, [])
+
+    def idle(self, owner: object) -> list[Transport]:
+        """`owner` is the process or the event loop. Another's connections are of no use."""
+        owned = self._owned
+        if owned[0] != owner:
+            owned = self._owned = (owner, [])
+        return owned[1]
+
+    @contextmanager
+    def borrow(self, owner: object) -> Iterator[Transport]:
+        idle = self.idle(owner)
+        try:
+            transport = idle.pop()
+        except IndexError:
+            transport = self._connect()
+        try:
+            yield transport
+        finally:
+            idle.append(transport)
+
+
+def connections_to(
+    url: httpx.URL, kind: Callable[..., Transport], given: Transport | None
+) -> Connections[Transport]:
+    if given is not None:
+        return Connections(lambda: given)
+    tls, proxy = httpx.create_ssl_context(), proxy_for(url)
+    return Connections(functools.partial(kind, verify=tls, proxy=proxy, limits=_LIMITS))
+
+
+def proxy_for(url: httpx.URL) -> str | None:
+    """The environment's proxy, unless the server is on this machine."""
+    if url.host in _THIS_MACHINE or proxy_bypass(url.host):
+        return None
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme, proxies.get("all"))
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
