@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,20 @@ def run(server, *command):
     return ended.stdout
 
 
+@pytest.fixture
+def python(monkeypatch, capsys):
+    """Runs a script as `python` does, but in this process: torch takes seconds to import."""
+
+    def run_script(server, script, *arguments):
+        monkeypatch.setenv("GRADMILL_URL", server.url)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        monkeypatch.syspath_prepend(EXAMPLES)
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_script
+
+
 def test_the_karate_club_is_cut_at_its_optimum(server):
     assert run(server, sys.executable, "karate.py").endswith("best cut: 61\n")
 
@@ -33,10 +48,8 @@ def test_node_solves_cart_pole(embedded):
     assert re.search(r"solved after \d+ episodes", run(embedded, "node", "cartpole.mjs"))
 
 
-def test_a_torch_policy_learns_cart_pole(embedded):
-    output = run(embedded, sys.executable, "cartpole.py", "--episodes", 200)
-    # Random play keeps the pole up for about 22 steps.
-    assert float(output.split()[-1]) > 100
+def test_a_torch_policy_solves_cart_pole(embedded, python):
+    assert re.search(r"solved after \d+ episodes", python(embedded, "cartpole.py"))
 
 
 def test_cpp_places_eight_queens(embedded, tmp_path):
@@ -47,10 +60,10 @@ def test_cpp_places_eight_queens(embedded, tmp_path):
 
 
 @pytest.mark.parametrize(("script", "models"), [("vae.py", 3), ("vae_two_layers.py", 1)])
-def test_the_vaes_learn(embedded, tmp_path, script, models):
+def test_the_vaes_learn(embedded, python, tmp_path, script, models):
     plot = tmp_path / "vae.png"
     options = ["--plot", plot] if script == "vae.py" else []
-    output = run(embedded, sys.executable, script, "--steps", 30, *options)
+    output = python(embedded, script, "--steps", 30, *options)
     bounds = re.findall(r"ELBO from (\S+) to (\S+)", output)
     assert [float(last) > float(first) + 5 for first, last in bounds] == [True] * models
     assert plot.exists() == bool(options)
