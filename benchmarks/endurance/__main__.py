@@ -5,13 +5,15 @@ import asyncio
 import dataclasses
 import sys
 
-from benchmarks.endurance import chaos, overload, soak
+from benchmarks.endurance import chaos, overload, soak, takeover
 from tests.support.processes import Api, Pool, RedisServer
 
 
 def run_chaos(seed):
+    with Pool(apis=1, workers=2) as pool:
+        yield "one killed worker", takeover.run(pool)
     with Pool(apis=2, workers=3, redis=RedisServer(durable=True)) as pool:
-        yield "Redis", asyncio.run(chaos.run(pool, jobs=5000, kills=45, seed=seed))
+        yield "random kills", asyncio.run(chaos.run(pool, jobs=5000, kills=45, seed=seed))
 
 
 def in_both_modes(measure, **settings):

@@ -29,5 +29,5 @@ async def test_nothing_remains_once_results_have_expired(small_pool):
     assert list(report.faults()) == []
     with redis.Redis.from_url(small_pool.redis.url) as client:
         kinds = {key.decode().split(":")[1] for key in client.scan_iter()}
-        assert kinds <= {"jobs", "workers", "api", "replies", "pulse", "grace"}
+        assert kinds <= {"jobs", "workers", "api", "replies", "pulse", "grace", "tidied"}
         assert client.xlen("gradmill:jobs:short") == 0

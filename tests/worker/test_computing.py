@@ -8,9 +8,13 @@ import torch
 
 from gradmill_engine import Run
 from gradmill_protocol.validation import read_compare, read_rollouts
+from gradmill_queue import QueueSettings
 from gradmill_queue.jobs import Delivery
-from gradmill_worker import stepping
+from gradmill_queue.memory import MemoryQueue
+from gradmill_worker import compute, stepping
 from gradmill_worker.fusing import group_for_fusing
+from gradmill_worker.running import embedded_worker
+from gradmill_worker.settings import WorkerSettings
 from tests.support.jobs import SMALL, calling, eventually, make_job, metric, refused, reply_to
 
 SEEDED = [{**SMALL, "estimator": "rloo", "samples": 64, "seed": seed} for seed in range(8)]
@@ -61,6 +65,21 @@ async def test_one_bad_job_in_a_batch_fails_alone(queue, monkeypatch):
     assert [outcome.error is not None for outcome in outcomes] == [seed == 3 for seed in range(8)]
     assert outcomes[3].error.status == 500
     assert "private detail" not in outcomes[3].error.detail
+
+
+async def test_a_worker_whose_device_stays_broken_gives_up(monkeypatch):
+    queue = MemoryQueue(QueueSettings())
+
+    async def no_worker():
+        return not (await queue.stats()).workers
+
+    with pytest.RaisesGroup(ZeroDivisionError):
+        async with embedded_worker(queue, WorkerSettings()):
+            plant(monkeypatch, RuntimeError("CUDA error"), lambda *_: True)
+            monkeypatch.setattr(compute, "warm_up", lambda device: 1 / 0)
+            with refused(500):
+                await reply_to(queue, SMALL)
+            await eventually(no_worker)
 
 
 async def test_out_of_memory_is_tried_again_in_the_smallest_chunks(queue, monkeypatch):

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from gradmill_engine import warm_up
 from gradmill_queue.jobs import Lane
 from gradmill_worker.meter import Meter
 
@@ -21,12 +22,24 @@ class Compute:
         self.device = device
         self.backlog: dict[Lane, int] = {"short": 0, "long": 0}
         """Steps that are running or waiting, and so the jobs that want the device."""
+        self.in_doubt = asyncio.Event()
+        """Set after an error that nothing explains."""
         self._threads = {lane: ThreadPoolExecutor(1, f"gradmill-{lane}") for lane in self.backlog}
 
-    async def warm_up(self, warm_up: Callable[[torch.device], object]) -> None:
+    async def warm_up(self) -> None:
         """On every thread, since torch sets some things up for each."""
         for thread in self._threads.values():
             await asyncio.wrap_future(thread.submit(warm_up, self.device))
+
+    async def watch(self) -> None:
+        """Raises once the device is broken: after some CUDA errors, only a new process helps."""
+        while await self.in_doubt.wait():
+            self.in_doubt.clear()
+            try:
+                await self.warm_up()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
 
     async def run(self, meter: Meter, step: Callable[[], T], *, brief: bool = False) -> T:
         """Run one step of a job. A `brief` one costs less than the trip to a thread and back."""

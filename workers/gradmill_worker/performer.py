@@ -46,6 +46,7 @@ class Performer:
             )
         elif not isinstance(error, GradmillError):
             log.error("job crashed", exc_info=error, **meter.labels)
+            self.compute.in_doubt.set()
             error = GradmillError("The worker met an internal error, and has logged it.")
         # A copy, since an outcome may be kept for a day and a traceback holds on to tensors.
         return Outcome(error=GradmillError.from_problem(error.to_problem()), timings=meter.timings)

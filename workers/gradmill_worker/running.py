@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, closing
 import prometheus_client
 import structlog
 
-from gradmill_engine import select_device, warm_up
+from gradmill_engine import select_device
 from gradmill_queue import Queue, QueueSettings, open_queue
 from gradmill_queue.process import allow_open_files
 from gradmill_worker import allocator
@@ -63,7 +63,7 @@ async def work(
     allow_open_files()
     policy = settings.address_policy.with_loopback() if allow_loopback else settings.address_policy
     with closing(Compute(select_device(settings.device))) as compute:
-        await compute.warm_up(warm_up)
+        await compute.warm_up()
         # torch's import leaves so many objects that a full collection would stall requests.
         gc.freeze()
         async with Transport(policy) as transport, queue.feed() as feed:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
+from functools import cache
 
 import structlog
 
@@ -27,6 +28,7 @@ _BATCH = 64
 _SHORT_BACKLOG, _LONG_BACKLOG = 8, 4
 
 _PHASES = [metrics.JOB_SECONDS.labels(phase) for phase in ("queue", "compute", "callback")]
+_count_of = cache(metrics.JOBS.labels)
 
 _Task = asyncio.Task[list[Outcome]]
 
@@ -50,6 +52,7 @@ class Worker:
         try:
             async with asyncio.TaskGroup() as loops:
                 heartbeat = loops.create_task(self._beat(ready))
+                device = loops.create_task(self._performer.compute.watch())
                 intakes = [self._take_short(), self._take_long(), self._take_over()]
                 taking = [loops.create_task(intake) for intake in intakes]
                 await stop.wait()
@@ -60,8 +63,11 @@ class Worker:
                     async with asyncio.timeout(self._settings.drain_s):
                         await asyncio.wait(taking)
                         await asyncio.gather(*self._tasks, return_exceptions=True)
-                for loop in (heartbeat, *taking):
+                for loop in (heartbeat, device, *taking):
                     loop.cancel()
+        except Exception:
+            log.exception("worker failed")
+            raise
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -145,7 +151,8 @@ class Worker:
             self._redelivery_ended.set()
         outcomes = [None] * len(meters) if task.cancelled() else task.result()
         for meter, outcome in zip(meters, outcomes, strict=True):
-            _record(meter, outcome)
+            # On the loop's next turn, when an embedded API has written the reply.
+            task.get_loop().call_soon(_record, meter, outcome)
 
     async def _serve(self, meters: list[Meter]) -> list[Outcome]:
         outcomes = await self._performer.perform(meters)
@@ -169,7 +176,7 @@ class Worker:
 def _record(meter: Meter, outcome: Outcome | None) -> None:
     kind, timings = type(meter.job.work).__name__.lower(), meter.timings
     ending = "stopped" if outcome is None else outcome.error.code if outcome.error else "ok"
-    metrics.JOBS.labels(kind, ending).inc()
+    _count_of(kind, ending).inc()
     for phase, seconds in zip(
         _PHASES, (timings.queue, timings.compute, timings.callback), strict=True
     ):

@@ -9,11 +9,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import hiredis
 from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import RedisError, ResponseError
 
-Argument = bytes | memoryview | str | int | float
+Argument = bytes | str | int | float
 
 # Redis counts as gone after this many seconds without an answer that is due.
 _PATIENCE_S = 5
@@ -53,7 +54,7 @@ class Link:
             await asyncio.wait([session])
 
     def _enqueue(self, command: tuple[Argument, ...], future: asyncio.Future[Any] | None) -> None:
-        self._outbox += self._connection.pack_command(*command)
+        self._outbox.append(hiredis.pack_command(command))  # type: ignore[arg-type]
         self._waiting.append(future)
         self._has_mail.set()
         if self._session is None:

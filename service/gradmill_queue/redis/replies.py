@@ -10,8 +10,8 @@ from gradmill_protocol.errors import GradmillError
 from gradmill_queue.jobs import new_id
 from gradmill_queue.redis.client import BLOCK_MS, Client
 
-# A request is checked on once it has waited this long, in case Redis lost its job.
-_RECHECK_AFTER_S = 2.0
+# A waiting request is checked on this often, in case Redis lost its job.
+_RECHECK_S = 2.0
 # For how many leases a waiting request rides out the absence of Redis or of every worker.
 _PATIENCE_LEASES = 1.5
 
@@ -29,7 +29,7 @@ class Replies:
         self.name = new_id()
         self._client = client
         self._listeners: dict[str, list[asyncio.Future[Notice]]] = {}
-        self._waiting_since: dict[str, float] = {}
+        self._checked_at: dict[str, float] = {}
         self._abandoned: set[str] = set()
         self._errand = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -50,11 +50,11 @@ class Replies:
             listeners.remove(notice)
             if not listeners:
                 del self._listeners[job_id]
-                self._waiting_since.pop(job_id, None)
+                self._checked_at.pop(job_id, None)
 
     def watch_over(self, job_id: str) -> None:
         """Make sure that this accepted job's listener hears something, whatever breaks."""
-        self._waiting_since[job_id] = time.monotonic()
+        self._checked_at[job_id] = time.monotonic()
 
     def abandon(self, job_id: str) -> None:
         self._abandoned.add(job_id)
@@ -102,14 +102,16 @@ class Replies:
                 if await self._report(give_up=give_up):
                     served_at = time.monotonic()
             except GradmillError:
-                for job_id in self._waiting_since if give_up else ():
+                for job_id in self._checked_at if give_up else ():
                     self.deliver(job_id, Notice("no_queue"))
+            await asyncio.sleep(0.02)  # So that a rush of hang-ups is reported in batches.
 
     async def _report(self, *, give_up: bool) -> int:
         """Tell Redis who still waits and who does not. Returns the number of live workers."""
         abandoned = list(self._abandoned)
-        old = time.monotonic() - _RECHECK_AFTER_S
-        waiting = [job_id for job_id, since in self._waiting_since.items() if since < old]
+        now = time.monotonic()
+        waiting = [job_id for job_id, at in self._checked_at.items() if at < now - _RECHECK_S]
+        self._checked_at.update(dict.fromkeys(waiting, now))
         workers: int = await self._client.run(
             "attend", self.name, int(give_up), " ".join(abandoned), " ".join(waiting)
         )

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Self
 
 import aiohttp
-from aiohappyeyeballs import AddrInfoType
 from aiohttp.http_exceptions import ContentEncodingError
 from yarl import URL
 
 from gradmill_protocol.errors import CallbackFailed, Forbidden
 from gradmill_worker.callbacks.policy import AddressPolicy
 
-MAX_CONNECTIONS = 4096
+_MAX_CONNECTIONS = 4096
+_CONNECT_S = 10
 # aiohttp merges the errors of a host's addresses, and keeps only an errno that they share.
 _REFUSED_BY_POLICY = 100_403
 
@@ -60,7 +60,7 @@ class Transport:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise _translate(error, timeout_s) from None
 
-    def _open_socket(self, address_info: AddrInfoType) -> socket.socket:
+    def _open_socket(self, address_info: aiohttp.AddrInfoType) -> socket.socket:
         """Sees the very address about to be dialled, so DNS cannot change after the check."""
         family, kind, protocol, _, address = address_info
         if not self._policy.allows_address(str(address[0])):
@@ -70,11 +70,11 @@ class Transport:
 
 def _session(socket_factory: aiohttp.SocketFactoryType | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=MAX_CONNECTIONS, socket_factory=socket_factory),
+        connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS, socket_factory=socket_factory),
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"User-Agent": "gradmill"},
         # aiohttp's default would cut every call off at five minutes.
-        timeout=aiohttp.ClientTimeout(total=None),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
         trust_env=False,
     )
 
@@ -118,6 +118,8 @@ def _translate(error: Exception, timeout_s: float) -> CallbackFailed | Forbidden
             "host name or range in the workers' GRADMILL_CALLBACK_ALLOW.",
             code="callback_forbidden",
         )
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return PassingFault(f"The callback accepted no connection within {_CONNECT_S} s.")
     if isinstance(error, TimeoutError) and errno is None:
         return CallbackFailed(
             f"The callback timed out after {timeout_s:g} s. "

@@ -25,7 +25,7 @@ function ops.renew(worker, available, held)
   local stop = {}
   for id, progress in string.gmatch(held, '(%S+) (%S+)') do
     local key = prefix .. 'job:' .. id
-    local lane, entry, api = unpack(call('HMGET', key, 'lane', 'entry', 'api'))
+    local lane, entry, api, known = unpack(call('HMGET', key, 'lane', 'entry', 'api', 'progress'))
     if lane and api ~= '' and not patient and call('EXISTS', prefix .. 'api:' .. api) == 0 then
       close(id, 'vanished')
     end
@@ -34,7 +34,7 @@ function ops.renew(worker, available, held)
       if lease[3] >= config.lease / 8 then
         call('XCLAIM', stream_of(lane), GROUP, worker, 0, entry, 'JUSTID')
       end
-      if api == '' then call('HSET', key, 'progress', progress) end
+      if api == '' and progress ~= known then call('HSET', key, 'progress', progress) end
     else
       table.insert(stop, id)
     end
@@ -68,10 +68,13 @@ function ops.reclaim(worker, limit, worst)
   local claimed = {}
   if in_grace() then return claimed end
   limit, worst = tonumber(limit), tonumber(worst)
+  local tidying = call('SET', prefix .. 'tidied', '', 'PX', config.lease, 'NX')
   for _, lane in ipairs(LANES) do
     local stream = stream_of(lane)
-    forget_departed(stream)
-    for _, lease in ipairs(call('XPENDING', stream, GROUP, 'IDLE', config.lease, '-', '+', SWEEP)) do
+    create_stream(lane)
+    if tidying then forget_departed(stream) end
+    local lapsed = call('XPENDING', stream, GROUP, 'IDLE', config.lease, '-', '+', SWEEP)
+    for _, lease in ipairs(lapsed) do
       local entry, delivery = lease[1], lease[4] + 1
       if delivery > config.max_deliveries then
         local message = call('XRANGE', stream, entry, entry)[1]

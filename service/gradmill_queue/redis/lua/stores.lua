@@ -21,7 +21,7 @@ end
 
 local function count(store, owner, entries, bytes)
   local totals = prefix .. 'usage:' .. store
-  for _, scope in ipairs({'', owner .. ':'}) do
+  for _, scope in ipairs(owner == '' and {''} or {'', owner .. ':'}) do
     if call('HINCRBY', totals, scope .. 'entries', entries) > 0 then
       call('HINCRBY', totals, scope .. 'bytes', bytes)
     else
