@@ -7,15 +7,14 @@ that offers an upgrade, as Java's HttpClient and `curl --http2` do.
 
 import asyncio
 from http import HTTPStatus
+from itertools import chain
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gradmill_protocol.encoding import JSON, PROBLEM, encode
 from gradmill_protocol.errors import GradmillError, UnreadableBody
-from gradmill_service.errors import HeadersTooLarge
-
-MAX_HEADER_BYTES = 2**16
+from gradmill_service.errors import MAX_HEADER_BYTES, HeadersTooLarge
 
 
 class Connection(HttpToolsProtocol):
@@ -33,13 +32,16 @@ class Connection(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
             return
-        except httptools.HttpParserError:
-            self._refuse(UnreadableBody("This is not a valid HTTP/1.1 request."))
+        except httptools.HttpParserError as error:
+            ours = error.__context__
+            broken = UnreadableBody("This is not a valid HTTP/1.1 request.")
+            self._refuse(ours if isinstance(ours, GradmillError) else broken)
             return
+        # The parser reports a header only once it ends, so one that never does is counted here.
         if self._header_bytes is not None:
             self._header_bytes += len(data)
             if self._header_bytes > MAX_HEADER_BYTES:
-                self._refuse(HeadersTooLarge(f"Headers may take {MAX_HEADER_BYTES:,} bytes."))
+                self._refuse(HeadersTooLarge())
         self._time_out_if_idle()
 
     def on_message_begin(self) -> None:
@@ -48,6 +50,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._header_bytes = None
+        if len(self.url) + sum(map(len, chain.from_iterable(self.headers))) > MAX_HEADER_BYTES:
+            raise HeadersTooLarge
         if not self.parser.should_upgrade():
             super().on_headers_complete()
 

@@ -2,6 +2,8 @@
 
 from gradmill_protocol.errors import GradmillError, Unavailable
 
+MAX_HEADER_BYTES = 2**16
+
 
 class MethodNotAllowed(GradmillError):
     status = 405
@@ -20,6 +22,9 @@ class BodyStalled(GradmillError):
 class HeadersTooLarge(GradmillError):
     status = 431
     code = "headers_too_large"
+
+    def __init__(self) -> None:
+        super().__init__(f"The URL and the headers may take {MAX_HEADER_BYTES:,} bytes together.")
 
 
 class CallerGone(Exception):

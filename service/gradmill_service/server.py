@@ -7,19 +7,18 @@ import math
 import signal
 import socket
 import sys
-from contextlib import suppress
 from types import FrameType
 
 import structlog
 import uvicorn
 
 from gradmill_queue import Queue
+from gradmill_queue.process import allow_open_files
 from gradmill_service.app import create_app
 from gradmill_service.connection import Connection
 from gradmill_service.settings import ServiceSettings
 
 _BACKLOG = 4096
-_OPEN_FILES = 65_536
 
 _log = structlog.get_logger()
 
@@ -76,8 +75,8 @@ async def serve(listener: socket.socket, queue: Queue, settings: ServiceSettings
         timeout_keep_alive=settings.idle_timeout_s,
         timeout_graceful_shutdown=math.ceil(settings.drain_s),
     )
-    _allow_many_connections()
-    # Full collections would otherwise walk all of torch, and pause requests for a tenth of a second.
+    allow_open_files()
+    # Full collections would otherwise walk every imported module, while requests wait.
     gc.freeze()
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -103,14 +102,3 @@ class _Server(uvicorn.Server):
         # Requests that outlasted the drain have been cancelled, and still have a 503 to write.
         if self.server_state.tasks:
             await asyncio.wait(self.server_state.tasks, timeout=1)
-
-
-def _allow_many_connections() -> None:
-    """Each waiting request holds a socket, and the usual 1,024 are fewer than the queue takes."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

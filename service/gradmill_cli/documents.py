@@ -1,0 +1,57 @@
+"""Request files in, JSON out, and the client that goes between."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gradmill import Client, GradmillError, Unauthorized
+from gradmill_cli.failures import Failure
+from gradmill_protocol.encoding import JSON, encode
+
+_EXAMPLE = '{"logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]}}'
+
+
+def read_request(file: str) -> dict[str, Any]:
+    name = "Standard input" if file == "-" else file
+    packed = file.lower().endswith(".msgpack")
+    try:
+        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        # Given bytes, json also reads a byte-order mark and the UTF-16 that PowerShell writes.
+        document = msgspec.msgpack.decode(data) if packed else json.loads(data)
+    except OSError as error:
+        raise Failure(f"Cannot read {name}: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise Failure(f"{name} is not Unicode text ({error}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise Failure(f"{name} is not valid {'msgpack' if packed else 'JSON'}: {error}.") from None
+    if not isinstance(document, dict):
+        raise Failure(f"{name} must hold one request, such as {_EXAMPLE}.")
+    return document
+
+
+@contextmanager
+def connect(url: str | None) -> Iterator[Client]:
+    try:
+        # A person is waiting, so a server that is down is reported in seconds.
+        with Client(url, retries=2) as client:
+            yield client
+    except Unauthorized as error:
+        raise Failure(f"{error.detail} This command sends GRADMILL_API_KEY.") from None
+    except GradmillError as error:
+        raise Failure(f"{error.detail} [{error.code}]") from None
+
+
+def as_json(value: Any, indent: str = "") -> str:
+    """One field to a line, and each tensor on the line of its field."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = [f"{inner}{json.dumps(key)}: {as_json(item, inner)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return "[\n" + ",\n".join(inner + as_json(item, inner) for item in value) + f"\n{indent}]"
+    return encode(value, JSON).decode()

@@ -1,0 +1,9 @@
+"""`gradmill estimate`."""
+
+from gradmill_cli.documents import as_json, connect, read_request
+
+
+def estimate(file: str, url: str | None) -> None:
+    request = read_request(file)
+    with connect(url) as client:
+        print(as_json(client.send("/v1/estimate", request)))
