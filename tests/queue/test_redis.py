@@ -12,6 +12,7 @@ from redis import Redis
 from gradmill_protocol.answers import Expected
 from gradmill_queue import Idempotency, Outcome, QueueSettings, UnfitRedis, open_queue
 from gradmill_queue.redis import link
+from gradmill_queue.redis.client import Client
 from tests.queue.test_contract import REPLY, job_of, take_one
 from tests.support.jobs import eventually, make_job, refused
 from tests.support.processes import RedisServer, free_port
@@ -88,6 +89,21 @@ async def test_every_key_expires_but_the_job_streams(open_redis, new_feed, redis
     }
     # A result, an ask and the second job's payload, each outliving the job's deadline.
     assert [life > 3600 for key, life in lives.items() if ":blob:" in key] == [True] * 3
+
+
+async def test_a_job_whose_upload_expired_is_not_accepted(open_redis, monkeypatch):
+    queue, stow = await open_redis(), Client.stow
+
+    async def stow_and_lose(client, value):
+        body, blob = await stow(client, value)
+        client.discard(blob)
+        assert await client.fetch(body, blob) is None
+        return body, blob
+
+    monkeypatch.setattr(Client, "stow", stow_and_lose)
+    with refused(503):
+        await queue.submit(job_of(0.2))
+    assert (await queue.stats()).queued == 0
 
 
 async def test_a_redis_that_may_evict_is_refused(open_both):

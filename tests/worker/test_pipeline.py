@@ -30,8 +30,8 @@ async def hang(call):
     await asyncio.sleep(300)
 
 
-async def assert_matches_the_table(queue, reply):
-    request = {**BATCH, "estimator": "rloo", "reward": {"table": TABLE.tolist()}}
+async def assert_matches_the_table(queue, reply, estimator="rloo"):
+    request = {**BATCH, "estimator": estimator, "reward": {"table": TABLE.tolist()}}
     assert reply["gradient"] == pytest.approx((await reply_to(queue, request))["gradient"])
 
 
@@ -68,6 +68,19 @@ async def test_memory_bounds_shorten_calls(queue, callback, small_chunks, monkey
     reply = await reply_to(queue, calling(callback.url, request=BATCH))
     assert max(call.rows for call in callback.calls) <= 50
     await assert_matches_the_table(queue, reply)
+
+
+@pytest.mark.parametrize("encoding", ["json", "msgpack"])
+async def test_reward_gradients_are_recut_with_their_rows(queue, callback, small_chunks, encoding):
+    def multilinear(points, problems):
+        return (points * TABLE[problems]).sum((1, 2)), TABLE[problems]
+
+    callback.handler = rewards_from(multilinear, batched=True)
+    relaxed = BATCH | {"estimator": "gumbel_softmax"}
+    options = {"differentiable": True, "max_rows": 37, "format": encoding}
+    reply = await reply_to(queue, calling(callback.url, request=relaxed, **options))
+    assert [call.rows for call in callback.calls] == [37] * 8 + [4]
+    await assert_matches_the_table(queue, reply, "gumbel_softmax")
 
 
 async def test_asks_run_only_a_little_ahead(queue, callback, small_chunks, monkeypatch):

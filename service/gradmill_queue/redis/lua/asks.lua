@@ -1,6 +1,7 @@
 -- An ask is a hash that holds first its rows and memo, and after the tell, the reply.
 
 function ops.store_ask(id, owner, shared, shape, size, body, blob)
+  require_whole(blob)
   local record = 'ask:' .. id
   -- A redelivered job stores its ask again.
   if call('HEXISTS', prefix .. record, 'told') == 1 then
@@ -32,6 +33,7 @@ end
 
 -- Returns 1 if this answer is the first.
 function ops.settle_ask(id, owner, size, body, blob)
+  require_whole(blob)
   local record = 'ask:' .. id
   local key = prefix .. record
   local found = call('HMGET', key, 'owner', 'told', 'line', 'blob')

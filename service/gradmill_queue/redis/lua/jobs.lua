@@ -100,6 +100,7 @@ function ops.submit(id, owner, shared, size, deadline, lane, destination, api, t
   if lacking then return {lacking, destination} end
   if body == '' and blob == '' then return {'accepted', id} end
 
+  require_whole(blob)
   create_stream(lane)
   local entry = call('XADD', stream_of(lane), '*', 'id', id, 'body', body, 'blob', blob)
   local record, overdue = 'job:' .. id, now + deadline

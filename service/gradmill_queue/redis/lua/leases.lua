@@ -43,12 +43,10 @@ function ops.renew(worker, available, held)
 end
 
 function ops.finish(id, lane, entry, ending, size, body, blob)
+  require_whole(blob)
   if not close(id, ending, body, blob, size) then
     remove_entry(lane, entry)
-    -- The same call may arrive twice, when its first answer was lost.
-    if call('HGET', prefix .. 'job:' .. id, 'blob') ~= blob then
-      each_chunk(blob, 'PEXPIRE', REPLY_TTL)
-    end
+    each_chunk(blob, 'UNLINK')
   end
 end
 

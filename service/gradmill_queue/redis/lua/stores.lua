@@ -19,6 +19,13 @@ local function each_chunk(blob, command, ...)
   end
 end
 
+-- A very slow upload can lose its first chunk. No record may ever refer to what is left of it.
+local function require_whole(blob)
+  if blob ~= '' and call('EXISTS', prefix .. 'blob:' .. string.match(blob, '%S+') .. ':1') == 0 then
+    error('an upload expired before it was complete')
+  end
+end
+
 local function count(store, owner, entries, bytes)
   local totals = prefix .. 'usage:' .. store
   for _, scope in ipairs(owner == '' and {''} or {'', owner .. ':'}) do
