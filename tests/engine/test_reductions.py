@@ -135,3 +135,15 @@ def test_the_multilinear_extension_and_its_gradient():
     # Two extensions of one table may differ off the simplex, so compare slopes along it.
     slopes = torch.autograd.grad(values.sum(), leaf)[0]
     torch.testing.assert_close(*map(distribution.through_softmax, (answers.gradients, slopes)))
+
+
+@pytest.mark.parametrize("categories", [1, 2, 33, 64, 1000])
+def test_many_draws_fall_where_searchsorted_puts_them(categories):
+    masses = randn(2, 3, categories).exp() * (randn(2, 3, categories) > -0.5)
+    masses[..., categories // 2] = 1
+    levels = torch.rand((2, 500, 3), dtype=torch.float64, generator=generator)
+    levels[:, 0], levels[:, 1] = 0, 1 - 2.0**-53
+    cumulative = masses.cumsum(-1)
+    targets = (levels.mT * cumulative[..., -1:]).contiguous()
+    expected = torch.searchsorted(cumulative, targets, right=True).mT
+    assert torch.equal(invert_cdf(masses, levels), expected)

@@ -36,4 +36,4 @@ def to_device(array: Array, device: torch.device) -> Tensor:
 
 
 def to_host(tensor: Tensor) -> Array:
-    return tensor.numpy(force=True)
+    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)

@@ -11,6 +11,7 @@ from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
 _COARSE_LEVELS = 2**16
+_WORTH_COARSE_DRAWS = 1024
 
 
 class _Key(ISeedSequence):
@@ -57,9 +58,10 @@ class HostGenerator(DeviceGenerator):
     def count_edges_passed(self, edges: Tensor, draws: int) -> Tensor:
         """Draw 16 bits of each uniform, and 53 more only where those tie with an edge."""
         problems, variables, count = edges.shape
+        if (size := draws * problems * variables) < _WORTH_COARSE_DRAWS:
+            return super().count_edges_passed(edges, draws)
         scaled = np.multiply(edges.numpy().reshape(-1, count).T, _COARSE_LEVELS, order="C")
         coarse_edges = np.minimum(scaled, _COARSE_LEVELS - 1).astype(np.uint16)[:, None]
-        size = draws * problems * variables
         bits = self._stream.bit_generator.random_raw(-(-size // 4))
         levels = bits.view(np.uint16)[:size].reshape(draws, -1)
         passed = np.add.reduce((levels > coarse_edges).view(np.uint8), 0, np.uint8)

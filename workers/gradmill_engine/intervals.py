@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gradmill_engine.distributions.base import Distribution, per_entry
 from gradmill_engine.method import Summary
+from gradmill_engine.observations import Observations
 
 _NORMAL_QUANTILE = 1.959963984540054
 _SMALL_SAMPLE_QUANTILES = (12.7062047, 4.3026527, 3.1824463, 2.7764451, 2.5705818, 2.4469119)
@@ -25,16 +26,19 @@ def student_quantile(degrees: int) -> float:
 
 
 def half_widths(
-    summary: Summary, variance: Tensor, distribution: Distribution, figures: Tensor, draws: int
+    summary: Summary,
+    variance: Tensor,
+    distribution: Distribution,
+    observed: Observations,
+    draws: int,
 ) -> Tensor:
     """t sqrt(variance + (R min(p (1 - p), 1 / N))²): the plain interval, widened by what one more
     draw of a rare value could do. Without that, a category never drawn would look certain."""
     if (mass := distribution.unseen_mass) is not None:
-        expected, _, lowest, highest, _ = figures
         reach = summary.unseen_reward
         if reach is None:
-            centre = expected.clamp(lowest, highest)
-            reach = torch.maximum(highest - centre, centre - lowest)
+            centre = observed.expected.clamp(observed.lowest, observed.highest)
+            reach = torch.maximum(observed.highest - centre, centre - observed.lowest)
         count = draws if summary.unseen_draws is None else summary.unseen_draws
         if isinstance(count, Tensor):
             unseen = torch.minimum(mass, per_entry(1 / count, mass))

@@ -1,7 +1,10 @@
 """What a problem's rows and rewards showed, whichever estimator chose them."""
 
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,72 +19,96 @@ _GLANCE_ROWS = 2 * ENOUGH_DISTINCT
 _WORTH_A_GLANCE = 4096
 
 
+@dataclass(slots=True)
 class Observations:
-    """For the B problems of a chunk, gathered over all their chunks."""
+    """For the B problems of a chunk, and merged over their chunks."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._figures: Tensor | None = None
-        self._hashes: Tensor | None = None
-        self._numbered = 0
+    expected: Tensor
+    """The weighted sum of rewards."""
+    lowest: Tensor
+    highest: Tensor
+    evaluations: Tensor | int
+    samples: Tensor | int
+    """Hashes [B, N] of samples, or for all problems a number that are known to be distinct."""
 
-    def record(self, rows: Rows, rewards: Tensor, evaluations: Tensor | None) -> None:
+    @classmethod
+    def of(cls, rows: Rows, rewards: Tensor, evaluations: Tensor | None, layout: Layout) -> Self:
         """`evaluations` [B] is given where it differs from the number of live rows."""
+        spent: Tensor | int = rewards.shape[1]
         if rows.live is None:
             lowest, highest = torch.aminmax(rewards, dim=1)
-            spent = torch.full_like(lowest, rewards.shape[1])
         else:
             lowest = rewards.masked_fill(~rows.live, torch.inf).amin(1)
             highest = rewards.masked_fill(~rows.live, -torch.inf).amax(1)
             spent = rows.live.sum(1)
-        spent = spent if evaluations is None else evaluations
-        figures = torch.stack([(rewards * rows.weights).sum(1), spent, lowest, highest])
-        if self._figures is not None:
-            figures[:2] += self._figures[:2]
-            figures[2] = torch.minimum(figures[2], self._figures[2])
-            figures[3] = torch.maximum(figures[3], self._figures[3])
-        self._figures = figures
-        self._note_samples(rows, rewards)
+        # Real-valued rows never repeat.
+        samples: Tensor | int = rewards.shape[1]
+        if rows.samples is not None and layout.distribution not in REALS:
+            live = rows.live if rows.points is None else None
+            samples = _identify(rows.samples, live, layout.distribution == "bernoulli")
+        expected = (rewards * rows.weights).sum(1)
+        return cls(
+            expected, lowest, highest, spent if evaluations is None else evaluations, samples
+        )
 
-    def figures(self) -> Tensor:
-        """[5, B]: expected reward, evaluations, lowest and highest reward, and distinct samples,
-        counted up to ENOUGH_DISTINCT."""
-        assert self._figures is not None and self._hashes is not None
-        return torch.cat([self._figures, (self._hashes != _NO_SAMPLE).sum(1)[None]])
+    def merge(self, later: Self) -> Self:
+        mine, theirs = self.samples, later.samples
+        samples: Tensor | int
+        if isinstance(mine, Tensor) and isinstance(theirs, Tensor):
+            samples = _a_few_distinct(torch.cat([mine, theirs], 1))
+        else:
+            samples = sum(known for known in (mine, theirs) if isinstance(known, int))
+        return type(self)(
+            self.expected + later.expected,
+            torch.minimum(self.lowest, later.lowest),
+            torch.maximum(self.highest, later.highest),
+            self.evaluations + later.evaluations,
+            samples,
+        )
 
-    def _note_samples(self, rows: Rows, rewards: Tensor) -> None:
-        samples, live = rows.samples, rows.live if rows.points is None else None
-        if samples is None or self._layout.distribution in REALS:
-            # Real-valued rows never repeat, so each gets a number of its own.
-            numbers = torch.arange(min(rewards.shape[1], ENOUGH_DISTINCT), device=rewards.device)
-            self._keep((numbers + self._numbered).expand(len(rewards), -1))
-            self._numbered += len(numbers)
-            return
-        # Only on a CPU: looking at the outcome would make CUDA wait.
-        if samples.is_cpu and live is None and samples.numel() >= _WORTH_A_GLANCE:
-            kept = self._keep(_hash(samples[:, :_GLANCE_ROWS]))
-            if kept.shape[1] == ENOUGH_DISTINCT and int(kept[:, -1].max()) != _NO_SAMPLE:
-                return
-        hashes = _hash(samples)
-        self._keep(hashes if live is None else hashes.masked_fill(~live, _NO_SAMPLE))
-
-    def _keep(self, hashes: Tensor) -> Tensor:
-        if self._hashes is not None:
-            hashes = torch.cat([self._hashes, hashes], 1)
-        ordered = hashes.sort(dim=1).values
-        ordered[:, 1:].masked_fill_(ordered[:, 1:] == ordered[:, :-1], _NO_SAMPLE)
-        self._hashes = ordered.topk(min(ENOUGH_DISTINCT, ordered.shape[1]), largest=False).values
-        return self._hashes
+    def distinct(self) -> Tensor | int:
+        """How many different samples were seen: right up to ENOUGH_DISTINCT."""
+        return self.samples if isinstance(self.samples, int) else _count_distinct(self.samples)
 
 
-def _hash(samples: Tensor) -> Tensor:
-    """int64 [B, N]. A collision, one in 2^60, would only make the status more cautious."""
-    if samples.shape[-1] == 1:
+def _identify(samples: Tensor, live: Tensor | None, binary: bool) -> Tensor | int:
+    # Only on a CPU: looking at the outcome would make CUDA wait.
+    if samples.is_cpu and live is None and samples.numel() >= _WORTH_A_GLANCE:
+        counts = _count_distinct(_hash(samples[:, :_GLANCE_ROWS], binary))
+        if counts.numpy().min() >= ENOUGH_DISTINCT:
+            return ENOUGH_DISTINCT
+    hashes = _hash(samples, binary)
+    return hashes if live is None else hashes.masked_fill(~live, _NO_SAMPLE)
+
+
+def _count_distinct(hashes: Tensor) -> Tensor:
+    if not hashes.is_cpu:
+        return (_a_few_distinct(hashes) != _NO_SAMPLE).sum(1)
+    # numpy sorts short rows several times faster.
+    ordered = np.sort(hashes.numpy())
+    changes = (ordered[:, 1:] != ordered[:, :-1]).sum(1)
+    return torch.from_numpy(changes + (ordered[:, -1] != _NO_SAMPLE))
+
+
+def _a_few_distinct(hashes: Tensor) -> Tensor:
+    ordered = hashes.sort(dim=1).values
+    ordered[:, 1:].masked_fill_(ordered[:, 1:] == ordered[:, :-1], _NO_SAMPLE)
+    return ordered.topk(min(ENOUGH_DISTINCT, ordered.shape[1]), largest=False).values
+
+
+def _hash(samples: Tensor, binary: bool) -> Tensor:
+    """int64 [B, N]. A collision is rare, and would only make the status more cautious."""
+    variables = samples.shape[-1]
+    if variables == 1:
         return samples[..., 0].long()
-    return (samples.long() * _multipliers(samples.shape[-1], samples.device)).sum(-1)
+    if binary and samples.is_floating_point():
+        return (samples @ _multipliers(variables, samples.device, torch.float64)).long()
+    return (samples.long() * _multipliers(variables, samples.device, torch.int64)).sum(-1)
 
 
 @lru_cache(maxsize=8)
-def _multipliers(variables: int, device: torch.device) -> Tensor:
+def _multipliers(variables: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """As floats they sum to under 2^53, so that a sum is exact in any order."""
+    end = 2**53 // variables if dtype.is_floating_point else 2**62
     fixed = torch.Generator().manual_seed(0)
-    return torch.randint(2**62, (variables,), generator=fixed).to(device)
+    return torch.randint(end, (variables,), generator=fixed).to(device, dtype)

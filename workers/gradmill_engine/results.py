@@ -11,12 +11,13 @@ from gradmill_engine.devices import to_host
 from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.intervals import half_widths
 from gradmill_engine.method import Summary
-from gradmill_engine.observations import ENOUGH_DISTINCT
+from gradmill_engine.observations import ENOUGH_DISTINCT, Observations
 from gradmill_protocol.errors import InvalidRequest
 from gradmill_protocol.layout import Policy
 from gradmill_protocol.tensors import Array
 
 _STATUSES = np.array(["ok", "unresolved", "exact"])
+_LARGEST = {4: float(np.finfo(np.float32).max), 8: float(np.finfo(np.float64).max)}
 
 
 class Results:
@@ -28,27 +29,29 @@ class Results:
             name: torch.empty(policy.logits.shape, dtype=dtype, device=device) for name in names
         }
         self._figures: list[Tensor] = []
+        self._counts: list[tuple[slice, Tensor | int, Tensor | int, Tensor | bool]] = []
         self._details: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(
         self,
         problems: slice,
         summary: Summary,
-        observed: Tensor,
+        observed: Observations,
         distribution: Distribution,
         replicates: int,
     ) -> None:
-        """Take the next problems, in order. `observed` is from `Observations.figures`."""
+        """Take the next problems, in order. Nothing here waits for the device."""
         if summary.expected_reward is not None:
-            observed[0] = summary.expected_reward
+            observed.expected = summary.expected_reward
         axes = tuple(range(1, summary.gradient.ndim))
         length = summary.gradient.square().sum(axes)
-        exact = summary.exact
-        exact = exact if isinstance(exact, Tensor) else torch.full_like(length, exact)
-        total = torch.full_like(length, torch.nan)
-        if summary.variance is not None:
+        if summary.variance is None:
+            total = torch.full_like(length, torch.nan)
+        else:
             total = summary.variance.sum(axes)
-        self._figures.append(torch.cat([observed, torch.stack([length, total, exact])]))
+        figures = [observed.expected, length, total, observed.lowest, observed.highest]
+        self._figures.append(torch.stack(figures))
+        self._counts.append((problems, observed.evaluations, observed.distinct(), summary.exact))
         for name, values in summary.details.items():
             self._details[name].append(values)
         self._write("gradient", problems, summary.gradient, summary.categories)
@@ -65,22 +68,25 @@ class Results:
         """Everything that has one row for each problem, on the host."""
         policy = self._policy
         figures = self._figures[0] if len(self._figures) == 1 else torch.cat(self._figures, 1)
-        expected, spent, lowest, highest, distinct, length, variance, exact = to_host(figures)
-        exact = exact > 0
+        expected, length, variance, lowest, highest = to_host(figures)
+        spent, distinct, solved = counts = np.empty((3, policy.problems), np.int64)
+        for problems, *values in self._counts:
+            for row, value in zip(counts, values, strict=True):
+                row[problems] = to_host(value) if isinstance(value, Tensor) else value
+        exact = solved > 0
         unresolved = np.isnan(variance) | (lowest >= highest) | self._too_few_seen(distinct)
         unresolved &= ~exact
-        variance = np.where(exact, 0.0, np.where(unresolved, np.nan, variance))
+        variance[exact], variance[unresolved] = 0.0, np.nan
         dtype, scale = policy.logits.dtype, 1 / policy.temperature
         with np.errstate(all="ignore"):
-            snr = np.where(variance > 0, np.maximum(length / variance - 1, 0), np.nan)
-            largest = np.maximum(np.sqrt(length) * scale, np.abs(expected))
+            snr = (length / variance - 1).clip(0, _LARGEST[dtype.itemsize])
+            snr[variance == 0] = np.nan
             variance = variance * scale * scale
-            _require_representable(np.fmax(largest, variance), length, dtype)
-            snr = np.minimum(snr, np.finfo(dtype).max)
+            _require_representable(np.sqrt(length) * scale, expected, variance, dtype)
         columns = {
             "status": _STATUSES[unresolved + 2 * exact],
             "expected_reward": expected.astype(dtype),
-            "evaluations": spent.astype(np.int64),
+            "evaluations": spent,
             "variance": variance.astype(dtype),
             "snr": snr.astype(dtype),
         }
@@ -107,7 +113,7 @@ class Results:
 
     def _too_few_seen(self, distinct: Array) -> Array:
         """Fewer than ENOUGH_DISTINCT samples, while some allowed outcome went unseen."""
-        few: Array = (distinct < ENOUGH_DISTINCT) & (distinct > 0)
+        few: Array = distinct < ENOUGH_DISTINCT
         if few.any():
             policy = self._policy
             doubtful = Policy(policy.layout, policy.logits[few], policy.temperature)
@@ -116,9 +122,13 @@ class Results:
         return few
 
 
-def _require_representable(sizes: Array, length: Array, dtype: np.dtype[Any]) -> None:
+def _require_representable(
+    length: Array, expected: Array, variance: Array, dtype: np.dtype[Any]
+) -> None:
     """An overflow must never reach a caller looking like a gradient."""
-    if not ((sizes <= np.finfo(dtype).max) & np.isfinite(length)).all():
+    # A NaN in the length spreads, and fails the comparison; in the variance it is `unresolved`.
+    largest = np.maximum(length, np.fmax(np.abs(expected), variance)).max()
+    if not largest <= _LARGEST[dtype.itemsize]:
         raise InvalidRequest(
             f"The gradient or its variance is too large for {dtype.name}. Scale the rewards down, "
             "raise `temperature`, or send the logits as float64.",

@@ -13,7 +13,7 @@ from gradmill_engine.fusing import fuse
 from gradmill_engine.learning import Learning
 from gradmill_engine.method import Answers, Context, Moments, Rows, Summary
 from gradmill_engine.noise import Noise
-from gradmill_engine.observations import Observations
+from gradmill_engine.observations import ENOUGH_DISTINCT, Observations
 from gradmill_engine.questions import Question, pose, recall
 from gradmill_engine.registry import choose_method
 from gradmill_engine.replies import build_reply
@@ -55,30 +55,14 @@ class Run:
         self._results = Results(estimate.policy, estimate.full_diagnostics, device)
         self._opened: tuple[slice, Distribution, TableReward | None] | None = None
         self._moments: Moments | None = None
-        self._observations = Observations(estimate.policy.layout)
+        self._observed: Observations | None = None
         self._first_answers: Answers | None = None
 
     def advance(self) -> None:
         """Take the next step with a table reward."""
-        chunk = self._schedule.chunk(self._told)
-        context, tables = self._open(chunk)
-        assert tables is not None
-        if answers_in_closed_form(self._estimate.estimator, self._estimate.reward):
-            shape = (5, context.distribution.problems)
-            observed = torch.zeros(shape, dtype=torch.float64, device=self._device)
-            self._results.add(chunk.problems, tables.solve(), observed, context.distribution, 1)
-            self._told += 1
-            return
-        rows, parts = self._evaluating or (self._ask(chunk, context), [])
-        parts.append(tables.answer(rows, len(parts), self._parts))
-        self._evaluating = (rows, parts) if len(parts) < self._parts else None
-        if self._evaluating:
-            return
-        answers, evaluations = join_answers(parts, rows.live), None
-        if skipped := self._rows_already_answered(chunk):
-            live = torch.ones_like(answers.rewards) if rows.live is None else rows.live
-            evaluations = live[:, skipped:].sum(1)
-        self._tell(chunk, context, rows, answers, evaluations)
+        # Autograd's bookkeeping is a good part of a small request, and only learners need it.
+        with torch.inference_mode(self._method.learner is None):
+            self._advance()
 
     def ask(self, step: int) -> Question:
         estimate, chunk = self._estimate, self._schedule.chunk(step)
@@ -106,6 +90,27 @@ class Run:
         if self._estimate.state is not None:
             replies[0]["state"] = self._learning.next_state()
         return replies
+
+    def _advance(self) -> None:
+        chunk = self._schedule.chunk(self._told)
+        context, tables = self._open(chunk)
+        assert tables is not None
+        if answers_in_closed_form(self._estimate.estimator, self._estimate.reward):
+            summary, value = tables.solve()
+            observed = Observations(value, value, value, 0, ENOUGH_DISTINCT)
+            self._results.add(chunk.problems, summary, observed, context.distribution, 1)
+            self._told += 1
+            return
+        rows, parts = self._evaluating or (self._ask(chunk, context), [])
+        parts.append(tables.answer(rows, len(parts), self._parts))
+        self._evaluating = (rows, parts) if len(parts) < self._parts else None
+        if self._evaluating:
+            return
+        answers, evaluations = join_answers(parts, rows.live), None
+        if skipped := self._rows_already_answered(chunk):
+            live = torch.ones_like(answers.rewards) if rows.live is None else rows.live
+            evaluations = live[:, skipped:].sum(1)
+        self._tell(chunk, context, rows, answers, evaluations)
 
     def _make_schedule(self, blocks_per_chunk: int | None) -> Schedule | FusedSchedule:
         estimate, policy = self._estimate, self._estimate.policy
@@ -165,7 +170,8 @@ class Run:
         answers: Answers,
         evaluations: Tensor | None,
     ) -> None:
-        self._observations.record(rows, answers.rewards, evaluations)
+        observed = Observations.of(rows, answers.rewards, evaluations, self._estimate.policy.layout)
+        self._observed = observed = self._observed.merge(observed) if self._observed else observed
         findings = self._method.tell(context, rows, answers)
         self._learning.take(findings.lessons)
         self._told += 1
@@ -175,9 +181,9 @@ class Run:
             if chunk.first_replicate + chunk.replicates < self._plan.replicates:
                 return
             summary = self._moments.summarise()
-        observed, replicates = self._observations.figures(), self._plan.replicates
+        replicates = self._plan.replicates
         self._results.add(chunk.problems, summary, observed, context.distribution, replicates)
-        self._moments, self._observations = None, Observations(self._estimate.policy.layout)
+        self._moments = self._observed = None
 
     def _rows_already_answered(self, chunk: Chunk) -> int:
         return self._plan.shared_rows if chunk.first_replicate else 0

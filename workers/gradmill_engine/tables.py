@@ -72,8 +72,9 @@ class TableReward:
             asked = asked[:, count * part // parts : count * (part + 1) // parts]
         return Answers(self._at_samples(asked)) if rows.points is None else self._at_points(asked)
 
-    def solve(self) -> Summary:
-        """The exact gradient: J(p) times the expected reward given each variable's value."""
+    def solve(self) -> tuple[Summary, Tensor]:
+        """The exact gradient, J(p) times the expected reward given each variable's value, and the
+        expected reward."""
         categorical = self._distribution.as_categorical()
         mode = categorical.mode[..., None]
         slopes = torch.zeros_like(categorical.probs)[:, None]
@@ -88,7 +89,7 @@ class TableReward:
                 value = group.contract(centred, categorical.probs[:, None], slopes)[:, 0]
             expected += value + at_mode.sum((1, 2))
         gradient = self._distribution.from_categorical(categorical.through_softmax(slopes[:, 0]))
-        return Summary(gradient, None, exact=True, expected_reward=expected)
+        return Summary(gradient, None, exact=True), expected
 
     def _at_samples(self, samples: Tensor) -> Tensor:
         if not self._separable:

@@ -1,15 +1,18 @@
 """Drawing categories by inverting a float64 CDF. In float32, long tails are never drawn."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from gradmill_engine.noise import Noise
+from gradmill_protocol.tensors import Array
 
 # Up to here, comparing each draw with every edge is faster than a binary search.
 _FEW_CATEGORIES = 32
 # A cumulative sum is serial, so a long one is taken over the totals of runs this long.
 _RUN = 256
+_MANY_DRAWS = 1024
 _BELOW_ONE = 1 - 2.0**-53
 
 
@@ -33,7 +36,23 @@ def invert_cdf(masses: Tensor, levels: Tensor) -> Tensor:
 
 
 def _search(cumulative: Tensor, levels: Tensor) -> Tensor:
+    if cumulative.is_cpu and levels.numel() >= _MANY_DRAWS:
+        return torch.from_numpy(_bisect(cumulative.numpy(force=True), levels.numpy(force=True)))
     return torch.searchsorted(cumulative, levels * cumulative[..., -1:], right=True)
+
+
+def _bisect(cumulative: Array, levels: Array) -> Array:
+    """All the searches in step. One at a time, they spend most of it on mispredicted branches."""
+    remaining, edges = cumulative.shape[-1], cumulative.reshape(-1)
+    targets = levels * cumulative[..., -1:]
+    starts = np.arange(0, edges.size, remaining).reshape(*cumulative.shape[:-1], 1)
+    found: Array = np.broadcast_to(starts, targets.shape).copy()
+    # The last edge is the total, which no target reaches.
+    while half := remaining // 2:
+        found += (edges[half - 1 :].take(found) <= targets) * half
+        remaining -= half
+    found -= starts
+    return found
 
 
 def _search_two_levels(masses: Tensor, levels: Tensor) -> Tensor:
