@@ -10,11 +10,10 @@ from tqdm import tqdm
 
 from gradmill import Client, InvalidRequest
 from gradmill_cli import documents
-from gradmill_cli.failures import Failure, needing_extra
+from gradmill_cli.failures import needing_extra
 from gradmill_cli.table import format_table
 from gradmill_protocol.catalog import CATALOG, ESTIMATOR_OPTIONS
-from gradmill_protocol.errors import GradmillError
-from gradmill_protocol.fields import canonical, parse, parse_named
+from gradmill_protocol.fields import canonical, parse_named
 from gradmill_protocol.replies import ComparedEstimator, CompareReply
 from gradmill_protocol.requests import DEFAULT_SAMPLES, LARGEST_SEED, CompareRequest
 
@@ -40,13 +39,9 @@ def compare(file: str, url: str | None, plot: Path | None, *, as_json: bool) -> 
             from gradmill_cli import plots
         # Before the evaluations, which may be dear.
         plots.check_destination(plot)
-    document = documents.read_request(file)
-    try:
-        request = parse(CompareRequest, document)
-        for index, choice in enumerate(request.estimators or ()):
-            parse_named(choice, ESTIMATOR_OPTIONS, f"estimators[{index}]")
-    except GradmillError as error:
-        raise Failure(f"{error.detail} [{error.code}]") from None
+    document, request = documents.read_request(file, CompareRequest)
+    for index, choice in enumerate(request.estimators or ()):
+        parse_named(choice, ESTIMATOR_OPTIONS, f"estimators[{index}]")
     samples = request.samples or DEFAULT_SAMPLES
     budgets = [samples]
     if plot:

@@ -12,11 +12,13 @@ import msgspec
 from gradmill import Client, GradmillError, Unauthorized
 from gradmill_cli.failures import Failure
 from gradmill_protocol.encoding import JSON, encode
+from gradmill_protocol.fields import ModelT, parse
 
 _EXAMPLE = '{"logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]}}'
 
 
-def read_request(file: str) -> dict[str, Any]:
+def read_request(file: str, model: type[ModelT]) -> tuple[dict[str, Any], ModelT]:
+    """The document as written, and its fields. The server checks the tensors and the limits."""
     name = "Standard input" if file == "-" else file
     packed = file.lower().endswith(".msgpack")
     try:
@@ -31,7 +33,7 @@ def read_request(file: str) -> dict[str, Any]:
         raise Failure(f"{name} is not valid {'msgpack' if packed else 'JSON'}: {error}.") from None
     if not isinstance(document, dict):
         raise Failure(f"{name} must hold one request, such as {_EXAMPLE}.")
-    return document
+    return document, parse(model, document)
 
 
 @contextmanager

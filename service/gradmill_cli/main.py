@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from gradmill_cli.failures import Failure, needing_extra
+from gradmill_protocol.errors import GradmillError
 
 _INTERRUPTED = 130
 
@@ -19,6 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except Failure as failure:
         print(f"gradmill: {failure}", file=sys.stderr)
+        return 1
+    except GradmillError as error:
+        print(f"gradmill: {error.detail} [{error.code}]", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -1,0 +1,130 @@
+"""HTTP as real clients speak it, and as it breaks."""
+
+import json
+import urllib.error
+import urllib.request
+
+import pytest
+
+from tests.service.wire import (
+    JSON,
+    THREE_ARMS,
+    THREE_ARMS_GRADIENT,
+    connection,
+    head,
+    post,
+    problem,
+    read_reply,
+    reply,
+)
+
+BODY = json.dumps(THREE_ARMS).encode()
+
+
+def assert_served(sock):
+    status, answer = read_reply(sock)
+    assert status == 200, answer
+    assert answer["gradient"] == pytest.approx(THREE_ARMS_GRADIENT, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("path", "cure"), [("/estimate", "/v1/estimate"), ("/v1/ask/", "/v1/ask"), ("/", "/docs")]
+)
+def test_an_unknown_path_is_404_with_a_pointer(embedded, path, cure):
+    assert cure in problem(post(embedded, path, THREE_ARMS), 404, "not_found")
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "allowed"),
+    [
+        ("GET", "/v1/estimate", "POST"),
+        ("OPTIONS", "/v1/estimate", "POST"),
+        ("PUT", "/v1/jobs/abc", "DELETE, GET, HEAD"),
+        ("POST", "/openapi.json", "GET, HEAD"),
+    ],
+)
+def test_another_method_is_405(embedded, method, path, allowed):
+    response = embedded.http.request(method, path)
+    problem(response, 405, "method_not_allowed")
+    assert response.headers["allow"] == allowed
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {},
+        # What a web page may send to another origin without asking first.
+        {"Content-Type": "text/plain"},
+        {"Content-Type": "text/plain; application/json"},
+        {"Content-Type": "application/x-www-form-urlencoded"},
+        {"Content-Type": "multipart/form-data"},
+        {"Content-Type": "application/msgpack-seq"},
+        JSON | {"Content-Encoding": "gzip"},
+    ],
+    ids=str,
+)
+def test_only_two_content_types_are_read(embedded, headers):
+    response = embedded.http.post("/v1/estimate", content=BODY, headers=headers)
+    problem(response, 415, "unsupported_media_type")
+
+
+def test_a_chunked_body_is_served(embedded):
+    response = embedded.http.post("/v1/estimate", content=iter([BODY[:9], BODY[9:]]), headers=JSON)
+    assert reply(response)["estimator"] == "exact"
+
+
+def test_an_offer_of_http2_is_declined_and_the_body_kept(embedded):
+    offer = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk")
+    with connection(embedded, head(len(BODY), *offer) + BODY) as sock:
+        assert_served(sock)
+        sock.sendall(head(len(BODY), *offer))
+        sock.sendall(BODY)
+        assert_served(sock)
+
+
+def test_a_client_that_expects_100_is_invited_or_refused_before_it_sends(embedded):
+    with connection(embedded, head(len(BODY), "Expect: 100-continue")) as sock:
+        assert sock.recv(100).startswith(b"HTTP/1.1 100")
+        sock.sendall(BODY)
+        assert_served(sock)
+    with connection(embedded, head(2**40, "Expect: 100-continue")) as sock:
+        assert sock.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_a_client_that_sends_everything_first_still_reads_the_refusal(embedded):
+    request = urllib.request.Request(f"{embedded.url}/v1/estimate", bytes(65 * 2**20), JSON)
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+    assert json.load(refusal.value)["code"] == "body_too_large"
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        b"hello\r\n\r\n",
+        head("many"),
+        head(-1),
+        head(2**70),
+        b"CONNECT localhost:1 HTTP/1.1\r\n\r\n",
+    ],
+)
+def test_broken_http_gets_a_problem_document(embedded, broken):
+    with connection(embedded, broken) as sock:
+        status, document = read_reply(sock)
+    assert (status, document["code"]) == (400, "unreadable_body")
+
+
+@pytest.mark.parametrize("ending", [b"", b"\r\n\r\n"])
+def test_headers_are_bounded(embedded, ending):
+    with connection(embedded, b"GET /health/live HTTP/1.1\r\nX: " + b"x" * 70_000 + ending) as sock:
+        status, document = read_reply(sock)
+    assert (status, document["code"]) == (431, "headers_too_large")
+
+
+def test_a_request_id_is_kept_only_if_it_is_plain(embedded):
+    def returned(given):
+        return embedded.http.get("/nothing", headers=given).headers["x-request-id"]
+
+    assert returned({"X-Request-ID": "step-17.a"}) == "step-17.a"
+    made = {returned(given) for given in ({}, {"X-Request-ID": '" x'}, {"X-Request-ID": "x" * 65})}
+    assert [len(request_id) for request_id in made] == [16, 16, 16]

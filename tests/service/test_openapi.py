@@ -1,0 +1,76 @@
+"""The OpenAPI document tells the truth."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import jsonschema_rs
+import msgspec
+import numpy as np
+import pytest
+import schemathesis
+
+from gradmill_service.openapi import build_document
+from tests.service.wire import THREE_ARMS_GRADIENT, post, reply
+from tests.support.callbacks import CallbackServer, rewards_from
+from tests.support.processes import environment
+
+ROOT = Path(__file__).parents[2]
+DOCUMENT = build_document(needs_key=False)
+BODIES = {
+    path: methods["post"]["requestBody"]["content"]["application/json"]
+    for path, methods in DOCUMENT["paths"].items()
+    if "post" in methods
+}
+EXAMPLES = [(path, name) for path, body in BODIES.items() for name in body["examples"]]
+
+
+def check(schema, value):
+    jsonschema_rs.validate(schema | {"components": DOCUMENT["components"]}, value)
+
+
+def test_the_served_document_is_valid_openapi(embedded):
+    assert embedded.http.get("/openapi.json").json() == DOCUMENT
+    schemathesis.openapi.from_dict(DOCUMENT).validate()
+
+
+def test_components_have_plain_names_and_all_are_used():
+    names = DOCUMENT["components"]["schemas"].keys()
+    assert all(re.fullmatch("[A-Z][A-Za-z]+", name) for name in names)
+    assert set(re.findall(r"#/components/schemas/(\w+)", str(DOCUMENT))) == names
+
+
+@pytest.mark.parametrize(("path", "name"), EXAMPLES)
+def test_each_example_fits_its_schema_and_runs(embedded, path, name):
+    example = BODIES[path]["examples"][name]["value"]
+    check(BODIES[path]["schema"], example)
+    if path == "/v1/tell":
+        ask = BODIES["/v1/ask"]["examples"]["four_rows"]["value"]
+        example = example | {"id": reply(post(embedded, "/v1/ask", ask))["id"]}
+    status, success = next(iter(DOCUMENT["paths"][path]["post"]["responses"].items()))
+    answer = reply(post(embedded, path, example), int(status))
+    check(success["content"]["application/json"]["schema"], answer)
+
+
+def test_a_callback_receives_what_the_document_says(embedded):
+    with CallbackServer(rewards_from(lambda samples: samples)) as callback:
+        reply(post(embedded, "/v1/estimate", {"logits": [0, 0], "reward": {"url": callback.url}}))
+    described = DOCUMENT["webhooks"]["reward"]["post"]["requestBody"]["content"]
+    check(described["application/json"]["schema"], callback.calls[0].body)
+    with pytest.raises(jsonschema_rs.ValidationError):
+        check(described["application/json"]["schema"], callback.calls[0].body | {"weights": "all"})
+
+
+def test_a_generated_typescript_client_type_checks_and_gets_a_gradient(embedded, tmp_path):
+    built = shutil.ignore_patterns("node_modules", "dist", "schema.ts")
+    folder = shutil.copytree(ROOT / "clients/typescript", tmp_path / "client", ignore=built)
+    for command in (["npm", "ci", "--prefer-offline"], ["npm", "start"]):
+        done = subprocess.run(
+            command, cwd=folder, env=environment(url=embedded.url), capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+    printed = msgspec.json.decode(done.stdout.splitlines()[-1])
+    assert printed["exact"] == pytest.approx(THREE_ARMS_GRADIENT, abs=1e-6)
+    errors = np.subtract(printed["sampled"], THREE_ARMS_GRADIENT) / printed["stderr"]
+    assert np.abs(errors).max() < 5.5
