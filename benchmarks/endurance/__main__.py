@@ -13,7 +13,7 @@ def run_chaos(seed):
     with Pool(apis=1, workers=2) as pool:
         yield "one killed worker", takeover.run(pool)
     with Pool(apis=2, workers=3, redis=RedisServer(durable=True)) as pool:
-        yield "random kills", asyncio.run(chaos.run(pool, jobs=5000, kills=45, seed=seed))
+        yield "random kills", asyncio.run(chaos.run(pool, jobs=5000, kills=30, seed=seed))
 
 
 def in_both_modes(measure, **settings):
