@@ -2,12 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gradmill_protocol import costs
 from gradmill_protocol.fields import Model
-from gradmill_protocol.layout import CHOICES, DISTRIBUTIONS, Policy
-from gradmill_protocol.options import NoOptions, ReinforceOptions
+from gradmill_protocol.layout import CHOICES, COUNTS, DISTRIBUTIONS, REALS, Policy
+from gradmill_protocol.options import (
+    GroupOptions,
+    GumbelRaoOptions,
+    NoOptions,
+    ReinforceOptions,
+    RelaxationOptions,
+    SharesOptions,
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Entry:
     """A problem's rows are all chosen at once, so `max_distinct_samples` applies."""
     other_objective: bool = False
     """Its target is not the expected reward, so it cannot be held against the exact gradient."""
+    learns: bool = False
+    """It lowers its variance over a run that carries `state`."""
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -39,29 +49,115 @@ class Entry:
         }
 
 
+_BITS = ("bernoulli",)
+_SWAPS_PAPER = "Yin, Yue and Zhou 2019"
+_SURROGATE_PAPER = "Grathwohl et al. 2017, arXiv:1711.00123"
+_GUMBEL_PAPER = "Jang, Gu and Poole 2016, arXiv:1611.01144"
+
+# What the entries of a family have in common.
+_searching = partial(
+    Entry,
+    options=SharesOptions,
+    needs_deterministic=True,
+    enumerates=True,
+    without_replacement=True,
+)
+_learned = partial(Entry, options=RelaxationOptions, learns=True)
+_learned_on_bits = partial(Entry, options=GroupOptions, needs_gradients=_BITS, learns=True)
+_biased = partial(Entry, options=RelaxationOptions, unbiased=False, needs_gradients=CHOICES)
+
 _ENTRIES = (
-    Entry("auto", None, DISTRIBUTIONS, costs.two_or_more_draws, enumerates=True),
-    Entry("exact", None, CHOICES, costs.one_draw, needs_deterministic=True, enumerates=True),
+    Entry("auto", None, DISTRIBUTIONS, costs.two_or_more_draws, enumerates=True, learns=True),
     Entry(
-        "reinforce",
-        "Williams 1992, Simple statistical gradient-following algorithms",
-        DISTRIBUTIONS,
+        "exact",
+        None,
+        (*CHOICES, "binomial"),
         costs.one_draw,
-        ReinforceOptions,
+        needs_deterministic=True,
+        enumerates=True,
     ),
     Entry(
-        "rloo",
-        "Kool, van Hoof and Welling 2019, Buy 4 REINFORCE samples, get a baseline for free!",
-        DISTRIBUTIONS,
-        costs.two_or_more_draws,
+        "reinforce", "Williams 1992", DISTRIBUTIONS, costs.one_draw, ReinforceOptions, learns=True
     ),
+    Entry("rloo", "Kool, van Hoof and Welling 2019", DISTRIBUTIONS, costs.two_or_more_draws),
+    Entry("arm", "Yin and Zhou 2018, arXiv:1807.11143", _BITS, costs.antithetic_pair),
+    Entry("disarm", "Dong, Mnih and Tucker 2020, arXiv:2006.10680", CHOICES, costs.antithetic_pair),
     Entry(
-        "disarm",
-        "Dong, Mnih and Tucker 2020, arXiv:2006.10680",
-        ("bernoulli",),
-        costs.antithetic_pair,
+        "arms",
+        "Dimitriev and Zhou 2021, arXiv:2105.14141",
+        _BITS,
+        costs.group_of_draws,
+        GroupOptions,
     ),
+    Entry("ugc", "Kunes et al. 2022, arXiv:2208.06124", _BITS, costs.pair_and_flip),
+    Entry("ar", _SWAPS_PAPER, CHOICES, costs.no_swap),
+    Entry("ars", _SWAPS_PAPER, CHOICES, costs.swaps_with_one),
+    Entry("arsm", _SWAPS_PAPER, CHOICES, costs.every_swap),
     Entry("ram", "Tokui and Sato 2017", CHOICES, costs.every_neighbour),
+    Entry(
+        "go",
+        "Cong et al. 2019, arXiv:1901.06020",
+        CHOICES + COUNTS + REALS,
+        costs.one_step_each,
+        needs_gradients=REALS,
+    ),
+    _searching("sum_and_sample", "Liu et al. 2019", CHOICES + COUNTS, costs.beam_and_tail),
+    _searching(
+        "unordered_set", "Kool, van Hoof and Welling 2020, arXiv:2002.06043", CHOICES, costs.races
+    ),
+    Entry(
+        "vimco",
+        "Mnih and Rezende 2016",
+        DISTRIBUTIONS,
+        costs.group_of_draws,
+        GroupOptions,
+        unbiased=False,
+        other_objective=True,
+    ),
+    _learned("lax", _SURROGATE_PAPER, CHOICES + REALS, costs.draw_and_surrogate),
+    _learned("relax", _SURROGATE_PAPER, CHOICES, costs.draw_and_surrogate),
+    _learned(
+        "rebar",
+        "Tucker et al. 2017, arXiv:1703.07370",
+        CHOICES,
+        costs.three_points,
+        needs_gradients=CHOICES,
+    ),
+    Entry("muprop", "Gu et al. 2015", CHOICES, costs.points_and_mean, needs_gradients=CHOICES),
+    _learned_on_bits(
+        "double_cv", "Titsias and Shi 2022, arXiv:2111.05300", _BITS, costs.group_of_draws
+    ),
+    _learned_on_bits("rodeo", "Shi et al. 2022, arXiv:2202.09497", _BITS, costs.group_and_flips),
+    _biased(
+        "gumbel_softmax",
+        _GUMBEL_PAPER,
+        CHOICES + COUNTS,
+        costs.one_point,
+        needs_gradients=CHOICES + COUNTS,
+    ),
+    _biased("st_gumbel", _GUMBEL_PAPER, CHOICES, costs.one_point),
+    _biased(
+        "gumbel_rao",
+        "Paulus, Maddison and Krause 2020, arXiv:2010.04838",
+        CHOICES,
+        costs.point_and_keys,
+        options=GumbelRaoOptions,
+    ),
+    _biased(
+        "straight_through",
+        "Bengio, Léonard and Courville 2013",
+        CHOICES,
+        costs.one_point,
+        options=NoOptions,
+    ),
+    _biased("reinmax", "Liu et al. 2023, arXiv:2304.08612", CHOICES, costs.one_point),
+    Entry(
+        "pathwise",
+        "Kingma and Welling 2013, arXiv:1312.6114",
+        REALS,
+        costs.one_point,
+        needs_gradients=REALS,
+    ),
 )
 
 CATALOG = {entry.name: entry for entry in _ENTRIES}

@@ -8,6 +8,9 @@ from gradmill_protocol.fields import Model, Numeric, WirePadded
 from gradmill_protocol.layout import DISTRIBUTIONS
 from gradmill_protocol.tensors import LARGEST_VALUE
 
+SMALLEST_TAU = 1e-6
+LARGEST_TAU = 1e6
+
 
 class NoOptions(Model):
     pass
@@ -17,6 +20,31 @@ class ReinforceOptions(Model):
     baseline: Annotated[float, Field(ge=-LARGEST_VALUE, le=LARGEST_VALUE), Numeric] = Field(
         default=0.0,
         description="Taken off each reward. With `state`, where a moving average starts.",
+    )
+
+
+class GroupOptions(Model):
+    k: Annotated[int, Field(ge=2, le=2**20), Numeric] = Field(
+        default=4, description="Draws in a group. Each group is one replicate."
+    )
+
+
+class SharesOptions(Model):
+    replicates: Annotated[int, Field(ge=1, le=2**13), Numeric] = Field(
+        default=4, description="Independent repeats that share `samples`. An error bar needs 2."
+    )
+
+
+class RelaxationOptions(Model):
+    tau: Annotated[float, Field(ge=SMALLEST_TAU, le=LARGEST_TAU), Numeric] = Field(
+        default=1.0,
+        description="The relaxation's temperature. Where it is trained, its starting value.",
+    )
+
+
+class GumbelRaoOptions(RelaxationOptions):
+    draws: Annotated[int, Field(ge=1, le=2**16), Numeric] = Field(
+        default=10, description="Draws of the noise for each sample. They cost no evaluations."
     )
 
 

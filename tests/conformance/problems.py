@@ -1,8 +1,7 @@
 """Small problems whose gradients are enumerated with autograd, sharing no code with the engine."""
 
-import itertools
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -11,14 +10,18 @@ _rng = np.random.default_rng(20)
 
 
 @dataclass
-class TableProblem:
-    """Categorical or Bernoulli variables with a joint payoff table."""
+class Problem:
+    """Subclasses give `fields`, `answer`, `draw`, and the expected reward as a torch function."""
 
     name: str
-    distribution: str
+    distribution: str | dict
     logits: np.ndarray
-    table: np.ndarray
-    fields: dict = field(default_factory=dict)
+
+    @property
+    def family(self):
+        return (
+            self.distribution if isinstance(self.distribution, str) else self.distribution["name"]
+        )
 
     def request(self, copies=None, **fields):
         """Without a reward. `copies` makes it a batch of that many independent repeats."""
@@ -27,22 +30,58 @@ class TableProblem:
             request = {key: _repeat(value, copies) for key, value in request.items()}
         return request | {"batched": copies is not None} | fields
 
-    def with_table(self, copies=None, **fields):
-        table = self.table if copies is None else _repeat(self.table, copies)
-        return self.request(copies, reward={"table": table, "joint": True}, **fields)
-
     def with_function(self, copies=None, deterministic=True, **fields):
         reward = {"deterministic": deterministic, "differentiable": True}
         return self.request(copies, reward=reward, **fields)
 
+    def tempered(self, logits):
+        """A torch tensor of logits, with any leading axes, as the distribution reads them."""
+        logits = logits / self.fields.get("temperature", 1)
+        if "action_mask" in self.fields:
+            logits = logits.masked_fill(~torch.tensor(self.fields["action_mask"]), -torch.inf)
+        return logits
+
+    @cached_property
+    def _differentiated(self):
+        logits = torch.tensor(self.logits, requires_grad=True)
+        value = self.expectation(logits)
+        return value.item(), torch.autograd.grad(value, logits)[0].numpy()
+
+    @property
+    def value(self):
+        return self._differentiated[0]
+
+    @property
+    def gradient(self):
+        return self._differentiated[1]
+
+
+def with_slopes(reward, points):
+    """A callback's answer at points, by autograd."""
+    points = torch.tensor(points, dtype=torch.float64, requires_grad=True)
+    rewards = reward(points)
+    return rewards.detach().numpy(), torch.autograd.grad(rewards.sum(), points)[0].numpy()
+
+
+@dataclass
+class TableProblem(Problem):
+    """Categorical or Bernoulli variables with a joint payoff table."""
+
+    table: np.ndarray
+    fields: dict = field(default_factory=dict)
+    bend: float = 0.0
+    """Of a cubic term that is 0 at the corners. Without it, straight-through has no bias."""
+
+    def with_table(self, copies=None, **fields):
+        table = self.table if copies is None else _repeat(self.table, copies)
+        return self.request(copies, reward={"table": table, "joint": True}, **fields)
+
     def answer(self, question):
-        """What a callback would say: a look-up, or the multilinear extension at points."""
+        """What a callback would say: a look-up, or the extension at points."""
         if question.points is None:
-            samples = question.samples.reshape(len(question.samples), -1)
+            samples = question.samples.reshape(len(question.samples), self.table.ndim)
             return self.table[tuple(samples.T)]
-        points = torch.tensor(question.points, dtype=torch.float64, requires_grad=True)
-        rewards = self.extension(points)
-        return rewards.detach().numpy(), torch.autograd.grad(rewards.sum(), points)[0].numpy()
+        return with_slopes(self.extension, question.points)
 
     def split(self, values):
         """Rows shaped like the logits, as one [N, size] tensor for each variable."""
@@ -51,37 +90,47 @@ class TableProblem:
         return values.reshape(len(values), -1).split(self.table.shape, 1)
 
     def extension(self, points):
-        letters = "abcdefgh"[: self.table.ndim]
-        formula = f"{letters},{','.join('n' + letter for letter in letters)}->n"
-        return torch.einsum(formula, torch.tensor(self.table), *self.split(points))
+        parts, half = self.split(points), self.table.ndim // 2
+        ones = torch.ones(len(points), 1, dtype=torch.float64)
+        left, right = (reduce(_outer, some, ones) for some in (parts[:half], parts[half:]))
+        values = (left @ torch.tensor(self.table).view(left.shape[1], -1) * right).sum(1)
+        last = parts[-1][:, -1]
+        return values + self.bend * last * last * (1 - last)
 
     def probabilities(self, logits):
         """Each variable's probabilities, from a torch tensor of logits."""
-        logits = logits / self.fields.get("temperature", 1)
+        logits = self.tempered(logits)
         if self.distribution == "bernoulli":
             return [torch.stack([(-v).sigmoid(), v.sigmoid()]) for v in logits.flatten()]
-        if "action_mask" in self.fields:
-            logits = logits.masked_fill(~torch.tensor(self.fields["action_mask"]), -torch.inf)
         return [part.softmax(0) for part in logits.flatten().split(self.table.shape)]
 
-    @cached_property
-    def _enumerated(self):
-        logits = torch.tensor(self.logits, requires_grad=True)
-        probs = self.probabilities(logits)
-        value = sum(
-            self.table[outcome]
-            * torch.stack([p[k] for p, k in zip(probs, outcome, strict=True)]).prod()
-            for outcome in itertools.product(*map(range, self.table.shape))
-        )
-        return value.item(), torch.autograd.grad(value, logits)[0].numpy()
+    def expectation(self, logits):
+        joint = reduce(_outer, [p[None] for p in self.probabilities(logits)])
+        return joint[0] @ torch.tensor(self.table).flatten()
 
-    @property
-    def value(self):
-        return self._enumerated[0]
+    def variables(self, logits):
+        """From logits [N, ...], each variable's own: [N, size]."""
+        flat = self.tempered(logits).flatten(1)
+        if self.distribution == "bernoulli":
+            return [torch.stack([0 * v, v], -1) for v in flat.T]
+        return flat.split(self.table.shape, 1)
 
-    @property
-    def gradient(self):
-        return self._enumerated[1]
+    def join(self, parts):
+        """The inverse of `split`."""
+        if self.distribution == "bernoulli":
+            parts = [part[:, 1:] for part in parts]
+        return torch.cat(parts, 1).view(-1, *self.logits.shape)
+
+    def draw(self, logits):
+        """For each of logits [N, ...], the reward and the log-probability of one draw."""
+        laws = [torch.distributions.Categorical(logits=part) for part in self.variables(logits)]
+        draws = tuple(law.sample() for law in laws)
+        log_probs = sum(law.log_prob(x) for law, x in zip(laws, draws, strict=True))
+        return torch.tensor(self.table)[draws], log_probs
+
+
+def _outer(first, second):
+    return (first[:, :, None] * second[:, None]).flatten(1)
 
 
 def _repeat(value, copies):

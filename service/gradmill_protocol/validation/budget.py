@@ -64,7 +64,7 @@ def settle_samples(
         rows, held = int(support), policy.layout.variables
         elements = rows * held
     else:
-        rows, held, elements = samples, cost.elements, cost.replicates(samples) * cost.elements
+        rows, held, elements = samples, cost.elements, cost.work(samples)
         if entry.without_replacement:
             limits.check("max_distinct_samples", samples, f"samples of {entry.name}", "Use `auto`.")
             held = elements

@@ -6,13 +6,29 @@ from gradmill_engine.devices import to_device
 from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.distributions.bernoulli import Bernoulli
 from gradmill_engine.distributions.categorical import Categorical
+from gradmill_engine.distributions.counts import (
+    Binomial,
+    Counts,
+    Geometric,
+    NegativeBinomial,
+    Poisson,
+)
+from gradmill_engine.distributions.ranking import Ranking
+from gradmill_engine.distributions.reals import Gamma, Normal, Reals
 from gradmill_protocol.layout import Policy
 
-__all__ = ["Bernoulli", "Categorical", "Distribution", "open_distribution"]
+__all__ = ["Bernoulli", "Categorical", "Counts", "Distribution", "Reals", "open_distribution"]
 
 DISTRIBUTIONS: dict[str, type[Distribution]] = {
     "categorical": Categorical,
     "bernoulli": Bernoulli,
+    "ranking": Ranking,
+    "poisson": Poisson,
+    "geometric": Geometric,
+    "binomial": Binomial,
+    "negative_binomial": NegativeBinomial,
+    "normal": Normal,
+    "gamma": Gamma,
 }
 
 

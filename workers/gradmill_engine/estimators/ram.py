@@ -1,8 +1,13 @@
-"""RAM, or local expectation (Tokui and Sato 2017; Titsias and Lázaro-Gredilla 2015):
-g_d = J(p_d) F_d, where F_dk is the reward of a draw with variable d set to k.
+"""RAM, or local expectation (Tokui and Sato 2017; Titsias and Lázaro-Gredilla 2015).
 
-Unbiased, and exact for an additive reward. A replicate is the draw and each of its allowed
-neighbours: 1 + D (K - 1) evaluations when nothing is masked.
+    g_d = J(p_d) F_d,  F_dk = f(x with variable d set to k),  J(p) v = p (v - ⟨p, v⟩)
+
+Bias: none, and no variance either for a reward that is a sum over the variables.
+Cost: the draw and each of its allowed neighbours, so 1 + D (K - 1) evaluations a replicate.
+Shapes: logits [B, D] or [B, D, K], rows [B, (1 + D (K - 1)) R, D].
+
+>>> client.estimate([0, 0, 0], table=[0, 3, 15], estimator="ram").gradient.round(9)
+array([-2., -1.,  3.])
 """
 
 import torch

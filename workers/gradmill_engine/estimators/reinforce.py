@@ -1,7 +1,17 @@
-"""REINFORCE (Williams 1992): g = (f(x) - b) score(x).
+"""REINFORCE, the score function estimator (Williams 1992).
 
-Unbiased, at one evaluation for each replicate. The baseline b is a constant or, with `state`, a
-moving average of the rewards of earlier requests, shared by all the problems of a batch.
+    g = (f(x) - b) score(x)
+
+b is `baseline` or, with `state`, a moving average of the rewards of earlier requests, which all the
+problems of a batch share.
+
+Bias: none, since b is fixed before the draw.
+Cost: 1 evaluation a replicate.
+Shapes: any logits, rows [B, R, D].
+
+>>> estimator = {"name": "reinforce", "baseline": 6}
+>>> client.estimate([0, 0, 0], table=[0, 3, 15], estimator=estimator, samples=4096).gradient.round()
+array([-2., -1.,  3.])
 """
 
 from collections.abc import Mapping
@@ -9,14 +19,12 @@ from typing import Any
 
 import torch
 
+from gradmill_engine.estimators.parts.training import LEAST_STEP
 from gradmill_engine.method import Answers, Context, Findings, Learner, Method, Rows, Tensors
 from gradmill_engine.moments import ReplicateMoments
 from gradmill_engine.noise import Noise
 from gradmill_protocol.layout import Layout
 from gradmill_protocol.work import Estimate
-
-# The average remembers about ten requests, which follows a reward that rises during training.
-_LEAST_STEP = 0.1
 
 
 def draw_independently(context: Context, noise: Noise) -> Rows:
@@ -39,7 +47,7 @@ def initial(layout: Layout, options: Mapping[str, Any]) -> Tensors:
 def learn(learned: Tensors, lessons: Tensors, estimate: Estimate) -> Tensors:
     assert estimate.state is not None
     # A plain mean at first, so that the starting value is forgotten after one request.
-    step = max(_LEAST_STEP, 1 / (estimate.state.step + 1))
+    step = max(LEAST_STEP, 1 / (estimate.state.step + 1))
     return {
         "baseline": learned["baseline"].lerp(lessons["reward"] / estimate.policy.problems, step)
     }

@@ -1,0 +1,107 @@
+"""Every pair of an estimator in the catalog and a problem that it serves."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from gradmill_engine import Run
+from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.validation import read_ask
+from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_apart
+from tests.conformance.families import OTHER_PROBLEMS
+from tests.conformance.problems import PROBLEMS, TableProblem
+from tests.conformance.references import TAU, reference_draws
+from tests.support.engine import DEVICE, LIMITS, on_the_wire, questions_of
+
+_BY_NAME = {problem.name: problem for problem in PROBLEMS + OTHER_PROBLEMS}
+
+
+def problem_named(name):
+    return _BY_NAME[name]
+
+
+def for_pairs(where=lambda entry, problem: True):
+    pairs = [
+        pytest.param(name, _affordable(name, problem), id=f"{name}-{problem.name}")
+        for name, entry in CATALOG.items()
+        for problem in _BY_NAME.values()
+        if problem.family in entry.distributions and where(entry, problem)
+    ]
+    return pytest.mark.parametrize(("name", "problem"), pairs)
+
+
+def _affordable(name, problem):
+    """ARSM would take 2,416 rows for one replicate of 70 categories."""
+    if name in ("ars", "arsm") and problem.name == "single":
+        return replace(problem, fields={"action_mask": np.arange(70) % 18 == 1})
+    return problem
+
+
+every_pair = for_pairs()
+every_table_pair = for_pairs(lambda entry, problem: isinstance(problem, TableProblem))
+
+
+def choice(name):
+    """The estimator, with a `tau` that would show a factor left out."""
+    return {"name": name} | ({"tau": TAU} if "tau" in CATALOG[name].options.model_fields else {})
+
+
+def budget(name, problem, samples, replicates=1):
+    """`samples`, or as many more as that many replicates take."""
+    policy = read_ask(on_the_wire(problem.with_function()), LIMITS).estimate.policy
+    if name == "exact":
+        return int(policy.largest_support())
+    cost = CATALOG[name].cost(policy, dict(CATALOG[name].options()))
+    return max(samples, cost.least_samples, cost.shared_rows + cost.rows * replicates)
+
+
+def bent(problem):
+    return replace(problem, bend=3.0) if isinstance(problem, TableProblem) else problem
+
+
+def run_weighing(request, answer):
+    """The reply to a batch, and each problem's sum of weight x reward and number of rows."""
+    estimate, questions = questions_of(request)
+    run, problems = Run([estimate], DEVICE), estimate.policy.problems
+    sums, rows = np.zeros(problems), np.zeros(problems, int)
+    for question in questions:
+        answered = answer(question)
+        answered = answered if isinstance(answered, tuple) else (answered,)
+        run.tell(question, *answered)
+        sums += np.bincount(question.problems, question.weights * answered[0], problems)
+        rows += np.bincount(question.problems, minlength=problems)
+    return run.replies()[0], sums, rows
+
+
+def with_noise(answer, scale=1.0):
+    """Every row's reward, and every entry of its gradient, gets noise of its own."""
+    rng = np.random.default_rng(0)
+
+    def add(values):
+        return values + scale * rng.normal(size=values.shape)
+
+    def noisy(question):
+        answered = answer(question)
+        return tuple(map(add, answered)) if isinstance(answered, tuple) else add(answered)
+
+    return noisy
+
+
+@cache
+def _reference(name, problem_name):
+    return reference_draws(name, bent(problem_named(problem_name)))
+
+
+def assert_on_target(name, problem, gradients, *expected_rewards):
+    """Against the exact values or, for a biased estimator, its reference on `bent(problem)`."""
+    if CATALOG[name].unbiased:
+        assert_unbiased(gradients, problem.gradient)
+    else:
+        assert standard_errors_apart(gradients, _reference(name, problem.name)[0]) < LIMIT
+    for estimates in expected_rewards:
+        if name == "gumbel_softmax":
+            assert standard_errors_apart(estimates, _reference(name, problem.name)[1]) < LIMIT
+        else:
+            assert_unbiased(estimates, problem.value)

@@ -1,0 +1,171 @@
+"""Counts, by what `torch.distributions` calls `logits`. A Poisson variable takes its log rate."""
+
+import math
+from abc import abstractmethod
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from gradmill_engine.distributions.base import Distribution, per_row
+from gradmill_engine.distributions.categorical import Categorical
+from gradmill_engine.distributions.reals import draw_standard_gamma
+from gradmill_engine.noise import Noise
+
+
+class Counts(Distribution):
+    """Each is an exponential family in its logit, so the score is the count less its mean, up to
+    a factor."""
+
+    @property
+    def top(self) -> float:
+        """The largest count."""
+        return math.inf
+
+    @property
+    @abstractmethod
+    def mean(self) -> Tensor:
+        """[B, D]."""
+
+    @abstractmethod
+    def log_masses(self, counts: Tensor) -> Tensor:
+        """Each variable's own log-probability, for counts [B, ..., D]."""
+
+    @abstractmethod
+    def flow(self, counts: Tensor) -> Tensor:
+        """-(∂CDF/∂θ) / mass: how fast probability moves from each count to the next."""
+
+    def log_prob(self, samples: Tensor) -> Tensor:
+        return self.log_masses(samples.double()).sum(-1)
+
+    def window(self, width: int) -> Tensor:
+        """[B, width, D]: consecutive counts, centred on each mean as far as the support allows."""
+        first = (self.mean.round() - width // 2).clamp_(0, self.top + 1 - width)
+        return first[:, None] + torch.arange(width, device=self.device)[:, None]
+
+    def tabulate(self, window: Tensor) -> Categorical:
+        """The same variables, with a category for each count of a window."""
+        return Categorical(self.log_masses(window).mT.contiguous(), self.layout)
+
+    def _logits_like(self, counts: Tensor) -> Tensor:
+        return per_row(self.logits, counts.ndim - 2)
+
+    def _for_each_draw(self, parameter: Tensor, noise: Noise, rows: int) -> Tensor:
+        return per_row(parameter, 2).expand(-1, noise.replicates, rows, -1)
+
+
+class Poisson(Counts):
+    @cached_property
+    def mean(self) -> Tensor:
+        return self.logits.exp()
+
+    @property
+    def unseen_mass(self) -> Tensor:
+        return self.mean
+
+    def sample(self, noise: Noise, rows: int = 1) -> Tensor:
+        rates = self._for_each_draw(self.mean, noise, rows)
+        return noise.sample_with(torch.poisson, rates).flatten(1, 2)
+
+    def log_masses(self, counts: Tensor) -> Tensor:
+        logits = self._logits_like(counts)
+        return counts * logits - logits.exp() - torch.lgamma(counts + 1)
+
+    def score(self, samples: Tensor) -> Tensor:
+        return samples - per_row(self.mean, samples.ndim - 2)
+
+    def flow(self, counts: Tensor) -> Tensor:
+        return per_row(self.mean, counts.ndim - 2).expand_as(counts)
+
+
+class Binomial(Counts):
+    """Successes in `total_count` trials, each of probability σ(θ)."""
+
+    @property
+    def top(self) -> float:
+        assert self.layout.total_count is not None
+        return self.layout.total_count
+
+    @property
+    def mean(self) -> Tensor:
+        return self.top * self.logits.sigmoid()
+
+    @property
+    def unseen_mass(self) -> Tensor:
+        return self.mean * (-self.logits).sigmoid()
+
+    def sample(self, noise: Noise, rows: int = 1) -> Tensor:
+        # The rarer result is counted, since a probability near 1 has lost its digits.
+        rarer = self._for_each_draw((-self.logits.abs()).sigmoid(), noise, rows)
+        counts = noise.sample_with(torch.binomial, torch.full_like(rarer, self.top), rarer)
+        return torch.where(per_row(self.logits, 2) > 0, self.top - counts, counts).flatten(1, 2)
+
+    def log_masses(self, counts: Tensor) -> Tensor:
+        logits, failures = self._logits_like(counts), self.top - counts
+        ways = math.lgamma(self.top + 1) - torch.lgamma(counts + 1) - torch.lgamma(failures + 1)
+        return ways + counts * logsigmoid(logits) + failures * logsigmoid(-logits)
+
+    def score(self, samples: Tensor) -> Tensor:
+        return samples * (-self._logits_like(samples)).sigmoid() - self.flow(samples)
+
+    def flow(self, counts: Tensor) -> Tensor:
+        return (self.top - counts) * self._logits_like(counts).sigmoid()
+
+    def as_categorical(self) -> Categorical:
+        """Over the whole support, for enumeration."""
+        return self._categorical
+
+    def from_indices(self, samples: Tensor) -> Tensor:
+        return samples.double()
+
+    @cached_property
+    def _categorical(self) -> Categorical:
+        return self.tabulate(self.window(int(self.top) + 1))
+
+
+class NegativeBinomial(Counts):
+    """Successes, each of probability σ(θ), before `total_count` failures."""
+
+    _sign = 1
+
+    @property
+    def mean(self) -> Tensor:
+        return self._stops * (self._sign * self.logits).exp()
+
+    @property
+    def unseen_mass(self) -> Tensor:
+        return self._stops * (self._sign * self.logits).sigmoid()
+
+    def sample(self, noise: Noise, rows: int = 1) -> Tensor:
+        odds = self._for_each_draw((self._sign * self.logits).exp(), noise, rows)
+        rates = draw_standard_gamma(torch.full_like(odds, self._stops), noise).mul_(odds)
+        return noise.sample_with(torch.poisson, rates).flatten(1, 2)
+
+    def log_masses(self, counts: Tensor) -> Tensor:
+        logits, stops = self._sign * self._logits_like(counts), self._stops
+        ways = torch.lgamma(counts + stops) - torch.lgamma(counts + 1) - math.lgamma(stops)
+        return ways + counts * logsigmoid(logits) + stops * logsigmoid(-logits)
+
+    def score(self, samples: Tensor) -> Tensor:
+        logits = self._sign * self._logits_like(samples)
+        return self._sign * (samples * (-logits).sigmoid() - self._stops * logits.sigmoid())
+
+    def flow(self, counts: Tensor) -> Tensor:
+        going_on = (self._sign * self._logits_like(counts)).sigmoid()
+        return (counts + self._stops) * (self._sign * going_on)
+
+    @property
+    def _stops(self) -> float:
+        return self.layout.total_count or 1.0
+
+
+class Geometric(NegativeBinomial):
+    """Failures before the first success, of probability σ(θ): a negative binomial with a
+    `total_count` of 1, in which success and failure have changed places."""
+
+    _sign = -1
+
+    def sample(self, noise: Noise, rows: int = 1) -> Tensor:
+        waits = noise.exponential(rows, self.layout.variables).flatten(1, 2)
+        return waits.div_(-logsigmoid(-self.logits)[:, None]).floor_()

@@ -1,0 +1,54 @@
+"""Plackett-Luce rankings: each of k places goes to a remaining item, by a softmax over those."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from gradmill_engine.distributions.base import Distribution, per_row
+from gradmill_engine.noise import Noise
+
+# No gap wider than this changes a float64 probability.
+_WIDEST_GAP = 800.0
+
+
+class Ranking(Distribution):
+    @cached_property
+    def logits(self) -> Tensor:
+        """[B, K], with the largest at 0 and wide gaps narrowed. Items far behind the best still
+        compete for later places, and beside a logit of -1e30 their noise would round away."""
+        ordered, order = self._given.double().sort(dim=1, descending=True)
+        gaps = (ordered.diff(dim=1) / self._temperature).clamp_(min=-_WIDEST_GAP)
+        narrowed = pad(gaps.cumsum(1), (1, 0)).masked_fill_(ordered == -torch.inf, -torch.inf)
+        return torch.empty_like(narrowed).scatter_(1, order, narrowed)
+
+    @property
+    def unseen_mass(self) -> Tensor:
+        """An item's chance at the last place if the favourites take the others, which is about
+        its chance of being ranked at all."""
+        favourites = self.logits.topk(self.layout.variables - 1).indices
+        rest = self.logits.scatter(1, favourites, -torch.inf).logsumexp(1, keepdim=True)
+        return (self.logits - rest).exp_().clamp_(max=0.25)
+
+    def sample(self, noise: Noise, rows: int = 1) -> Tensor:
+        keys = noise.gumbel(rows, self.logits.shape[1]).flatten(1, 2).add_(self.logits[:, None])
+        return keys.topk(self.layout.variables).indices
+
+    def log_prob(self, samples: Tensor) -> Tensor:
+        chosen, remaining = self._contests(samples)
+        return (chosen - remaining).sum(-1)
+
+    def score(self, samples: Tensor) -> Tensor:
+        """1 if the item was ranked, less its probability in each contest that it was in."""
+        chosen, remaining = self._contests(samples)
+        exposure = (-remaining).logcumsumexp(-1)
+        unranked = (per_row(self.logits, samples.ndim - 2) + exposure[..., -1:]).exp_().neg_()
+        return unranked.scatter_(-1, samples, -torch.expm1(chosen + exposure))
+
+    def _contests(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """For each place, the logit of its item and the logsumexp of all that were left for it."""
+        logits = per_row(self.logits, samples.ndim - 2).expand(*samples.shape[:-1], -1)
+        chosen = logits.gather(-1, samples)
+        unranked = logits.scatter(-1, samples, -torch.inf).logsumexp(-1, keepdim=True)
+        return chosen, torch.logaddexp(chosen.flip(-1).logcumsumexp(-1).flip(-1), unranked)

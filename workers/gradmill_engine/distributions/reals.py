@@ -1,0 +1,113 @@
+"""Normal and gamma variables. Logits are [B, D, 2], and so is the score of each sample."""
+
+import math
+from abc import abstractmethod
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.distributions.base import Distribution, per_row
+from gradmill_engine.noise import Noise
+from gradmill_engine.sampling.gamma_slope import log_gamma_slope
+
+
+def draw_standard_gamma(concentrations: Tensor, noise: Noise) -> Tensor:
+    # The public sampler is this function, but takes no generator.
+    return noise.sample_with(torch._standard_gamma, concentrations)
+
+
+class Reals(Distribution):
+    @abstractmethod
+    def velocity(self, samples: Tensor) -> Tensor:
+        """[B, ..., D, 2]: the derivative of each sample, held at its quantile, by its logits."""
+
+    @abstractmethod
+    def score_slope(self, samples: Tensor) -> Tensor:
+        """[B, ..., D, 2]: the derivative of the score by the sample."""
+
+    @property
+    @abstractmethod
+    def score_scale(self) -> Tensor:
+        """[B, D, 2]: the standard deviation of the score."""
+
+    def _parameters(self, both: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
+        return per_row(both, samples.ndim - 2).unbind(-1)
+
+
+class Normal(Reals):
+    """The logits are the mean and the log standard deviation."""
+
+    def sample(self, noise: Noise, rows: int = 1) -> Tensor:
+        standard = noise.normal(rows, self.layout.variables).flatten(1, 2)
+        mean, log_scale = self._parameters(self.logits, standard)
+        return standard.mul_(log_scale.exp()).add_(mean)
+
+    def log_prob(self, samples: Tensor) -> Tensor:
+        standard, scale = self._standardise(samples)
+        return -(standard.square() / 2 + scale.log() + math.log(2 * math.pi) / 2).sum(-1)
+
+    def score(self, samples: Tensor) -> Tensor:
+        standard, scale = self._standardise(samples)
+        return torch.stack([standard / scale, standard.square() - 1], -1)
+
+    def velocity(self, samples: Tensor) -> Tensor:
+        mean, _ = self._parameters(self.logits, samples)
+        return torch.stack([torch.ones_like(samples), samples - mean], -1)
+
+    def score_slope(self, samples: Tensor) -> Tensor:
+        standard, scale = self._standardise(samples)
+        return torch.stack([scale.pow(-2).expand_as(standard), 2 * standard / scale], -1)
+
+    @property
+    def score_scale(self) -> Tensor:
+        precision = (-self.logits[..., 1]).exp()
+        return torch.stack([precision, torch.full_like(precision, math.sqrt(2))], -1)
+
+    def _standardise(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_scale = self._parameters(self.logits, samples)
+        scale = log_scale.exp()
+        return (samples - mean) / scale, scale
+
+
+class Gamma(Reals):
+    """The logits are the log concentration and the log rate."""
+
+    def sample(self, noise: Noise, rows: int = 1) -> Tensor:
+        natural = per_row(self._natural, 2).expand(-1, noise.replicates, rows, -1, -1)
+        concentration, rate = natural.unbind(-1)
+        samples = draw_standard_gamma(concentration, noise).div_(rate)
+        return samples.clamp_(min=torch.finfo(torch.float64).tiny).flatten(1, 2)
+
+    def log_prob(self, samples: Tensor) -> Tensor:
+        concentration, rate = self._parameters(self._natural, samples)
+        power = concentration * self._log_standard(samples) - samples.log()
+        return (power - rate * samples - concentration.lgamma()).sum(-1)
+
+    def score(self, samples: Tensor) -> Tensor:
+        concentration, rate = self._parameters(self._natural, samples)
+        above_mean = self._log_standard(samples) - concentration.digamma()
+        return torch.stack([concentration * above_mean, concentration - rate * samples], -1)
+
+    def velocity(self, samples: Tensor) -> Tensor:
+        concentration, _ = self._parameters(self._natural, samples)
+        slope = log_gamma_slope(concentration, self._log_standard(samples))
+        return torch.stack([samples * (concentration * slope), -samples], -1)
+
+    def score_slope(self, samples: Tensor) -> Tensor:
+        concentration, rate = self._parameters(self._natural, samples)
+        return torch.stack([concentration / samples, -rate.expand_as(samples)], -1)
+
+    @property
+    def score_scale(self) -> Tensor:
+        concentration = self._natural[..., 0]
+        spread_of_log = concentration.polygamma(1).sqrt()
+        return torch.stack([concentration * spread_of_log, concentration.sqrt()], -1)
+
+    @cached_property
+    def _natural(self) -> Tensor:
+        return self.logits.exp()
+
+    def _log_standard(self, samples: Tensor) -> Tensor:
+        """The log of each sample at a rate of 1. The product itself could underflow."""
+        return samples.log() + self._parameters(self.logits, samples)[1]

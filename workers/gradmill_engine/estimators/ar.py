@@ -1,0 +1,35 @@
+"""AR, augment-REINFORCE (Yin, Yue and Zhou 2019).
+
+    ρ ~ Dirichlet(1, ..., 1),  x = argmin (log ρ - θ),  g_c = f(x) (1 - K ρ_c)
+
+K counts a variable's allowed categories. It is the ground that `ars` and `arsm` build on; alone it
+has no baseline, and more variance than `reinforce`.
+
+Bias: none.
+Cost: 1 evaluation a replicate.
+Shapes: logits [B, D] or [B, D, K], rows [B, R, D].
+
+>>> client.estimate([0, 0, 0], table=[0, 3, 15], estimator="ar", samples=16384).gradient.round()
+array([-2., -1.,  3.])
+"""
+
+import torch
+
+from gradmill_engine.estimators.parts.swaps import Ranks, ask_with_swaps, findings_by_rank
+from gradmill_engine.method import Answers, Context, Findings, Method, Rows
+from gradmill_engine.noise import Noise
+
+
+def ask(context: Context, noise: Noise) -> Rows:
+    ranks = Ranks.of(context, context.distribution.layout.categories)
+    no_swaps = torch.empty(2, 0, dtype=torch.int64, device=ranks.order.device)
+    return ask_with_swaps(context, noise, ranks, no_swaps)
+
+
+def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
+    ranks = Ranks.of(context, context.distribution.layout.categories)
+    terms = answers.rewards[..., None, None] * (1 - ranks.sizes * rows.memo["shares"])
+    return findings_by_rank(context, ranks, terms)
+
+
+METHOD = Method(ask, tell)

@@ -1,0 +1,31 @@
+"""ARM: one antithetic pair for all the bits (Yin and Zhou 2018, arXiv:1807.11143).
+
+    x = [u > 1 - p],  y = [u < p],  g = (f(x) - f(y)) (u - 1/2)
+
+Bias: none. `disarm` averages u out of it, so it is never worse.
+Cost: 2 evaluations a replicate.
+Shapes: logits [B, D], rows [B, 2R, D].
+
+>>> bit = {"logits": [0.0], "distribution": "bernoulli", "table": [[0, 4]]}
+>>> client.estimate(**bit, estimator="arm", samples=4096).gradient.round()
+array([1.])
+"""
+
+from gradmill_engine.estimators.parts.antithetic import draw_pairs
+from gradmill_engine.method import Answers, Context, Findings, Method, Rows
+from gradmill_engine.moments import ReplicateMoments
+from gradmill_engine.noise import Noise
+
+
+def ask(context: Context, noise: Noise) -> Rows:
+    uniform = noise.uniform(context.distribution.layout.variables)
+    pairs = draw_pairs(context.distribution, uniform).flatten(1, 2)
+    return Rows(pairs, 0.5 / context.plan.replicates, memo={"uniform": uniform})
+
+
+def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
+    gaps = answers.rewards[:, 0::2] - answers.rewards[:, 1::2]
+    return Findings(ReplicateMoments.of_gradients(gaps[..., None] * (rows.memo["uniform"] - 0.5)))
+
+
+METHOD = Method(ask, tell)

@@ -1,0 +1,39 @@
+"""Double control variates (Titsias and Shi 2022, arXiv:2111.05300).
+
+    g = Σ_i (w_i - mean w) (x_i - p) / (k - 1) - α p (1 - p) mean ∇f,  w_i = f_i + α ⟨γ_i, x_i - p⟩
+
+γ_i is the mean gradient at the other draws of a group of `k`. α starts at 0, where this is RLOO
+within each group. With `state` it is fitted by least squares, not by the paper's gradient steps,
+and `details` gives it as `gain`.
+
+Bias: none, since α is fixed before the draw.
+Cost: `k` evaluations a replicate, with their gradients.
+Shapes: logits [B, D], points [B, kR, D].
+
+>>> bits = {"logits": [0.0] * 9, "distribution": "bernoulli", "table": [[0, 4]] * 9}
+>>> bits |= {"estimator": "double_cv", "state": RunState()}
+>>> [round(client.estimate(**bits).diagnostics.details["gain"]) for _ in range(3)]
+[0, 0, -1]
+"""
+
+from gradmill_engine.distributions import Bernoulli
+from gradmill_engine.estimators.parts.hard_points import draw_corners
+from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
+from gradmill_engine.estimators.parts.training import apply_gains, learner
+from gradmill_engine.method import Answers, Context, Findings, Method, Rows
+
+
+def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
+    bernoulli: Bernoulli = context.distribution
+    scores = bernoulli.score(by_replicate(context, rows.samples))
+    rewards, slopes = (
+        by_replicate(context, answers.rewards),
+        by_replicate(context, answers.gradients),
+    )
+    others = (slopes.sum(2, keepdim=True) - slopes) / (context.plan.rows - 1)
+    expected = (bernoulli.probs * bernoulli.complements)[:, None] * slopes.mean(2)
+    term = leave_one_out((others * scores).sum(3), scores) - expected
+    return apply_gains(context, rewards, leave_one_out(rewards, scores), term[None])
+
+
+METHOD = Method(draw_corners, tell, learner=learner([0.0]))

@@ -1,0 +1,39 @@
+"""Gumbel-Rao: `st_gumbel`, averaged over the noise that would give the same draw (Paulus, Maddison
+and Krause 2020, arXiv:2010.04838).
+
+    g = mean_m J(softmax(z_m / τ)) ∇f(y) / τ,  over `draws` sets of keys z whose argmax is y
+
+The keys count as constants: a derivative through their sampler would have another mean.
+
+Bias: that of `st_gumbel`.
+Cost: 1 evaluation a replicate, with its gradient.
+Shapes: logits [B, *E], one-hot points [B, R, *E], keys [B, R, draws, *E].
+
+>>> estimator = {"name": "gumbel_rao", "tau": 0.2, "draws": 50}
+>>> client.estimate([0, 0, 0], table=[0, 3, 15], estimator=estimator, samples=1024).gradient.round()
+array([-2., -1.,  3.])
+"""
+
+from gradmill_engine.estimators.parts.hard_points import draw_corners
+from gradmill_engine.estimators.parts.relaxation import relaxation_of
+from gradmill_engine.method import Answers, Context, Findings, Method, Rows
+from gradmill_engine.moments import ReplicateMoments
+from gradmill_engine.noise import Noise
+
+
+def ask(context: Context, noise: Noise) -> Rows:
+    relaxation, rows = relaxation_of(context.distribution), draw_corners(context, noise)
+    assert rows.samples is not None
+    keys, _ = relaxation.keys_given(rows.samples, noise, context.options["draws"])
+    rows.memo["soft"] = relaxation.soften(keys.div_(context.options["tau"]))
+    return rows
+
+
+def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
+    assert answers.gradients is not None
+    relaxation = relaxation_of(context.distribution)
+    slopes = relaxation.pull_back(rows.memo["soft"], answers.gradients[:, :, None]).mean(2)
+    return Findings(ReplicateMoments.of_gradients(slopes / context.options["tau"]))
+
+
+METHOD = Method(ask, tell)

@@ -1,0 +1,13 @@
+"""Estimators that take the reward's gradient at plain draws."""
+
+from gradmill_engine.estimators.parts.relaxation import relaxation_of
+from gradmill_engine.estimators.parts.rows import draw_groups
+from gradmill_engine.method import Context, Rows
+from gradmill_engine.noise import Noise
+
+
+def draw_corners(context: Context, noise: Noise) -> Rows:
+    rows = draw_groups(context, noise)
+    assert rows.samples is not None
+    rows.points = relaxation_of(context.distribution).corners(rows.samples)
+    return rows

@@ -1,0 +1,32 @@
+"""The pathwise, or reparameterisation, gradient (Kingma and Welling 2013, arXiv:1312.6114).
+
+    g = f'(z) dz/dθ,  with z held at its quantile
+
+For a normal variable dz/dθ is (1, z - mean). For a gamma variable it comes from the CDF.
+
+Bias: none for a reward that is continuous. A jump is invisible to it.
+Cost: 1 evaluation a replicate, with its gradient.
+Shapes: logits [B, D, 2], points [B, R, D].
+
+>>> normal = {"logits": [3.0, 0.0], "distribution": "normal", "differentiable": True}
+>>> squared = lambda z: (z**2, 2 * z)
+>>> client.estimate(**normal, reward=squared, estimator="pathwise", samples=16384).gradient.round()
+array([6., 2.])
+"""
+
+from gradmill_engine.method import Answers, Context, Findings, Method, Rows
+from gradmill_engine.moments import ReplicateMoments
+from gradmill_engine.noise import Noise
+
+
+def ask(context: Context, noise: Noise) -> Rows:
+    return Rows(None, 1 / context.plan.replicates, context.distribution.sample(noise))
+
+
+def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
+    assert answers.gradients is not None
+    gradients = answers.gradients[..., None] * context.distribution.velocity(rows.points)
+    return Findings(ReplicateMoments.of_gradients(gradients))
+
+
+METHOD = Method(ask, tell)

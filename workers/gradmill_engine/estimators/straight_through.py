@@ -1,0 +1,25 @@
+"""Straight-through: a draw is treated as its own mean (Bengio, Léonard and Courville 2013).
+
+    g = J(p) ∇f(y),  J(p) v = p (v - ⟨p, v⟩)
+
+Bias: yes, unless the reward is linear in each variable taken alone, as a table's extension is.
+Cost: 1 evaluation a replicate, with its gradient.
+Shapes: logits [B, *E], one-hot points [B, R, *E].
+
+>>> client.estimate([0, 0, 0], table=[0, 3, 15], estimator="straight_through").gradient.round(9)
+array([-2., -1.,  3.])
+"""
+
+from gradmill_engine.estimators.parts.hard_points import draw_corners
+from gradmill_engine.estimators.parts.relaxation import relaxation_of
+from gradmill_engine.method import Answers, Context, Findings, Method, Rows
+from gradmill_engine.moments import ReplicateMoments
+
+
+def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
+    assert answers.gradients is not None
+    gradients = relaxation_of(context.distribution).through_mean(answers.gradients)
+    return Findings(ReplicateMoments.of_gradients(gradients))
+
+
+METHOD = Method(draw_corners, tell)
