@@ -156,7 +156,9 @@ def trials(limits, callback_url):
         ]
     ) | {
         "repeats": Trial(lambda n: comparing(repeats=n), 10_000, "repeats"),
-        "estimators": Trial(lambda n: comparing(estimators=["rloo"] * n), 64, "estimators"),
+        "estimators": Trial(
+            lambda n: comparing(estimators=["rloo"] * n, repeats=2), 64, "estimators"
+        ),
         "concurrency": Trial(lambda n: calling(concurrency=n), 256, "concurrency"),
         "callback headers": Trial(
             lambda n: calling(headers={f"x-{i}": "x" for i in range(n)}), 64, "headers", far=4

@@ -12,6 +12,7 @@ import msgspec
 from gradmill import Client, GradmillError, Unauthorized
 from gradmill_cli.failures import Failure
 from gradmill_protocol.encoding import JSON, encode
+from gradmill_protocol.errors import quoted
 from gradmill_protocol.fields import ModelT, parse
 
 _EXAMPLE = '{"logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]}}'
@@ -29,6 +30,13 @@ def read_request(file: str, model: type[ModelT]) -> tuple[dict[str, Any], ModelT
         raise Failure(f"Cannot read {name}: {error.strerror}.") from None
     except UnicodeError as error:
         raise Failure(f"{name} is not Unicode text ({error}). Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos : error.pos + 12]
+        found = f"found {quoted(rest)}" if rest else "the text ends"
+        raise Failure(
+            f"{name} is not valid JSON. {error.msg}: {found} at line {error.lineno}, column "
+            f"{error.colno}."
+        ) from None
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise Failure(f"{name} is not valid {'msgpack' if packed else 'JSON'}: {error}.") from None
     if not isinstance(document, dict):

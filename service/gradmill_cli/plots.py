@@ -49,7 +49,8 @@ def draw(curves: list[Curve], path: Path, subtitle: str) -> None:
             marker=_MARKERS[rank // colours.N % len(_MARKERS)],
             markersize=4.5,
             linestyle="-" if curve[0].unbiased else "--",
-            label=label(curve[0]) + ("" if points else " (exact, from the table)"),
+            alpha=1 if points else 0,
+            label=label(curve[0]) + ("" if points else " (closed form)"),
         )
     exact = any(r.evaluations and _error(r) <= floor for curve in curves for r in curve)
     _set_scales(axes, floor, max(visible), exact)

@@ -11,7 +11,7 @@ PAIRS = [(name, served) for name, entry in CATALOG.items() for served in entry.d
 SHAPES = {"categorical": (2, 3), "ranking": (4,), "normal": (2, 2), "gamma": (2, 2)}
 OPTIONS = {
     "ranking": {"k": 2},
-    "binomial": {"total_count": 5},
+    "binomial": {"total_count": 3},
     "negative_binomial": {"total_count": 3},
 }
 

@@ -1,0 +1,72 @@
+"""The reference pages name everything, and their examples are true."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from gradmill_protocol.limits import Limits
+from gradmill_queue.settings import LogSettings, QueueSettings
+from gradmill_service.openapi import build_document
+from gradmill_service.operations import OPERATIONS
+from gradmill_service.settings import ServiceSettings
+from gradmill_worker.settings import WorkerSettings
+from tests.service.wire import JSON
+
+ROOT = Path(__file__).parents[2]
+API = (ROOT / "docs/api.md").read_text()
+DEPLOYMENT = (ROOT / "docs/deployment.md").read_text()
+EXAMPLES = re.findall(r"```http\nPOST (\S+)\n(.*?)```\n```json\n(.*?)```", API, re.DOTALL)
+
+
+def assert_holds(answer, shown):
+    """The page may leave fields out, and rounds to six places. Python 3.13 renamed a title."""
+    if isinstance(shown, dict):
+        for name in shown.keys() - {"title"}:
+            assert_holds(answer[name], shown[name])
+    elif isinstance(shown, list):
+        for pair in zip(answer, shown, strict=True):
+            assert_holds(*pair)
+    else:
+        assert answer == pytest.approx(shown, abs=1e-6)
+
+
+def test_the_examples_get_the_replies_shown(embedded):
+    assert len(EXAMPLES) == API.count("```http")
+    for path, request, shown in EXAMPLES:
+        answer = embedded.http.post(path, content=request, headers=JSON).json()
+        assert_holds(answer, json.loads(shown))
+
+
+def test_every_endpoint_and_field_is_named():
+    schemas = json.dumps(build_document(needs_key=True)["components"]["schemas"])
+    fields = set()
+    json.loads(schemas, object_hook=lambda part: fields.update(part.get("properties", ())))
+    assert "behavior_log_probs" in fields
+    assert [field for field in fields if not re.search(rf'[`".]{field}[`"]', API)] == []
+    assert [o.path for o in OPERATIONS if f"`{o.method} {o.path}`" not in API] == []
+
+
+def test_every_error_code_is_listed():
+    files = [*(ROOT / "service").rglob("*.py"), *(ROOT / "workers").rglob("*.py")]
+    codes = {c for file in files for c in re.findall(r'\bcode ?= ?"(\w+)"', file.read_text())}
+    only_base_classes = {"forbidden", "unavailable"}
+    assert {code for code in codes if f"`{code}`" not in API} == only_base_classes
+
+
+def test_every_setting_is_listed_and_no_other():
+    kinds = (ServiceSettings, QueueSettings, LogSettings, WorkerSettings)
+    settings = {name.upper() for kind in kinds for name in kind.model_fields}
+    assert set(re.findall(r"GRADMILL_(\w+)", API + DEPLOYMENT)) == settings | {"API_KEY"}
+
+
+@pytest.mark.parametrize(("name", "default"), Limits())
+def test_each_limit_is_stated_with_its_default(name, default):
+    stated = re.search(rf"`GRADMILL_{name.upper()}` \| (.*?) \|", API)[1]
+    assert stated in (
+        str(default),
+        f"2^{default.bit_length() - 1}" if default.bit_count() == 1 else None,
+        f"{default / 2**20:g} MiB",
+        f"{default / 86_400:g} days",
+    )
