@@ -21,6 +21,7 @@ function random() {
 }
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const isUp = ([x, , angle]) => Math.abs(x) <= 2.4 && Math.abs(angle) <= Math.PI / 15;
 
 function move([x, speed, angle, spin], action) {
   const [gravity, mass, poleMass, halfPole, tick] = [9.8, 1.1, 0.1, 0.5, 0.02];
@@ -34,7 +35,7 @@ function move([x, speed, angle, spin], action) {
 function play(weights) {
   const steps = [];
   let state = SCALE.map(() => 0.1 * random() - 0.05);
-  while (steps.length < LONGEST && Math.abs(state[0]) <= 2.4 && Math.abs(state[2]) <= Math.PI / 15) {
+  while (steps.length < LONGEST && isUp(state)) {
     const seen = state.map((value, i) => value / SCALE[i]);
     const logit = sum(seen.map((value, i) => value * weights[i]));
     const action = random() < 1 / (1 + Math.exp(-logit)) ? 1 : 0;
@@ -84,7 +85,8 @@ for (let update = 1; update * BATCH <= Number(options.episodes ?? 1000); update+
   returns.push(...episodes.map((steps) => steps.length));
   const recent = returns.slice(-WINDOW);
   const mean = sum(recent) / recent.length;
-  console.log(`episode ${returns.length}: mean return of the last ${recent.length}: ${mean.toFixed(1)}`);
+  const label = `episode ${returns.length}: mean return of the last ${recent.length}`;
+  console.log(`${label}: ${mean.toFixed(1)}`);
   if (recent.length === WINDOW && mean >= TARGET) {
     console.log(`solved after ${returns.length} episodes`);
     break;

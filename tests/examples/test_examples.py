@@ -1,5 +1,6 @@
 """Each example, run by its own command against a real server."""
 
+import base64
 import json
 import re
 import runpy
@@ -9,15 +10,23 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import environment
+from tests.support.processes import Api, environment
 
 EXAMPLES = Path(__file__).parents[2] / "clients" / "examples"
+SECRET = "whsec_" + base64.b64encode(b"a secret for the examples").decode()
+
+
+@pytest.fixture(scope="module")
+def locked():
+    """An embedded server that wants a key, and signs its callbacks."""
+    with Api(api_keys="a-key-for-the-examples", callback_secret=SECRET) as api:
+        yield api
 
 
 def run(server, *command):
     ended = subprocess.run(
         [str(word) for word in command],
-        env=environment(url=server.url),
+        env=environment(url=server.url, api_key=server.key, callback_secret=server.key and SECRET),
         cwd=EXAMPLES,
         capture_output=True,
         text=True,
@@ -32,6 +41,7 @@ def python(monkeypatch, capsys):
 
     def run_script(server, script, *arguments):
         monkeypatch.setenv("GRADMILL_URL", server.url)
+        monkeypatch.setenv("GRADMILL_API_KEY", server.key)
         monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
         monkeypatch.syspath_prepend(EXAMPLES)
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
@@ -40,40 +50,44 @@ def python(monkeypatch, capsys):
     return run_script
 
 
-def test_the_karate_club_is_cut_at_its_optimum(server):
-    assert run(server, sys.executable, "karate.py").endswith("best cut: 61\n")
+def test_the_karate_club_is_cut_at_its_optimum(locked):
+    assert run(locked, sys.executable, "karate.py").endswith("best cut: 61\n")
 
 
-def test_node_solves_cart_pole(embedded):
-    assert re.search(r"solved after \d+ episodes", run(embedded, "node", "cartpole.mjs"))
+def test_the_karate_club_is_cut_at_its_optimum_by_two_workers_through_redis(pool):
+    assert run(pool.apis[0], sys.executable, "karate.py").endswith("best cut: 61\n")
 
 
-def test_a_torch_policy_solves_cart_pole(embedded, python):
-    assert re.search(r"solved after \d+ episodes", python(embedded, "cartpole.py"))
+def test_node_solves_cart_pole(locked):
+    assert re.search(r"solved after \d+ episodes", run(locked, "node", "cartpole.mjs"))
 
 
-def test_cpp_places_eight_queens(embedded, tmp_path):
-    output = run(embedded, "make", "--no-print-directory", "-C", "queens", f"BUILD={tmp_path}")
+def test_a_torch_policy_solves_cart_pole(locked, python):
+    assert re.search(r"solved after \d+ episodes", python(locked, "cartpole.py"))
+
+
+def test_cpp_places_eight_queens(locked, tmp_path):
+    output = run(locked, "make", "--no-print-directory", "-C", "queens", f"BUILD={tmp_path}")
     queens = list(enumerate(line.index("Q") for line in output.splitlines()[-8:]))
     for lines in ({c for _, c in queens}, {c + r for r, c in queens}, {c - r for r, c in queens}):
         assert len(lines) == 8
 
 
 @pytest.mark.parametrize(("script", "models"), [("vae.py", 3), ("vae_two_layers.py", 1)])
-def test_the_vaes_learn(embedded, python, tmp_path, script, models):
+def test_the_vaes_learn(locked, python, tmp_path, script, models):
     plot = tmp_path / "vae.png"
     options = ["--plot", plot] if script == "vae.py" else []
-    output = python(embedded, script, "--steps", 30, *options)
+    output = python(locked, script, "--steps", 30, *options)
     bounds = re.findall(r"ELBO from (\S+) to (\S+)", output)
     assert [float(last) > float(first) + 5 for first, last in bounds] == [True] * models
     assert plot.exists() == bool(options)
 
 
-def test_the_curl_tour_visits_every_endpoint(embedded):
-    _, *parts = re.split(r"^== (.*)\n", run(embedded, "./tour.sh"), flags=re.MULTILINE)
+def test_the_curl_tour_visits_every_endpoint(locked):
+    _, *parts = re.split(r"^== (.*)\n", run(locked, "./tour.sh"), flags=re.MULTILINE)
     calls = [re.sub(r"jobs/.*", "jobs/{id}", call) for call in parts[::2]]
     replies = dict(zip(calls, parts[1::2], strict=True))
-    paths = embedded.http.get("/openapi.json").json()["paths"]
+    paths = locked.http.get("/openapi.json").json()["paths"]
     assert set(replies) == {f"{method.upper()} {path}" for path in paths for method in paths[path]}
     exact = [-0.208845, -0.061219, 0.270064]
     for call in ("POST /v1/estimate", "POST /v1/tell"):

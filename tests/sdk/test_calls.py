@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -213,6 +214,15 @@ async def test_a_cancelled_call_leaves_the_client_usable(client):
                 await asyncio.wait_for(awaiting.estimate(LOGITS, url=callback.url), 0.2)
             release.set()
         assert (await awaiting.estimate(LOGITS, table=TABLE)).gradient == GRADIENT
+
+
+async def test_a_port_that_refuses_connections():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert not Client(url).ready()
+        with pytest.raises(gradmill.ConnectionFailed, match=f"Cannot connect to {url}"):
+            await AsyncClient(url, retries=0).estimators()
 
 
 def own_answers(client, first):

@@ -61,13 +61,13 @@ def expected_reward(
     if not callable(reward):
         _require_constants([reward, fields.get("table"), fields.get("factors")])
         reply = yield from calls.estimate(server, logits, reward, **fields)
-        return Objective(_attach(logits, reply.expected_reward, reply.gradient), reply)
+        return Objective(_value_of(logits, reply), reply)
     ask = yield from calls.open_ask(server, logits, fields)
     arguments = row_arguments(ask, logits, fields)
     rewards = yield Evaluate(reward_function(reward, ask), arguments)
     result = rewards if ask.points is None else (rewards, point_gradients(rewards, arguments[0]))
     reply = yield from calls.settle(server, ask, answer_from(result, ask))
-    value = _attach(logits, reply.expected_reward, reply.gradient)
+    value = _value_of(logits, reply)
     if isinstance(rewards, list | tuple) and all(map(torch.is_tensor, rewards)):
         rewards = torch.stack(rewards)
     if torch.is_tensor(rewards) and rewards.requires_grad:
@@ -87,6 +87,12 @@ def mean_return(
         lengths = as_array(fields["lengths"], "lengths")
         earned = np.where(np.arange(earned.shape[1]) < lengths[:, None], earned, 0.0)
     return Objective(_attach(logits, earned.sum() / len(earned), reply.gradient), reply)
+
+
+def _value_of(logits: torch.Tensor, reply: EstimateReply) -> torch.Tensor:
+    # vimco's gradient belongs to a bound, which it reports beside the expected reward.
+    value = reply.diagnostics.details.get("objective", reply.expected_reward)
+    return _attach(logits, value, reply.gradient)
 
 
 def _attach(logits: torch.Tensor, value: Any, gradient: Array | None) -> torch.Tensor:
