@@ -37,6 +37,7 @@ def peaked(*shape):
         (np.zeros(10**6), {}, "rloo"),
         (np.zeros((5, 1)), {"reward": {}}, "rloo"),
         (np.zeros(20), {"distribution": "poisson"}, "rloo"),
+        (np.zeros(2), {"distribution": {"name": "binomial", "total_count": 5}}, "exact"),
     ],
 )
 def test_the_method_follows_from_the_request(logits, fields, method):

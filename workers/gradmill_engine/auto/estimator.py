@@ -25,6 +25,9 @@ from gradmill_protocol.work import Estimate
 # Once the past cuts the squared error by more than this, the rest of the gain is taken as fewer
 # evaluations, down to half of the budget.
 _GAIN_KEPT_AS_PRECISION = 2.5
+# A few large errors make up most of an entry's variance, and the formula leaves out that the rows
+# predict one another, which is worth about a tenth of it. Student's t is widened to match.
+_MOST_DEGREES = 12
 
 
 def build_method(recipe: Recipe) -> Method:
@@ -90,10 +93,10 @@ def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Fin
     summary = Summary(
         distribution.from_categorical(gradient),
         distribution.from_categorical(variance),
-        degrees,
+        min(degrees, _MOST_DEGREES),
         exact=exact,
         unseen_draws=draws.effort,
-        unseen_reward=_large_error(fit.held_out),
+        unseen_reward=_large_error(fit.held_out, draws.others),
     )
     return Findings(summary, lessons)
 
@@ -118,12 +121,12 @@ def _fit(recipe: Recipe, context: Context, draws: Draws, rewards: Tensor) -> tup
     return fit, history.lessons(context, past, draws.samples, rewards, review)
 
 
-def _large_error(errors: Tensor) -> Tensor:
-    """[B]: the size of the errors that make up the variance. That is the largest where they are
-    rare, and 1.7 standard deviations where they are normal."""
+def _large_error(errors: Tensor, weights: Tensor) -> Tensor:
+    """[B]: how far off an undrawn outcome may be. The fourth-power mean is 1.3 standard
+    deviations of normal errors, and leans towards the largest where errors are rare."""
     largest = errors.abs().amax(1)
-    squares = (errors / largest[:, None]).square_().nan_to_num_(1.0)
-    return largest * (squares.square().sum(1) / squares.sum(1)).sqrt()
+    mean = (weights * (errors / largest[:, None]) ** 4).sum(1) / weights.sum(1)
+    return largest * mean.nan_to_num_(1.0).pow_(0.25)
 
 
 def _squared_scores_sum(policy: Categorical, samples: Tensor, weights: Tensor) -> Tensor:

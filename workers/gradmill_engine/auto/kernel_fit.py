@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gradmill_engine.auto.draws import Draws
 from gradmill_engine.auto.history import LEAST_VARIANCE, USUAL_VARIANCES, Past, Review
@@ -18,8 +19,8 @@ from gradmill_engine.distributions import Categorical
 # The variances of `kernels.PARTS`: an additive reward, a general one, and a sequence.
 _PRIORS = (
     (1.0, 0.0, 0.0, 0.0, 0.0),
-    (0.45, 0.35, 0.15, 0.0, 0.05),
-    (0.4, 0.03, 0.0, 0.57, 0.0),
+    (0.35, 0.4, 0.2, 0.0, 0.05),
+    (0.5, 0.01, 0.0, 0.49, 0.0),
 )
 # Unexplained variance for each unit explained. The first recovers an additive reward to 1e-7.
 PENALTIES = (1e-7, 1e-4, 3e-3, 0.03, 0.2, 0.6, 2.0, 6.0, 30.0, 1e4)
@@ -30,6 +31,8 @@ _LEVEL_VARIANCE = 100.0
 _PERSISTENCE = -12.0
 # How many rows' worth of evidence the usual variances count for.
 _PRIOR_ROWS = 1.0
+# Added to the diagonal, in proportion, so that rounding cannot make the kernel indefinite.
+_ROUNDING = 1e-11
 _TINY = 1e-300
 
 
@@ -65,7 +68,9 @@ def fit_kernel_with_past(
     without_past, _ = average_held_out(result.alone[2:])
     errors = (draws.risk * torch.stack([without_past, result.held_out]).square()).sum(2)
     gain = (errors[0] + _TINY).log() - (errors[1] + _TINY).log()
-    return fit, Review(run.variances, result.shares[0], gain)
+    # Equal rewards are fitted perfectly by a constant, yet say nothing against the past.
+    trust = torch.where(rewards.diff().any(1), result.shares[0], 1.0)
+    return fit, Review(run.variances, trust, gain)
 
 
 def scaled_penalties(policy: Categorical) -> Tensor:
@@ -105,18 +110,21 @@ def _condition(parts: Tensor, past: Past) -> _Conditioned:
     centred = (past.rewards - level) * known
     kernel = (past.variances[:, None, :-1] @ parts.flatten(2)).view_as(parts[:, 0])
     kernel += _LEVEL_VARIANCE
-    both_known = known[..., None] * known[:, None]
-    among_old = kernel[:, :old, :old] * both_known
-    among_old.diagonal(dim1=1, dim2=2).add_(past.variances[:, -1:])
-    precision = torch.cholesky_inverse(torch.linalg.cholesky(among_old)).mul_(both_known)
-    duals = (precision @ centred[..., None])[..., 0]
-    across = kernel[:, :old, old:]
-    influence = precision @ across
+    # An unknown row is cut off from the others, which leaves it a dual of 0.
+    kernel[:, :old] *= known[..., None]
+    among_old, across = kernel[:, :old, :old].mul_(known[:, None]), kernel[:, :old, old:]
+    among_old.diagonal(dim1=1, dim2=2).mul_(1 + _ROUNDING).add_(past.variances[:, -1:])
+    factor = torch.linalg.cholesky(among_old)
+    sides = torch.cat([centred[..., None], across], 2)
+    halfway = torch.linalg.solve_triangular(factor, sides, upper=False)
+    solved = torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+    duals, explained = solved[..., 0], halfway[..., 1:].mT @ halfway
+    precision = torch.cholesky_inverse(factor).mul_(known[:, None])
     return _Conditioned(
-        prediction=level + (duals[:, None] @ across)[:, 0],
-        covariance=kernel[:, old:, old:] - across.mT @ influence,
+        prediction=level + explained[..., 0],
+        covariance=kernel[:, old:, old:] - explained[..., 1:],
         duals=duals,
-        influence=influence,
+        influence=solved[..., 1:],
         scale=(centred.square().sum(1, keepdim=True) / count + _TINY)[..., None],
         variances=_improve(past.variances, parts, precision, duals, centred, count),
     )
@@ -135,11 +143,12 @@ def _improve(
     old = duals.shape[1]
     unit = (duals * centred).sum(1, keepdim=True) / count + _TINY
     scaled = duals * unit.rsqrt()
-    probes = parts.new_zeros(len(parts), 2, *parts.shape[2:])
-    probes[:, 0, :old, :old] = scaled[..., None] * scaled[:, None]
-    probes[:, 1, :old, :old] = precision
-    of_noise = probes.diagonal(dim1=2, dim2=3).sum(2, keepdim=True)
-    size, freedom = torch.cat([probes.flatten(2) @ parts.flatten(2).mT, of_noise], 2).unbind(1)
+    new = parts.shape[2] - old
+    padded = pad(scaled, (0, new))[..., None]
+    size = (parts.flatten(1, 2) @ padded).view(*parts.shape[:3]) @ padded
+    size = torch.cat([size[..., 0], scaled.square().sum(1, keepdim=True)], 1)
+    freedom = pad(precision, (0, new, 0, new)).flatten(1)[:, None] @ parts.flatten(2).mT
+    freedom = torch.cat([freedom[:, 0], precision.diagonal(dim1=1, dim2=2).sum(1, keepdim=True)], 1)
     size, freedom = variances.square() * size.clamp(min=0), variances * freedom.clamp(min=0)
     usual = variances.new_tensor(USUAL_VARIANCES)
     # The geometric mean lets a variance fall towards 0 as long as the rewards keep asking for it.

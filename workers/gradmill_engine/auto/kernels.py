@@ -25,7 +25,8 @@ PARTS = ("singles", "pairs", "triples", "neighbours", "balance")
 def kernel_parts(samples: Tensor, categories: int) -> Tensor:
     """[B, parts, N, N] for samples [B, N, D]."""
     problems, rows, variables = samples.shape
-    dtype = torch.uint8 if max(variables, categories) < 256 else torch.int32
+    largest = max(variables, categories)
+    dtype = torch.uint8 if largest < 2**8 else torch.int16 if largest < 2**15 else torch.int32
     columns = samples.mT.to(dtype, memory_format=torch.contiguous_format)
     # Comparing into integers is vectorised, and ten times as fast as into booleans.
     same = columns.new_empty(problems, variables, rows, rows)

@@ -15,9 +15,10 @@ from gradmill_protocol.work import Estimate
 
 # What a request may spend on its race, and again on its surrogate.
 _SECONDS = 4.0
-# Rows x variables of one problem, and entries of the largest array, that are held at once.
+# What one problem may hold at once: rows x variables, rows x features, and rows² x variables.
 _MOST_CELLS = 2**22
 _MOST_ENTRIES = 2**24
+_MOST_COMPARISONS = 2**26
 # Fewer rows cannot tell one regression from another.
 _LEAST_ROWS = 8
 _MOST_KERNEL_ROWS = 1024
@@ -78,8 +79,8 @@ def _kernel_fits(estimate: Estimate, past_rows: int) -> bool:
     comparing = cells * (4e-8 + 3e-10 * policy.layout.variables)
     solving = 3 * _decomposition(rows) + (past_rows > 0) * 2 * _decomposition(rows)
     seconds = comparing + solving + 8e-11 * past_rows**3 + 5e-8 * policy.layout.parameters
-    held = cells * policy.layout.variables // 8
-    return policy.problems * seconds <= _SECONDS and held <= _MOST_ENTRIES
+    comparisons = cells * policy.layout.variables
+    return policy.problems * seconds <= _SECONDS and comparisons <= _MOST_COMPARISONS
 
 
 def _affordable_past(estimate: Estimate) -> int:

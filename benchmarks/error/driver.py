@@ -1,0 +1,67 @@
+"""Requests sent straight through validation and the engine, as an ask and its tell."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.landscapes import Floats, Integers
+from benchmarks.problems import Problem
+from gradmill_engine import Run
+from gradmill_protocol.limits import Limits
+from gradmill_protocol.tensors import pack_tensor
+from gradmill_protocol.validation import read_ask
+
+Reward = Callable[[Integers], Floats]
+
+_LIMITS = Limits(max_ask_rows=2**30, max_ask_elements=2**40, max_work=2**44)
+
+
+def open_run(problem: Problem, logits: Floats | None = None, **fields: Any) -> Run:
+    packed = pack_tensor(problem.logits if logits is None else logits)
+    request = {
+        "logits": packed | {"shape": list(packed["shape"]), "data": bytes(packed["data"])},
+        "distribution": problem.distribution,
+        "reward": {"deterministic": fields.pop("deterministic", True)},
+    }
+    return Run([read_ask(request | fields, _LIMITS).estimate], torch.device("cpu"))
+
+
+def estimate(
+    problem: Problem, logits: Floats | None = None, reward: Reward | None = None, **fields: Any
+) -> dict[str, Any]:
+    """The reply. The reward is the problem's own, and deterministic, unless others are given."""
+    run = open_run(problem, logits, **fields)
+    for step in range(run.steps):
+        question = run.ask(step)
+        assert question.samples is not None
+        rows = question.samples.reshape(-1, len(problem.logits))
+        run.tell(question, (reward or problem.reward)(rows))
+    return run.replies()[0]
+
+
+def repeats(
+    problem: Problem, count: int, seed: int, together: int = 1, **fields: Any
+) -> Iterator[dict[str, Any]]:
+    """Batched replies that hold `count` independent estimates in all, `together` in each.
+
+    `auto` spends less on each problem of a large batch, so it is measured on small ones.
+    """
+    for start in range(0, count, together):
+        logits = np.stack([problem.logits] * min(together, count - start))
+        yield estimate(problem, logits, batched=True, seed=seed * 2**20 + start, **fields)
+
+
+def gathered(replies: list[dict[str, Any]], name: str) -> Floats:
+    return np.concatenate([(reply | reply["diagnostics"])[name] for reply in replies])
+
+
+def squared_error(problem: Problem, replies: list[dict[str, Any]]) -> float:
+    """The mean over estimates, summed over entries."""
+    errors = gathered(replies, "gradient") - problem.gradient()
+    return float(np.square(errors).sum() / len(errors))
+
+
+def geometric_mean(values: list[float]) -> float:
+    return float(np.exp(np.log(values).mean()))
