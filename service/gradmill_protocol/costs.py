@@ -14,7 +14,7 @@ Options: TypeAlias = Mapping[str, Any]
 
 # Sizes of the engine's quadrature rules and surrogate, which count towards an estimator's cost.
 GAMMA_NODES = 48
-SET_NODES = 96
+SET_NODES = 128
 HIDDEN_UNITS = 16
 # A search over joint outcomes takes the variables one by one, and cannot be interrupted.
 MOST_SEARCHED_VARIABLES = 2**12

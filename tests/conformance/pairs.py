@@ -9,7 +9,7 @@ import pytest
 from gradmill_engine import Run
 from gradmill_protocol.catalog import CATALOG
 from gradmill_protocol.validation import read_ask
-from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_apart
+from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_apart, variance_ratio
 from tests.conformance.families import OTHER_PROBLEMS
 from tests.conformance.problems import PROBLEMS, TableProblem
 from tests.conformance.references import TAU, reference_draws
@@ -48,9 +48,13 @@ def choice(name):
     return {"name": name} | ({"tau": TAU} if "tau" in CATALOG[name].options.model_fields else {})
 
 
+def policy_of(problem):
+    return read_ask(on_the_wire(problem.with_function()), LIMITS).estimate.policy
+
+
 def budget(name, problem, samples, replicates=1):
     """`samples`, or as many more as that many replicates take."""
-    policy = read_ask(on_the_wire(problem.with_function()), LIMITS).estimate.policy
+    policy = policy_of(problem)
     if name == "exact":
         return int(policy.largest_support())
     cost = CATALOG[name].cost(policy, dict(CATALOG[name].options()))
@@ -105,3 +109,19 @@ def assert_on_target(name, problem, gradients, *expected_rewards):
             assert standard_errors_apart(estimates, _reference(name, problem.name)[1]) < LIMIT
         else:
             assert_unbiased(estimates, problem.value)
+
+
+def assert_honest_variance(name, reply):
+    gradients, reported = reply["gradient"], reply["diagnostics"]["variance"]
+    if gradients.var(0).sum() < 1e-20:
+        assert not (reported > 1e-20).any()
+        return
+    # Each repeat's squared error less its reported variance has a mean of 0. The slack is for the
+    # jackknife and for `auto`, whose variances are approximate.
+    errors = np.square(gradients - gradients.mean(0)).reshape(len(gradients), -1).sum(1)
+    known = ~np.isnan(reported)
+    assert known.mean() > 0.9
+    gaps = (reported - errors)[known] / errors[known].mean()
+    slack = {"auto": 0.25, "rloo": 0.1}.get(name, 0.0)
+    assert abs(gaps.mean()) < slack + LIMIT * gaps.std() / np.sqrt(len(gaps))
+    assert 0.67 <= variance_ratio(reply) <= 1.5

@@ -8,9 +8,10 @@ import pytest
 from gradmill_engine import registry
 from gradmill_engine.estimators import rloo
 from gradmill_protocol.catalog import CATALOG
-from tests.conformance.checks import LIMIT, standard_errors_off, variance_ratio
+from tests.conformance.checks import LIMIT, ROUNDING, standard_errors_off, variance_ratio
 from tests.conformance.families import OTHER_PROBLEMS
 from tests.conformance.pairs import (
+    assert_honest_variance,
     assert_on_target,
     bent,
     budget,
@@ -24,22 +25,6 @@ from tests.conformance.pairs import (
 from tests.conformance.problems import PROBLEMS
 from tests.conformance.references import REFERENCES
 from tests.support.engine import from_function, from_tables
-
-
-def assert_honest_variance(name, reply):
-    gradients, reported = reply["gradient"], reply["diagnostics"]["variance"]
-    if gradients.var(0).sum() < 1e-20:
-        assert not (reported > 1e-20).any()
-        return
-    # Each repeat's squared error less its reported variance has a mean of 0. The slack is for the
-    # jackknife and for `auto`, whose variances are approximate.
-    errors = np.square(gradients - gradients.mean(0)).reshape(len(gradients), -1).sum(1)
-    known = ~np.isnan(reported)
-    assert known.mean() > 0.9
-    gaps = (reported - errors)[known] / errors[known].mean()
-    slack = {"auto": 0.25, "rloo": 0.1}.get(name, 0.0)
-    assert abs(gaps.mean()) < slack + LIMIT * gaps.std() / np.sqrt(len(gaps))
-    assert 0.67 <= variance_ratio(reply) <= 1.5
 
 
 def test_every_distribution_has_a_problem_and_every_biased_estimator_a_reference():
@@ -58,7 +43,7 @@ def test_the_least_budget_is_on_target(name, problem):
 
 
 @every_pair
-def test_mean_weights_evaluations_and_variance(name, problem):
+def test_mean_weights_evaluations_and_error_bars(name, problem):
     samples = budget(name, problem, 40, replicates=16)
     copies = 20 if name == "exact" else 800
     request = problem.with_function(copies, estimator=choice(name), samples=samples, seed=3)
@@ -67,6 +52,11 @@ def test_mean_weights_evaluations_and_variance(name, problem):
     assert_honest_variance(name, reply)
     np.testing.assert_array_equal(reply["diagnostics"]["evaluations"], rows)
     assert rows.max() <= samples
+    if CATALOG[name].unbiased:
+        widths = reply["diagnostics"]["interval"]
+        covered = np.abs(reply["gradient"] - problem.gradient) <= widths + ROUNDING
+        # At 16 to 40 replicates, skewed estimates cost a 95% interval some of its coverage.
+        assert covered[~np.isnan(widths)].mean() > 0.85
     assert reply["unbiased"] == CATALOG[name].unbiased
     assert reply["estimator"] == name or name == "auto"
 

@@ -55,7 +55,7 @@ def settle_samples(
     cost = entry.cost(policy, options)
     if requested is None and isinstance(reward, Tables):
         for_error_bar = cost.shared_rows + cost.rows * _REPLICATES_FOR_AN_ERROR_BAR
-        samples = max(samples, min(for_error_bar, limits.max_samples))
+        samples = max(samples, min(max(for_error_bar, cost.least_samples), limits.max_samples))
     support = policy.largest_support() if entry.enumerates and reward.deterministic else math.inf
     least = support if entry.name == "exact" else min(cost.least_samples, support)
     if samples < least:

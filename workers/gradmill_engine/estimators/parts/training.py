@@ -20,7 +20,7 @@ from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.estimators.parts.annotated import Annotated
 from gradmill_engine.method import Context, Findings, Learner, Tensors
 from gradmill_engine.moments import ReplicateMoments
-from gradmill_protocol.layout import Layout
+from gradmill_protocol.layout import CHOICES, Layout
 from gradmill_protocol.options import LARGEST_TAU, SMALLEST_TAU
 from gradmill_protocol.work import Estimate
 
@@ -30,13 +30,20 @@ Control: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # A moving average remembers about ten requests, which follows a reward that rises in training.
 LEAST_STEP = 0.1
+_JUMP_DEVIATIONS = 5
+_ENOUGH_TO_SEE_A_JUMP = 8
 # The least squares remember about this many replicates, but from 5 to 100 requests.
 _REMEMBERED = 500
 # Weights are of order 1. A request with fewer replicates than a full batch moves them less.
 _LEARNING_RATE = 0.05
 _FULL_BATCH = 64
+# The rate falls, so that the weights jitter less, but not to 0, since the policy keeps moving.
+_BATCHES_TO_HALVE = 60
+_SETTLED = 0.4
 _SQUARES_STEP = 0.02
 _TINY = 1e-300
+# Its square must fit a float32.
+_STEEPEST = 1e15
 
 
 def learner(
@@ -58,7 +65,7 @@ def apply_gains(context: Context, rewards: Tensor, plain: Tensor, terms: Tensor)
     details = {}
     if len(terms) == 1:
         details["gain"] = learned["gains"].expand(len(plain))
-    if "weights" in learned:
+    if "weights" in learned and context.distribution.layout.distribution in CHOICES:
         details["tau"] = temperature(learned["weights"]).expand(len(plain))
     findings = Findings(Annotated(ReplicateMoments.of_gradients(gradients), details))
     if context.learning:
@@ -118,7 +125,8 @@ def _learn(
     assert estimate.state is not None
     count = float(lessons["count"])
     means = {name: lesson / count for name, lesson in lessons.items()}
-    step = max(LEAST_STEP, 1 / (estimate.state.step + 1))
+    jumped = count >= _ENOUGH_TO_SEE_A_JUMP and _has_jumped(learned, means)
+    step = 1.0 if jumped else max(LEAST_STEP, 1 / (estimate.state.step + 1))
     shift = step * means["offset"]
     variance = (means["offset_square"] - shift * (2 * means["offset"] - shift)).clamp(min=0)
     now = learned | {
@@ -128,7 +136,7 @@ def _learn(
     if "level" in learned:
         now["level"] = learned["level"].lerp(means["level"], step)
     # Until the rewards have been centred, the lessons are about their offset and nothing else.
-    if not learned["spread"] > 0:
+    if jumped or not learned["spread"] > 0:
         return now
     now["updates"] = learned["updates"] + 1
     now["power"] = learned["power"].lerp(means["power"], (1 / now["updates"]).clamp(min=LEAST_STEP))
@@ -138,6 +146,13 @@ def _learn(
     if "weights" in learned:
         now |= _descend(now, scaled["slope"], count)
     return now
+
+
+def _has_jumped(learned: Tensors, means: Tensors) -> bool:
+    """Whether the rewards lie so far from the average that it had better start again."""
+    distance = means["offset"].square()
+    variance = torch.maximum(learned["spread"].square(), means["offset_square"] - distance)
+    return bool(distance > _JUMP_DEVIATIONS**2 * variance)
 
 
 def _refit(learned: Tensors, means: Tensors, count: float) -> Tensors:
@@ -156,9 +171,11 @@ def _refit(learned: Tensors, means: Tensors, count: float) -> Tensors:
 def _descend(learned: Tensors, slope: Tensor, count: float) -> Tensors:
     # A plain mean at first, so that the early steps are not too long.
     step = (1 / learned["updates"]).clamp(min=_SQUARES_STEP)
-    slope = slope.clamp(-1e15, 1e15)
+    slope = slope.clamp(-_STEEPEST, _STEEPEST)
     squares = learned["squares"].double().lerp(slope.square(), step)
-    rate = _LEARNING_RATE * math.sqrt(min(1, count / _FULL_BATCH))
+    batch = min(1, count / _FULL_BATCH)
+    settling = (1 / (1 + learned["updates"] * batch / _BATCHES_TO_HALVE)).clamp(min=_SETTLED)
+    rate = _LEARNING_RATE * math.sqrt(batch) * settling
     weights = learned["weights"] - rate * slope / (squares.sqrt() + 1e-12)
     weights[0] = temperature(weights).log()
     return {"weights": weights.float(), "squares": squares.float()}

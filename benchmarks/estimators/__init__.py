@@ -1,0 +1,1 @@
+"""Every estimator: its time, what it learns, and its error."""
