@@ -8,7 +8,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from gradmill_protocol.catalog import CATALOG
-from gradmill_protocol.layout import CHOICES
 from gradmill_protocol.requests import LARGEST_SEED
 from gradmill_protocol.state import read_state
 from gradmill_protocol.tensors import Array
@@ -105,7 +104,7 @@ def _has_exact_gradient(compare: Compare) -> bool:
         return True
     return (
         estimate.reward.deterministic
-        and estimate.policy.layout.distribution in CHOICES
+        and estimate.policy.layout.distribution in CATALOG["exact"].distributions
         and estimate.policy.largest_support() <= estimate.samples * compare.repeats
     )
 

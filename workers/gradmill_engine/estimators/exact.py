@@ -1,8 +1,16 @@
-"""Enumeration: g = Σ_x p(x) (f(x) - f(mode)) score(x).
+"""Enumeration of every allowed outcome.
 
-Exact, at one evaluation for each allowed outcome. Outcomes are numbered with the mode first, and
-each counts as a replicate, so a large support runs in chunks. A table needs no rows at all:
-`TableReward.solve` contracts it instead.
+    g = Σ_x p(x) (f(x) - f(mode)) score(x)
+
+Outcomes are numbered with the mode first, and each counts as a replicate, so a large support runs
+in chunks. A table needs no rows at all: `TableReward.solve` contracts it instead.
+
+Bias: none, and no variance.
+Cost: 1 evaluation for each allowed outcome.
+Shapes: logits [B, D, K] or [B, D], rows [B, R, D].
+
+>>> client.estimate([0, 0, 0], table=[0, 3, 15], estimator="exact").gradient.round(9)
+array([-2., -1.,  3.])
 """
 
 from dataclasses import dataclass

@@ -1,8 +1,16 @@
-"""REINFORCE with a leave-one-out baseline (Kool, van Hoof and Welling 2019):
-g = Σ_i (f_i - mean f) score(x_i) / (n - 1).
+"""RLOO: REINFORCE with a leave-one-out baseline (Kool, van Hoof and Welling 2019).
 
-Unbiased for n ≥ 2 independent draws, which all share one baseline. That makes the terms
-dependent, so the variance is a jackknife: on a fair coin it is twice the truth, the safe side.
+    g = Σ_i (f_i - mean f) score(x_i) / (n - 1)
+
+All n draws share one baseline. That makes the terms dependent, so the variance is a jackknife: on
+a fair coin it is twice the truth, the safe side.
+
+Bias: none.
+Cost: 1 evaluation a draw. An estimate needs 2, and an error bar 3.
+Shapes: any logits, rows [B, R, D].
+
+>>> client.estimate([0, 0, 0], table=[0, 3, 15], estimator="rloo", samples=4096).gradient.round()
+array([-2., -1.,  3.])
 """
 
 from functools import partial
