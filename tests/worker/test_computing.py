@@ -69,17 +69,13 @@ async def test_one_bad_job_in_a_batch_fails_alone(queue, monkeypatch):
 
 async def test_a_worker_whose_device_stays_broken_gives_up(monkeypatch):
     queue = MemoryQueue(QueueSettings())
-
-    async def no_worker():
-        return not (await queue.stats()).workers
-
     with pytest.RaisesGroup(ZeroDivisionError):
         async with embedded_worker(queue, WorkerSettings()):
             plant(monkeypatch, RuntimeError("CUDA error"), lambda *_: True)
             monkeypatch.setattr(compute, "warm_up", lambda device: 1 / 0)
-            with refused(500):
-                await reply_to(queue, SMALL)
-            await eventually(no_worker)
+            await queue.submit(make_job())
+            await asyncio.sleep(20)
+    assert (await queue.stats()).workers == 0
 
 
 async def test_out_of_memory_is_tried_again_in_the_smallest_chunks(queue, monkeypatch):

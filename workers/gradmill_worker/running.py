@@ -27,16 +27,19 @@ log = structlog.get_logger()
 async def embedded_worker(
     queue: Queue, settings: WorkerSettings, *, allow_loopback: bool = False
 ) -> AsyncIterator[None]:
-    """Serve `queue` on this event loop. Leaving stops the jobs in hand."""
+    """Serve `queue` on this event loop. Leaving stops the jobs in hand.
+
+    If the worker fails, the block is interrupted with its error: an API without it is of no use.
+    """
+    host = asyncio.current_task()
+    assert host is not None
     stop, ready = asyncio.Event(), asyncio.Event()
     # No drain: the server has answered its requests, and other results would die with it.
     settings = settings.model_copy(update={"drain_s": 0.0})
     working = asyncio.create_task(work(queue, settings, stop, ready, allow_loopback=allow_loopback))
-    working.add_done_callback(lambda _: ready.set())
+    working.add_done_callback(lambda _: stop.is_set() or host.cancel())
     try:
         await ready.wait()
-        if working.done():
-            working.result()
         yield
     finally:
         stop.set()
