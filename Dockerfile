@@ -3,7 +3,7 @@
 #   docker build --tag gradmill-worker .
 #   docker build --build-arg TORCH_BUILD=cuda --tag gradmill-worker-cuda .
 
-FROM python:3.12-slim AS base
+FROM python:3.11-slim AS base
 ENV PATH=/opt/gradmill/bin:$PATH PYTHONUNBUFFERED=1
 RUN useradd --uid 10001 --create-home gradmill
 

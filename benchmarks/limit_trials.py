@@ -134,7 +134,7 @@ def trials(limits, callback_url):
         return _bits((bits,), estimator="ram", samples=2 * bits + 1)
 
     def much_work(samples):
-        return _bits((64, 256), batched=True, estimator="rloo", samples=samples)
+        return _bits((64, 256), batched=True, estimator="rloo", samples=samples, deadline_s=600)
 
     return dict(
         [

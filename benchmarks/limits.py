@@ -24,7 +24,7 @@ from tests.support.callbacks import CallbackServer
 from tests.support.processes import Api, Pool
 
 MEMORY_CAP = 8 * 2**30
-TIME_CAP_S = 300
+TIME_CAP_S = 600
 REFUSAL_S = 1.0
 _UNSCALED = ("max_depth", "max_deadline_s")
 

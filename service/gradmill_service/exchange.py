@@ -1,6 +1,7 @@
 """One request and its reply, directly on ASGI: every call takes this path, so it stays short."""
 
 import asyncio
+import io
 import os
 import re
 from collections.abc import Awaitable, Callable
@@ -71,14 +72,14 @@ class Exchange:
     async def read(self, reader: Callable[[Any], T]) -> T:
         """Receive and decode the body, and return what `reader` makes of it."""
         self._check_encoding()
-        chunks = await self._receive_body()
+        body = await self._receive_body()
 
-        def join() -> bytes:
-            body = b"".join(chunks)
-            chunks.clear()
-            return body
+        def to_document() -> Any:
+            # Closing frees the bytes before `reader` allocates its arrays.
+            with body:
+                return decode(body.getvalue(), self.media_type, self._settings)
 
-        return await self.compute(lambda: reader(decode(join(), self.media_type, self._settings)))
+        return await self.compute(lambda: reader(to_document()))
 
     async def compute(self, step: Callable[[], T], size: int | None = None) -> T:
         """Run a step whose time grows with `size`, or the body, without stalling other requests."""
@@ -175,9 +176,10 @@ class Exchange:
         if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise UnsupportedMediaType("Content-Encoding is not served. Send the body as it is.")
 
-    async def _receive_body(self) -> list[bytes]:
+    async def _receive_body(self) -> io.BytesIO:
         self._admit(self._declared)
-        chunks: list[bytes] = []
+        # It grows in place, and hands its bytes over without a copy.
+        body = io.BytesIO()
         while self._unread:
             try:
                 async with asyncio.timeout(self._settings.stall_timeout_s):
@@ -190,14 +192,13 @@ class Exchange:
             if message["type"] == "http.disconnect":
                 raise CallerGone
             self._unread = message.get("more_body", False)
-            chunks.append(message.get("body", b""))
-            self._body_size += len(chunks[-1])
+            self._body_size += body.write(message.get("body", b""))
             self._admit(self._body_size)
             # Only what has arrived counts, so a promised length takes no room from others.
             self.holding.resize(self._body_size)
         if not self._body_size:
             raise UnreadableBody("The body is empty. Send the request as an object in the body.")
-        return chunks
+        return body
 
     def _admit(self, size: int) -> None:
         settings = self._settings

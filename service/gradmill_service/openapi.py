@@ -136,9 +136,10 @@ def _reference(name: str) -> Schema:
 
 def _components() -> dict[str, Schema]:
     used = [model for o in OPERATIONS for model in (o.request, o.reply) if model]
+    used += [Problem, RewardCall, Answer]
     mode: JsonSchemaMode = "validation"
     _, generated = models_json_schema(
-        [(model, mode) for model in dict.fromkeys([*used, Problem, RewardCall, Answer])],
+        [(model, mode) for model in dict.fromkeys(used)],
         ref_template=_reference("{model}")["$ref"],
     )
     shared = _shared_parts()

@@ -42,7 +42,7 @@ def test_the_examples_get_the_replies_shown(embedded):
 def test_every_endpoint_and_field_is_named():
     schemas = json.dumps(build_document(needs_key=True)["components"]["schemas"])
     fields = set()
-    json.loads(schemas, object_hook=lambda part: fields.update(part.get("properties", ())))
+    json.loads(schemas, object_hook=lambda part: fields.update(part.get("properties", ())) or part)
     assert "behavior_log_probs" in fields
     assert [field for field in fields if not re.search(rf'[`".]{field}[`"]', API)] == []
     assert [o.path for o in OPERATIONS if f"`{o.method} {o.path}`" not in API] == []
@@ -61,7 +61,7 @@ def test_every_setting_is_listed_and_no_other():
     assert set(re.findall(r"GRADMILL_(\w+)", API + DEPLOYMENT)) == settings | {"API_KEY"}
 
 
-@pytest.mark.parametrize(("name", "default"), Limits())
+@pytest.mark.parametrize(("name", "default"), list(Limits()))
 def test_each_limit_is_stated_with_its_default(name, default):
     stated = re.search(rf"`GRADMILL_{name.upper()}` \| (.*?) \|", API)[1]
     assert stated in (
