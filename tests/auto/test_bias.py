@@ -70,9 +70,16 @@ def test_no_bias_given_the_past_of_another_reward(deterministic, earlier):
 def test_reported_variance_is_the_true_one(monkeypatch, recipe):
     force(monkeypatch, recipe)
     problem, exact = TABLES["bits"], recipe.draws == "race"
-    request = problem.with_function(600, deterministic=exact, samples=64, seed=4)
+    request = problem.with_function(400, deterministic=exact, samples=64, seed=4)
     reply = from_function(request, problem.answer if exact else noisy(problem, 0.5))
     assert 0.8 <= variance_ratio(reply) <= 1.25
+
+
+def test_reported_variance_counts_rows_that_predict_each_other():
+    """Most categories are drawn once or twice, and the second draw repeats the first's reward."""
+    problem = TABLES["single"]
+    request = problem.with_function(300, deterministic=False, samples=140, seed=5)
+    assert 0.8 <= variance_ratio(from_function(request, problem.answer)) <= 1.25
 
 
 @pytest.mark.parametrize("draws", ["race", "tilted"])

@@ -134,3 +134,10 @@ def test_many_categories_need_no_one_hot_rows():
     reply = from_function({"logits": logits, "samples": 64}, lambda q: q.samples.sum(1) / 1e5)
     assert method_of(reply) == "tilted+kernel"
     assert reply["expected_reward"] == pytest.approx(1.5, abs=0.4)
+
+
+def test_a_noisy_problem_with_one_allowed_outcome_is_sampled():
+    request = {"logits": np.zeros(20_000), "action_mask": np.arange(20_000) == 7, "samples": 8}
+    reply = from_function(request, lambda question: question.samples + np.linspace(-1, 1, 8))
+    assert not reply["gradient"].any()
+    assert reply["expected_reward"] == pytest.approx(7)

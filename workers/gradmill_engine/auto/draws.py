@@ -70,8 +70,9 @@ def tilted(policy: Categorical, noise: Noise, rows: int) -> Draws:
     typical = masses.sum(2).clamp_(min=_TINY)
     samples = policy.sample(noise, rows)
     level, coin = noise.uniform(rows, 2)[:, 0].split(1, dim=2)
-    entry = invert_cdf(masses / typical[..., None], level)
+    # Where a mask leaves one outcome, every score is 0 and there is nothing to tilt towards.
     moves = typical > _TINY
+    entry = invert_cdf(torch.where(moves[..., None], masses / typical[..., None], 1.0), level)
     redrawn = (coin > _PLAIN_SHARE) & moves[..., None]
     redrawn = redrawn & (entry // categories == torch.arange(variables, device=probs.device))
     samples = torch.where(redrawn, entry % categories, samples)

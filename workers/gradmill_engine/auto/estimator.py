@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradmill_engine.auto import history
+from gradmill_engine.auto import error_bars, history
 from gradmill_engine.auto.draws import Draws, race, reward_weights, tilted
 from gradmill_engine.auto.feature_fit import fit_features
 from gradmill_engine.auto.kernel_fit import fit_kernel, fit_kernel_with_past
@@ -25,9 +25,6 @@ from gradmill_protocol.work import Estimate
 # Once the past cuts the squared error by more than this, the rest of the gain is taken as fewer
 # evaluations, down to half of the budget.
 _GAIN_KEPT_AS_PRECISION = 2.5
-# A few large errors make up most of an entry's variance, and the formula leaves out that the rows
-# predict one another, which is worth about a tenth of it. Student's t is widened to match.
-_MOST_DEGREES = 12
 
 
 def build_method(recipe: Recipe) -> Method:
@@ -83,20 +80,24 @@ def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Fin
     residuals = torch.where(exact[:, None], rewards - rewards[:, :1], fit.residuals)
     corrections = draws.others * fit.held_out
     gradient = policy.weighted_score(draws.samples, draws.own * residuals + corrections)
-    variance = _squared_scores_sum(policy, draws.samples, draws.risk * fit.held_out.square())
+    variance = error_bars.variance_of_rows(policy, draws, fit)
     degrees = rewards.shape[1] - 1
     if recipe.draws == "tilted":
         # Independent terms vary about their mean, which is the correction itself.
         variance = (variance * (degrees + 1) - gradient.square()).clamp_(min=0) / degrees
+    # That sum is noisy and may be negative, so it is not trusted to take off more than half.
+    variance = torch.maximum(
+        variance + error_bars.covariance_of_pairs(policy, draws, fit), variance / 2
+    )
     if fit.slopes is not None:
         gradient += policy.through_softmax(fit.slopes * ~exact[:, None, None])
     summary = Summary(
         distribution.from_categorical(gradient),
         distribution.from_categorical(variance),
-        min(degrees, _MOST_DEGREES),
+        min(degrees, error_bars.MOST_DEGREES),
         exact=exact,
         unseen_draws=draws.effort,
-        unseen_reward=_large_error(fit.held_out, draws.others),
+        unseen_reward=error_bars.large_error(draws, fit),
     )
     return Findings(summary, lessons)
 
@@ -119,22 +120,3 @@ def _fit(recipe: Recipe, context: Context, draws: Draws, rewards: Tensor) -> tup
     else:
         fit = fit_kernel(policy, draws, relative)
     return fit, history.lessons(context, past, draws.samples, rewards, review)
-
-
-def _large_error(errors: Tensor, weights: Tensor) -> Tensor:
-    """[B]: how far off an undrawn outcome may be. The fourth-power mean is 1.3 standard
-    deviations of normal errors, and leans towards the largest where errors are rare."""
-    largest = errors.abs().amax(1)
-    mean = (weights * (errors / largest[:, None]) ** 4).sum(1) / weights.sum(1)
-    return largest * mean.nan_to_num_(1.0).pow_(0.25)
-
-
-def _squared_scores_sum(policy: Categorical, samples: Tensor, weights: Tensor) -> Tensor:
-    """Σ_i weights_i score(x_i)² for each entry: (1 − p)² where it was drawn, and otherwise p²."""
-    probs, mode = policy.probs, policy.mode[..., None]
-    drawn = policy.power_sums(samples, weights[:, None], sparse=False).linear[:, 0]
-    # For the mode, both differences are summed from the other categories, or they would cancel.
-    missed, rest = weights.sum(1)[:, None, None] - drawn, 1 - probs
-    missed.scatter_(2, mode, drawn.scatter(2, mode, 0.0).sum(2, keepdim=True))
-    rest.scatter_(2, mode, probs.scatter(2, mode, 0.0).sum(2, keepdim=True))
-    return drawn * rest.square() + missed.clamp_(min=0) * probs.square()

@@ -41,7 +41,7 @@ def fit_features(
     duals = torch.stack(result.duals).sum(0).view(-1, 1, rows)
     slopes = torch.zeros_like(policy.probs)
     slopes.flatten(1).scatter_(1, entries, (duals @ designs[0])[:, 0] * scale)
-    return Fit(result.held_out, result.residuals, slopes)
+    return result.fit(slopes)
 
 
 def _columns(table: Tensor, columns: Tensor) -> Tensor:

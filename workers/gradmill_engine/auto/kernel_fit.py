@@ -41,7 +41,7 @@ def fit_kernel(policy: Categorical, draws: Draws, rewards: Tensor) -> Fit:
     priors = rewards.new_tensor(_PRIORS)
     result = blend(_fixed_families(policy, parts, priors, rewards), draws.omitted)
     duals = priors.T @ torch.stack(result.duals, 1)
-    return Fit(result.held_out, result.residuals, expected_slopes(policy, draws.samples, duals))
+    return result.fit(expected_slopes(policy, draws.samples, duals))
 
 
 def fit_kernel_with_past(
@@ -60,16 +60,17 @@ def fit_kernel_with_past(
     new_level = Family.of_kernel(run.covariance, targets, noise)
     result = blend([same_level, new_level, *fixed], draws.omitted)
 
-    share, recent = sum(result.shares[:2], rewards.new_zeros(())), result.duals[0] + result.duals[1]
+    (_, vote), (_, other_vote) = result.leaders[:2]
+    share, recent = vote + other_vote, result.duals[0] + result.duals[1]
     earlier = share[:, None] * run.duals - (run.influence @ recent[..., None])[..., 0]
     duals = past.variances[:, :-1, None] * torch.cat([earlier, recent], 1)[:, None]
     duals[..., old:] += priors.T @ torch.stack(result.duals[2:], 1)
-    fit = Fit(result.held_out, result.residuals, expected_slopes(policy, samples, duals))
+    fit = result.fit(expected_slopes(policy, samples, duals))
     without_past, _ = average_held_out(result.alone[2:])
     errors = (draws.risk * torch.stack([without_past, result.held_out]).square()).sum(2)
     gain = (errors[0] + _TINY).log() - (errors[1] + _TINY).log()
     # Equal rewards are fitted perfectly by a constant, yet say nothing against the past.
-    trust = torch.where(rewards.diff().any(1), result.shares[0], 1.0)
+    trust = torch.where(rewards.diff().any(1), vote, 1.0)
     return fit, Review(run.variances, trust, gain)
 
 

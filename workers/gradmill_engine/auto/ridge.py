@@ -7,7 +7,7 @@ bias. C counts the candidates of one family, and M the columns of its basis.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -27,6 +27,8 @@ class Fit(NamedTuple):
     """[B, N]: f − h."""
     slopes: Tensor | None = None
     """[B, D, K]: the derivatives of E[h] by the probabilities. None when h is constant."""
+    leaders: Sequence[tuple["Family", Tensor]] = ()
+    """Each family under its best penalty alone, and its weight [B] in h."""
 
 
 def fit_constant(rewards: Tensor, omitted: Tensor) -> Fit:
@@ -79,12 +81,19 @@ class Family:
         duals = targets @ self.basis / (self.spectrum[:, None] + self.penalties[..., None])
         return targets - (duals * self.spectrum[:, None]) @ self.basis.mT, duals
 
+    def shrinkage(self) -> Tensor:
+        """[B, C, M]: the share of each direction that is fitted."""
+        return self.spectrum[:, None] / (self.spectrum[:, None] + self.penalties[..., None])
+
+    def leverage(self) -> Tensor:
+        """[B, C, N]: the weight of each reward in its own fitted value."""
+        return self.shrinkage() @ self.basis.square().mT + self.has_intercept / self.basis.shape[1]
+
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """Held-out errors, and −2 log marginal likelihoods without each row: [B, C, N] each."""
         rows = self.targets.shape[1]
         ratios = self.spectrum[:, None] / self.penalties[..., None]
-        leverage = (ratios / (1 + ratios)) @ self.basis.square().mT + self.has_intercept / rows
-        slack = (1 - leverage).clamp_(min=_LEAST_SLACK)
+        slack = (1 - self.leverage()).clamp_(min=_LEAST_SLACK)
         residuals, duals = self.solve(self.targets[:, None])
         held_out = residuals / slack
         roughness = (duals.square() * self.spectrum[:, None]).sum(2) * self.penalties
@@ -102,10 +111,12 @@ class Blend(NamedTuple):
     residuals: Tensor
     duals: list[Tensor]
     """[B, N] for each family: h is a constant plus the sum of their kernel @ duals."""
-    shares: list[Tensor]
-    """[B] for each family: its weight in h."""
+    leaders: list[tuple[Family, Tensor]]
     alone: list[tuple[Tensor, Tensor]]
     """Each family's `leave_one_out`."""
+
+    def fit(self, slopes: Tensor) -> Fit:
+        return Fit(self.held_out, self.residuals, slopes, self.leaders)
 
 
 def average_held_out(candidates: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
@@ -120,7 +131,7 @@ def blend(families: Sequence[Family], omitted: Tensor) -> Blend:
     held_out, weights = average_held_out(alone)
     parts = (weights * omitted[:, None]).split([f.penalties.shape[1] for f in families], 1)
     residuals = omitted * held_out
-    duals, shares = [], []
+    duals, leaders = [], []
     for family, part, (errors, _) in zip(families, parts, alone, strict=True):
         # A fit without row i is the fit in which its reward is replaced by its prediction.
         left, dual = family.solve(
@@ -128,8 +139,9 @@ def blend(families: Sequence[Family], omitted: Tensor) -> Blend:
         )
         residuals = residuals + left.sum(1)
         duals.append((family.basis @ dual.sum(1)[..., None])[..., 0])
-        shares.append(part.sum((1, 2)))
-    return Blend(held_out, residuals, duals, shares, alone)
+        best = family.penalties.gather(1, part.sum(2).argmax(1, keepdim=True))
+        leaders.append((replace(family, penalties=best), part.sum((1, 2))))
+    return Blend(held_out, residuals, duals, leaders, alone)
 
 
 def _centre(values: Tensor, axis: int) -> Tensor:
