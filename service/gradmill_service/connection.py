@@ -20,12 +20,15 @@ from gradmill_service.errors import MAX_HEADER_BYTES, HeadersTooLarge
 class Connection(HttpToolsProtocol):
     _header_bytes: int | None = None
     """Received of the current request's headers. None outside them."""
+    _refused = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._time_out_if_idle()
 
     def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
         self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
@@ -42,6 +45,7 @@ class Connection(HttpToolsProtocol):
             self._header_bytes += len(data)
             if self._header_bytes > MAX_HEADER_BYTES:
                 self._refuse(HeadersTooLarge())
+                return
         self._time_out_if_idle()
 
     def on_message_begin(self) -> None:
@@ -70,15 +74,20 @@ class Connection(HttpToolsProtocol):
         self.parser = httptools.HttpRequestParser(self)
         self.data_received(b"\r\n".join([*lines, b"", rest]))
 
+    @property
+    def _idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
     def _time_out_if_idle(self) -> None:
-        if self.cycle is None or self.cycle.response_complete:
+        if self._idle:
             self.timeout_keep_alive_task = self.loop.call_later(
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
 
     def _refuse(self, error: GradmillError) -> None:
+        self._refused = True
         # In the middle of another reply, there is no place for this one.
-        if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
+        if self._idle or not self.cycle.response_started:
             body = encode(error.to_problem(), JSON)
             head = (
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
@@ -86,4 +95,9 @@ class Connection(HttpToolsProtocol):
                 "connection: close\r\n\r\n"
             )
             self.transport.write(head.encode() + body)
-        self.transport.close()
+        if self._idle:
+            # Closing now would reset a client that is still sending, before it read the refusal.
+            self.transport.write_eof()
+            self._time_out_if_idle()
+        else:
+            self.transport.close()

@@ -184,3 +184,14 @@ def test_a_body_that_is_no_request_is_422(embedded, path, document):
 def test_a_packed_tensor_must_fill_its_shape(embedded):
     request = TWO_ARMS | {"logits": packed([0, 0]) | {"shape": [3]}}
     assert "needs 12" in problem(post_packed(embedded, "/v1/estimate", request), 422)
+
+
+def test_a_comparison_whose_variance_overflows_is_refused(embedded):
+    request = {
+        "logits": [1, 0],
+        "distribution": "bernoulli",
+        "reward": {"table": [[0, 1], [0, 2]], "joint": False},
+        "temperature": 1e-295,
+        "estimators": ["reinforce"],
+    }
+    problem(post(embedded, "/v1/compare", request), 422, "overflow")

@@ -91,3 +91,10 @@ def test_health(server):
     assert reply(server.http.get("/health/live")) == {"status": "live"}
     assert reply(server.http.get("/health/ready")) == {"status": "ready"}
     assert server.http.head("/health/ready").status_code == 200
+
+
+def test_one_bit_may_be_a_bare_number(embedded):
+    request = {"logits": 0, "distribution": "bernoulli", "reward": {"table": [0, 1]}}
+    assert reply(post(embedded, "/v1/estimate", request))["gradient"] == 0.25
+    ranked = reply(post(embedded, "/v1/compare", request | {"estimators": ["rloo", "exact"]}))
+    assert [result["estimator"] for result in ranked["results"]] == ["exact", "rloo"]

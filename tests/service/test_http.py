@@ -105,6 +105,7 @@ def test_a_client_that_sends_everything_first_still_reads_the_refusal(embedded):
         head("many"),
         head(-1),
         head(2**70),
+        head(0).replace(b"Content-Length: 0", b"Transfer-Encoding: chunked") + b"no size\r\n",
         b"CONNECT localhost:1 HTTP/1.1\r\n\r\n",
     ],
 )
@@ -115,8 +116,9 @@ def test_broken_http_gets_a_problem_document(embedded, broken):
 
 
 @pytest.mark.parametrize("ending", [b"", b"\r\n\r\n"])
-def test_headers_are_bounded(embedded, ending):
-    with connection(embedded, b"GET /health/live HTTP/1.1\r\nX: " + b"x" * 70_000 + ending) as sock:
+@pytest.mark.parametrize("size", [70_000, 2**24])
+def test_headers_are_bounded(embedded, size, ending):
+    with connection(embedded, b"GET /health/live HTTP/1.1\r\nX: " + b"x" * size + ending) as sock:
         status, document = read_reply(sock)
     assert (status, document["code"]) == (431, "headers_too_large")
 
