@@ -68,7 +68,8 @@ def _measure(
 ) -> _Findings:
     choices = request.estimators or _every_choice(client, request.estimator)
     findings = _Findings()
-    for choice in (progress := tqdm(choices, unit="estimator", leave=False, disable=None)):
+    progress = tqdm(choices, unit="estimator", leave=False, disable=None, mininterval=0)
+    for choice in progress:
         progress.set_description(_name_of(choice))
         curve: list[ComparedEstimator] = []
         try:
