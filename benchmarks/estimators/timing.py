@@ -1,8 +1,10 @@
-"""The engine's time for each estimator, over RLOO's on the same request."""
+"""The engine's CPU time for each estimator, over RLOO's on the same request."""
 
 import multiprocessing
 import resource
 import sys
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -35,7 +37,20 @@ def main() -> None:
         for estimator, entry in CATALOG.items():
             if distribution in entry.distributions:
                 calls = (partial(_sum_of, distribution, each) for each in (estimator, "rloo"))
-                report(estimator, *ratio(*interleave(*calls, seconds=0.2)))
+                report(estimator, *_cpu_ratio(calls, 0.2))
+
+
+def _cpu_ratio(calls: Iterable[Callable[[], object]], seconds: float) -> tuple[float, str]:
+    """Other work on the machine interrupts a long call more surely than a short one."""
+    spent: list[float] = []
+
+    def clocked(call: Callable[[], object]) -> None:
+        start = time.thread_time()
+        call()
+        spent.append(time.thread_time() - start)
+
+    rounds = interleave(*(partial(clocked, call) for call in calls), seconds=seconds).shape[1]
+    return ratio(*np.reshape(spent, (-1, 2))[-rounds:].T)
 
 
 def _against_rloo(shape: Shape, name: str, seconds: float) -> tuple[float, str]:
@@ -49,7 +64,7 @@ def _against_rloo(shape: Shape, name: str, seconds: float) -> tuple[float, str]:
     state = {"state": "new"} if "training" in note else {}
     requests = (shape.estimate(estimator=name, **state), shape.estimate())
     calls = (partial(estimate_from_tables, [request], CPU) for request in requests)
-    value, times = ratio(*interleave(*calls, seconds=seconds))
+    value, times = _cpu_ratio(calls, seconds)
     return value, times + note
 
 

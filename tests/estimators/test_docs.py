@@ -11,14 +11,12 @@ from gradmill import Client, RunState
 from gradmill_protocol.catalog import CATALOG
 from tests.estimators.catalog_table import PAGE, current_page
 
-_WITHOUT_EXAMPLES = ("auto", "exact", "rloo")
-
 
 def test_the_table_is_current():
     assert PAGE.read_text("utf-8") == current_page(), "run python -m tests.estimators.catalog_table"
 
 
-@pytest.mark.parametrize("name", [name for name in CATALOG if name not in _WITHOUT_EXAMPLES])
+@pytest.mark.parametrize("name", [name for name in CATALOG if name != "auto"])
 def test_a_docstring_is_complete_and_its_example_runs(name, embedded):
     module = importlib.import_module(f"gradmill_engine.estimators.{name}")
     assert all(f"\n{heading}: " in module.__doc__ for heading in ("Bias", "Cost", "Shapes"))

@@ -38,13 +38,13 @@ def run_race(log_probs: Tensor, noise: Noise, k: int) -> Race:
     for variable in log_probs.unbind(1):
         children = prefixes[..., None] + variable[:, None, None]
         waits = noise.exponential(prefixes.shape[-1], categories).log_().sub_(children)
-        # Exponential waits have no memory: after the first child, which arrives when its prefix
-        # does, each other child waits for as much longer as it had drawn.
-        first = waits.amin(-1, keepdim=True)
-        delays = waits + torch.log(-torch.expm1(first - waits))
-        delays = torch.where(children > -torch.inf, delays, torch.inf)
-        arrivals = torch.logaddexp(times[..., None], delays).flatten(2)
-        times, pick = arrivals.topk(min(k + 1, arrivals.shape[-1]), largest=False)
+        kept = min(k + 1, prefixes.shape[-1] * categories)
+        if prefixes.shape[-1] == 1:
+            # One prefix's children arrive in the order of their waits, so few need a time.
+            waits, pick = waits[:, :, 0].topk(kept, largest=False)
+            times = _arrivals(times, waits[:, :, None])
+        else:
+            times, pick = _arrivals(times, waits).topk(kept, largest=False)
         children = children.flatten(2)
         prefixes = children.gather(2, pick)
         outside = torch.logaddexp(outside, children.scatter(2, pick, -torch.inf).logsumexp(2))
@@ -56,6 +56,14 @@ def run_race(log_probs: Tensor, noise: Noise, k: int) -> Race:
         samples = torch.nn.functional.pad(samples, (0, 0, 0, missing))
     outside = torch.logaddexp(outside, prefixes[..., k])
     return Race(samples[:, :, :k], prefixes[..., :k], times[..., k], outside)
+
+
+def _arrivals(times: Tensor, waits: Tensor) -> Tensor:
+    """Exponential waits have no memory: after the first child, which arrives when its prefix does,
+    each other child waits for as much longer as it had drawn. All are logarithms."""
+    delays = waits + torch.log(-torch.expm1(waits.amin(-1, keepdim=True) - waits))
+    delays = torch.where(waits < torch.inf, delays, torch.inf)
+    return torch.logaddexp(times[..., None], delays).flatten(2)
 
 
 def trace_back(picks: list[Tensor], categories: int) -> Tensor:
