@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint bench bench-error chaos soak overload redis example-tools
+.PHONY: serve test lint bench bench-error limits chaos soak overload redis example-tools
 
 serve: .venv/.server
 	$(BIN)/gradmill serve $(ARGS)
@@ -22,6 +22,9 @@ bench: .venv/.bench redis
 
 bench-error: .venv/.bench
 	$(BIN)/python -m benchmarks.error $(ARGS)
+
+limits: .venv/.dev redis
+	$(BIN)/python -m benchmarks.limits $(ARGS)
 
 chaos soak overload: .venv/.dev redis
 	$(BIN)/python -m benchmarks.endurance $@ $(ARGS)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from gradmill_engine.results import too_large
 from gradmill_protocol.catalog import CATALOG
 from gradmill_protocol.requests import LARGEST_SEED
 from gradmill_protocol.state import read_state
@@ -28,7 +29,7 @@ class _Contender:
 
     def record(self, reply: dict[str, Any], seconds: float) -> None:
         self.count += 1
-        step = reply["gradient"].astype(np.float64) - self.mean
+        step = np.asarray(reply["gradient"], np.float64) - self.mean
         self.mean = self.mean + step / self.count
         self.squared_deviations += float(np.vdot(step, step)) * (1 - 1 / self.count)
         self.evaluations += float(np.mean(reply["diagnostics"]["evaluations"]))
@@ -40,10 +41,12 @@ class _Contender:
         variance = self.squared_deviations / max(self.count - 1, 1) / problems
         bias = mse = None
         if truth is not None and not CATALOG[self.name].other_objective:
-            offset = float(np.square(self.mean - truth).sum()) / problems
+            offset = float(np.vdot(error := self.mean - truth, error)) / problems
             mse = offset + self.squared_deviations / self.count / problems
             # Noise alone puts the mean of the repeats variance / count from the truth.
             bias = math.sqrt(max(offset - variance / self.count, 0.0))
+        if not math.isfinite(variance + (mse or 0.0)):
+            raise too_large("float64")
         return {
             "estimator": self.name,
             "options": self.options,

@@ -129,8 +129,13 @@ def _require_representable(
     # A NaN in the length spreads, and fails the comparison; in the variance it is `unresolved`.
     largest = np.maximum(length, np.fmax(np.abs(expected), variance)).max()
     if not largest <= _LARGEST[dtype.itemsize]:
-        raise InvalidRequest(
-            f"The gradient or its variance is too large for {dtype.name}. Scale the rewards down, "
-            "raise `temperature`, or send the logits as float64.",
-            code="overflow",
-        )
+        raise too_large(dtype.name)
+
+
+def too_large(floats: str) -> InvalidRequest:
+    wider = "" if floats == "float64" else ", or send the logits as float64"
+    return InvalidRequest(
+        f"The gradient or its variance is too large for {floats}. Scale the rewards down, or "
+        f"raise `temperature`{wider}.",
+        code="overflow",
+    )
