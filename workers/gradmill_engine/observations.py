@@ -102,7 +102,8 @@ def _hash(samples: Tensor, binary: bool) -> Tensor:
     if variables == 1:
         return samples[..., 0].long()
     if binary and samples.is_floating_point():
-        return (samples @ _multipliers(variables, samples.device, torch.float64)).long()
+        multipliers = _multipliers(variables, samples.device, torch.float64)
+        return torch.bmm(multipliers.expand(len(samples), 1, -1), samples.mT)[:, 0].long()
     return (samples.long() * _multipliers(variables, samples.device, torch.int64)).sum(-1)
 
 

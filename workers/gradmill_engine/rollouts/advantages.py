@@ -52,7 +52,7 @@ def discounted_sums(values: Tensor, discount: float) -> Tensor:
     if steps <= _RUN:
         return values @ within
     padded = pad(values, (0, -steps % _RUN)) if steps % _RUN else values
-    sums = padded.unflatten(1, (-1, _RUN)) @ within
+    sums: Tensor = padded.unflatten(1, (-1, _RUN)) @ within
     later = discounted_sums(sums[:, 1:, 0], discount**_RUN)
     sums[:, :-1].addcmul_(later[..., None], discount ** (_RUN - lags))
     return sums.flatten(1)[:, :steps]

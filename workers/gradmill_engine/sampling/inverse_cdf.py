@@ -46,7 +46,7 @@ def _bisect(cumulative: Array, levels: Array) -> Array:
     remaining, edges = cumulative.shape[-1], cumulative.reshape(-1)
     targets = levels * cumulative[..., -1:]
     starts = np.arange(0, edges.size, remaining).reshape(*cumulative.shape[:-1], 1)
-    found: Array = np.broadcast_to(starts, targets.shape).copy()
+    found: Array = starts + np.zeros(targets.shape, np.int64)
     # The last edge is the total, which no target reaches.
     while half := remaining // 2:
         found += (edges[half - 1 :].take(found) <= targets) * half
