@@ -83,6 +83,7 @@ def test_options_and_labels_may_hold_arrays():
         ([np.zeros(2), np.zeros(3)], "sizes"),
         (np.array(["0", "1"]), r"logits\[0\] is text"),
         (np.array([True, False]), "bool"),
+        (np.ma.masked_equal([0.0, 1.0, 2.0], 1), r"logits\[1\] is null.*action_mask"),
         (np.array([1j, 0]), "real numbers"),
         ({0.0, 1.0}, None),
         (object(), "cannot be encoded"),
@@ -99,6 +100,8 @@ def test_bad_logits_get_a_message_that_names_the_cause(client, logits, words):
     [
         ({}, "exactly one of"),
         ({"table": [1, 2], "sampels": 4}, "Did you mean 'samples'"),
+        ({"tabel": [1, 2]}, "Did you mean 'table'"),
+        ({"reward": len, "determinstic": True}, "Did you mean 'deterministic'"),
         ({"table": [1, 2], "deadline_s": "soon"}, "deadline_s"),
         ({"table": [1, 2], "deadline_s": float("inf")}, "deadline_s"),
         ({"reward": [1, 2]}, "table="),
@@ -108,6 +111,15 @@ def test_bad_logits_get_a_message_that_names_the_cause(client, logits, words):
 def test_bad_arguments_get_a_message_that_names_the_cure(client, arguments, words):
     with pytest.raises(InvalidRequest, match=words):
         client.estimate([0, 0], **arguments)
+
+
+def test_a_masked_entry_is_missing_and_never_the_number_under_it(client):
+    with pytest.raises(InvalidRequest, match=r"rewards\[0\] is null"):
+        client.estimate([0, 0], reward=lambda samples: np.ma.masked_less(samples, 2))
+    padded = np.ma.masked_equal([[1, 1], [0, -1]], -1)
+    with pytest.raises(InvalidRequest, match="episode 1"):
+        client.rollouts(padded)
+    assert client.rollouts(padded, lengths=[2, 1]).advantages.tolist() == [[2, 1], [-2, 0]]
 
 
 def test_importing_the_sdk_loads_no_torch_and_no_server():

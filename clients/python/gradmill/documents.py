@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradmill.errors import InvalidRequest
+from gradmill.fields import CompareFields
 from gradmill.state import RunState
 from gradmill.tensors import packed, plain
 from gradmill_protocol.encoding import MSGPACK, encode
+from gradmill_protocol.fields import nearest
 from gradmill_protocol.requests import Reward
 
 _REWARD_FIELDS = frozenset(Reward.model_fields)
+_KEYWORDS = CompareFields.__annotations__.keys()
 _TENSORS = frozenset(
     {"logits", "action_mask", "table", "rewards", "gradients"}
     | {"lengths", "actions", "behavior_log_probs", "values"}
@@ -26,6 +29,9 @@ def sampling_document(logits: Any, reward: Any, fields: Mapping[str, Any]) -> di
         )
     document, options = {"logits": logits}, dict(reward or {})
     for name, value in fields.items():
+        if name not in _KEYWORDS:
+            # The server could not suggest `table`, which for it is a field of `reward`.
+            raise InvalidRequest(f"Unknown keyword {name!r}. {nearest(name, _KEYWORDS)}")
         if value is not None:
             (options if name in _REWARD_FIELDS else document)[name] = value
     return document | {"reward": options}

@@ -63,7 +63,8 @@ def _is_torch(value: Any) -> bool:
 
 def _to_numpy(value: Any) -> Array:
     if not _is_torch(value):
-        return np.asarray(value)
+        # A masked entry is sent as null. numpy would hand over the number that lies under it.
+        return np.array(value.tolist(), object) if np.ma.is_masked(value) else np.asarray(value)
     torch, tensor = sys.modules["torch"], value.detach().to_dense()
     if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
         tensor = tensor.float()
