@@ -9,13 +9,14 @@ from typing import Any
 from urllib.parse import parse_qs
 
 import msgspec
+from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gradmill_protocol import stored, validation
 from gradmill_protocol.catalog import describe_catalog
 from gradmill_protocol.errors import InvalidRequest, Unavailable, quoted
 from gradmill_protocol.limits import Limits
-from gradmill_protocol.work import Estimate, Work
+from gradmill_protocol.work import Callback, Estimate, Work
 from gradmill_queue import Idempotency, Job, JobView, Queue, QueueStats, refusals
 from gradmill_queue.sizing import weigh
 from gradmill_service.exchange import Exchange
@@ -119,9 +120,7 @@ class Endpoints:
         work = validation.read_estimate(document, self._limits, background=True)
         if key is None:
             return work, None
-        # The digest is of what was meant, so a retry may order or spell its fields differently.
-        meant = work if document.get("seed") is not None else msgspec.structs.replace(work, seed=-1)
-        return work, Idempotency(key, hashlib.sha256(stored.pack(meant)).hexdigest())
+        return work, Idempotency(key, _digest(work, seeded=document.get("seed") is not None))
 
     def _job(self, exchange: Exchange, work: Work) -> Job:
         job = Job(
@@ -165,6 +164,16 @@ def _idempotency_key(exchange: Exchange) -> str | None:
             f"Idempotency-Key must have 1 to {LONGEST_IDEMPOTENCY_KEY} characters. Use a UUID."
         )
     return None if key is None else key.decode("latin-1")
+
+
+def _digest(work: Estimate, *, seeded: bool) -> str:
+    """Of what was meant, so that a retry may order or spell its fields differently."""
+    reward = work.reward
+    if isinstance(reward, Callback):
+        context, headers = msgspec.to_builtins([reward.context, reward.headers], order="sorted")
+        reward = replace(reward, context=context, headers=headers)
+    meant = replace(work, reward=reward, seed=work.seed if seeded else -1)
+    return hashlib.sha256(stored.pack(meant)).hexdigest()
 
 
 def _wait_s(exchange: Exchange) -> float:

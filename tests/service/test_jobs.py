@@ -58,6 +58,20 @@ def test_an_idempotency_key_stands_for_one_request_however_it_is_written(server)
         problem(post(server, "/v1/jobs", rewritten | change, once), 409, "conflict")
 
 
+def test_a_repeat_may_order_a_callbacks_context_and_headers_differently(embedded, stuck_callback):
+    once = {"Idempotency-Key": str(uuid4())}
+
+    def submit(fields):
+        reward = {"url": stuck_callback.url, "context": [{"run": fields}], "headers": fields}
+        return post(embedded, "/v1/jobs", {"logits": [0, 1], "reward": reward}, once)
+
+    first = reply(submit({"b": "2", "a": "1"}), 202)
+    assert reply(submit({"a": "1", "b": "2"}), 202)["id"] == first["id"]
+    problem(submit({"a": "2", "b": "1"}), 409, "conflict")
+    assert list(wait_until(lambda: stuck_callback.calls)[0].body["context"][0]["run"]) == ["b", "a"]
+    reply(embedded.http.delete(f"/v1/jobs/{first['id']}"))
+
+
 @pytest.mark.parametrize("key", ["", "k" * 256])
 def test_an_unusable_idempotency_key_is_refused(embedded, key):
     response = post(embedded, "/v1/jobs", THREE_ARMS, {"Idempotency-Key": key})
