@@ -241,7 +241,6 @@ async def test_unread_results_are_kept_and_read_ones_make_way(open_ends):
         await queue.submit(make_job())
     await queue.look(first, "")
     for _ in range(2):
-        await asyncio.sleep(0.002)
         latest = await complete(queue, feed)
         await queue.look(latest, "")
     with refused(404):
@@ -249,6 +248,20 @@ async def test_unread_results_are_kept_and_read_ones_make_way(open_ends):
     assert (await entries(queue, "results"), await entries(queue, "repeats")) == (1, 2)
     for job_id in (latest, second):
         assert (await queue.look(job_id, "")).outcome.reply == REPLY
+
+
+async def test_repeats_make_way_in_order_of_delivery_not_of_expiry(open_ends):
+    queue, feed = await open_ends(max_results=2, result_ttl_s=600)
+    first, second = make_job(), make_job()
+    for job in (first, second):
+        await feed.store_ask(job, SHAPE, REPLY)
+    await feed.settle_ask(first.id, "", Told("x", REPLY))
+    job_id = await complete(queue, feed)
+    await queue.look(job_id, "")
+    await feed.settle_ask(second.id, "", Told("x", REPLY))
+    assert (await queue.look(job_id, "")).outcome.reply == REPLY
+    with refused(404):
+        await queue.ask_shape(first.id, "")
 
 
 async def test_unread_results_are_bounded_by_bytes(open_ends):

@@ -176,6 +176,27 @@ async def test_a_redis_that_hangs_gives_503_and_then_serves_again(open_both, mon
         assert (await queue.submit(make_job())).status == "queued"
 
 
+async def test_after_a_failover_the_queue_follows_its_address(open_both):
+    options = ("--unixsocket", "redis.sock")
+    with RedisServer(*options) as old, RedisServer(*options) as new:
+        # A symbolic link stands in for a name that DNS points at the primary.
+        address = old.folder / "primary"
+        address.symlink_to(old.folder / "redis.sock")
+        queue, feed = await open_both(f"unix://{address}")
+        await queue.submit(job_of(0.2))
+        await take_one(feed)
+        with Redis.from_url(old.url) as client:
+            client.replicaof("127.0.0.1", new.port)
+        for _ in range(2):
+            with refused(503):
+                await queue.stats()
+
+        address.unlink()
+        address.symlink_to(new.folder / "redis.sock")
+        view = await queue.submit(job_of(0.2))
+        assert (await take_one(feed)).job.id == view.id
+
+
 async def test_a_full_redis_refuses_new_jobs_and_lets_old_ones_finish(open_both):
     with RedisServer() as redis, Redis.from_url(redis.url) as client:
         queue, feed = await open_both(redis.url)

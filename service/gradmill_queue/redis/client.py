@@ -9,7 +9,13 @@ from typing import Any
 
 import structlog
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import AuthenticationError, NoScriptError, OutOfMemoryError, ResponseError
+from redis.exceptions import (
+    AuthenticationError,
+    NoScriptError,
+    OutOfMemoryError,
+    ReadOnlyError,
+    ResponseError,
+)
 
 from gradmill_queue import refusals
 from gradmill_queue.bounds import bounds_of
@@ -54,7 +60,7 @@ class Client:
 
     def new_link(self) -> Link:
         """A connection of its own, for a blocking read."""
-        self._links.append(Link(self._url, _refuse_eviction))
+        self._links.append(Link(self._url, _vet))
         return self._links[-1]
 
     async def check(self) -> None:
@@ -92,6 +98,10 @@ class Client:
             raise refusals.redis_full() from None
         except (LinkDown, ResponseError) as error:
             self._report(error)
+            if isinstance(error, ReadOnlyError):
+                # After a failover, the same address leads to the new primary.
+                for link in self._links:
+                    link.drop()
             raise refusals.no_queue() from None
 
     async def stow(self, value: bytes) -> Stowed:
@@ -139,12 +149,14 @@ class Client:
             log.warning("redis is unavailable", reason=self._fault)
 
 
-async def _refuse_eviction(connection: AbstractConnection) -> None:
+async def _vet(connection: AbstractConnection) -> None:
     # INFO, because hosted Redis often disables CONFIG.
-    await connection.send_command("INFO", "memory")
+    await connection.send_command("INFO")
     lines = (await connection.read_response()).decode().splitlines()
-    policy = dict(line.partition(":")[::2] for line in lines).get("maxmemory_policy")
-    if policy != "noeviction":
+    info = dict(line.partition(":")[::2] for line in lines)
+    if info.get("role") == "slave":
+        raise UnfitRedis("This Redis is a replica. Point GRADMILL_REDIS_URL at the primary.")
+    if (policy := info.get("maxmemory_policy")) != "noeviction":
         raise UnfitRedis(
             f"This Redis may evict jobs: its maxmemory-policy is {policy}. Set it to noeviction."
         )

@@ -48,6 +48,12 @@ class Link:
         """Send a command whose answer, or loss, does not matter."""
         self._enqueue(command, None)
 
+    def drop(self) -> None:
+        """Hang up. The next command connects anew."""
+        if self.connected and self._session:
+            self.connected = False
+            self._session.cancel()
+
     async def close(self) -> None:
         if session := self._session:
             session.cancel()

@@ -170,6 +170,8 @@ function ops.attend(api, give_up, abandoned, waiting)
 end
 
 function ops.stats()
+  -- A write that changes nothing, so that a Redis which refuses writes does not look ready.
+  call('DEL', prefix .. 'nothing')
   sweep()
   local queued, running, oldest = 0, 0, now
   for _, lane in ipairs(LANES) do

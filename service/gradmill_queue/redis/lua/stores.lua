@@ -9,6 +9,8 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 -- One call clears at most this many entries, so that none holds Redis up.
 local SWEEP = 500
+-- The ledger lines of `repeats`, by when they were delivered.
+local repeats_order = prefix .. 'order:repeats'
 
 -- A large value lies in numbered keys, and is referred to as "NAME COUNT".
 local function each_chunk(blob, command, ...)
@@ -58,6 +60,7 @@ local function charge(store, record, owner, bytes, expires)
     call('PEXPIREAT', ledger, needed)
     call('PEXPIREAT', prefix .. 'usage:' .. store, needed)
   end
+  return line
 end
 
 local function refund(store, line)
@@ -66,6 +69,7 @@ local function refund(store, line)
     -- Not -bytes: Redis refuses the "-0" that Lua would write.
     count(store, owner, -1, 0 - bytes)
   end
+  if store == 'repeats' then call('ZREM', repeats_order, line) end
 end
 
 local function due(store)
@@ -100,12 +104,14 @@ local function keep_for_repeats(record, owner, size, expires)
   while true do
     local entries, bytes = usage('repeats', '')
     if entries < bound.entries and bytes + size <= bound.bytes then break end
-    local oldest = call('ZRANGE', prefix .. 'ledger:repeats', 0, 0)[1]
+    local oldest = call('ZRANGE', repeats_order, 0, 0)[1]
     if not oldest then break end
     refund('repeats', oldest)
     erase((parse_line(oldest)))
   end
-  charge('repeats', record, owner, size, expires)
+  local line = charge('repeats', record, owner, size, expires)
+  call('ZADD', repeats_order, clock[1] * 1000000 + clock[2], line)
+  call('PEXPIRE', repeats_order, call('PTTL', prefix .. 'ledger:repeats'))
 end
 
 local function expire_at(record, blob, expires)
