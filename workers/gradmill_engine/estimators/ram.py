@@ -28,9 +28,12 @@ def ask(context: Context, noise: Noise) -> Rows:
         part[:, None].expand(-1, replicates, -1)
         for part in _moves_off_the_mode(categorical, context.plan.rows - 1)
     )
-    # A draw that is already at a move's target moves to the mode instead.
+    # A draw that is already at a move's target moves to the mode instead. So does padding, whose
+    # target may lie outside a table.
     mode = categorical.mode[:, None].expand_as(draws)
-    targets = torch.where(draws.gather(2, moved) == targets, mode.gather(2, moved), targets)
+    targets = torch.where(
+        live & (draws.gather(2, moved) != targets), targets, mode.gather(2, moved)
+    )
     samples = draws[:, :, None].repeat(1, 1, context.plan.rows, 1)
     samples[:, :, 1:].scatter_(3, moved[..., None], targets[..., None])
     entries = moved * categorical.probs.shape[-1] + targets

@@ -23,6 +23,7 @@ class Beam:
 
     def __init__(self, categorical: Categorical, k: int) -> None:
         self._order = categorical.by_probability
+        self._last_ranks = categorical.allowed.sum(2, keepdim=True) - 1
         ordered = categorical.log_probs.gather(2, self._order)
         # Entry j is the log-mass of the categories from rank j on.
         self._tails = pad(ordered.flip(2).logcumsumexp(2).flip(2), (0, 1), value=-torch.inf)
@@ -74,7 +75,8 @@ class Beam:
             own = self._ranks[:, variable].gather(1, prefix)
             ranks[:, variable] = torch.where(inside, own, ranks[:, variable])
             prefix = torch.where(inside, self._parents[:, variable].gather(1, prefix), prefix)
-        return self._order.gather(2, ranks).mT
+        # Rows past the end of the support must still lie inside a table.
+        return self._order.gather(2, ranks.minimum(self._last_ranks)).mT
 
 
 @lru_cache(maxsize=8)
