@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from gradmill_engine.estimators.parts.annotated import Annotated, extremes_of
 from gradmill_engine.estimators.parts.training import LEAST_STEP
 from gradmill_engine.method import Answers, Context, Findings, Learner, Method, Rows, Tensors
 from gradmill_engine.moments import ReplicateMoments
@@ -37,7 +38,8 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     moments = ReplicateMoments.of_scores(
         context.distribution, rows.samples[:, :, None], weights[..., None]
     )
-    return Findings(moments, {"reward": (answers.rewards * rows.weights).sum()})
+    annotated = Annotated(moments, extremes=extremes_of(answers.rewards, weights))
+    return Findings(annotated, {"reward": (answers.rewards * rows.weights).sum()})
 
 
 def initial(layout: Layout, options: Mapping[str, Any]) -> Tensors:

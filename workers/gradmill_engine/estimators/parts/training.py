@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.distributions.base import per_entry
-from gradmill_engine.estimators.parts.annotated import Annotated
+from gradmill_engine.estimators.parts.annotated import Annotated, extremes_of
 from gradmill_engine.method import Context, Findings, Learner, Tensors
 from gradmill_engine.moments import ReplicateMoments
 from gradmill_protocol.layout import CHOICES, Layout
@@ -58,7 +58,9 @@ def temperature(weights: Tensor) -> Tensor:
     return weights[0].double().exp().clamp(SMALLEST_TAU, LARGEST_TAU)
 
 
-def apply_gains(context: Context, rewards: Tensor, plain: Tensor, terms: Tensor) -> Findings:
+def apply_gains(
+    context: Context, rewards: Tensor, plain: Tensor, terms: Tensor, extremes: Tensor | None = None
+) -> Findings:
     """From g₀ [B, R, *E] and h [n, B, R, *E]. `rewards` are those of plain draws."""
     learned = context.learned
     gradients = plain + (per_entry(learned["gains"], terms) * terms).sum(0)
@@ -67,7 +69,8 @@ def apply_gains(context: Context, rewards: Tensor, plain: Tensor, terms: Tensor)
         details["gain"] = learned["gains"].expand(len(plain))
     if "weights" in learned and context.distribution.layout.distribution in CHOICES:
         details["tau"] = temperature(learned["weights"]).expand(len(plain))
-    findings = Findings(Annotated(ReplicateMoments.of_gradients(gradients), details))
+    moments = ReplicateMoments.of_gradients(gradients)
+    findings = Findings(Annotated(moments, details, extremes=extremes))
     if context.learning:
         offsets, flat = rewards - learned["centre"], terms.flatten(1)
         replicates = plain.shape[0] * plain.shape[1]
@@ -90,11 +93,15 @@ def apply_control(
     trained_gain: Tensor | float,
 ) -> Findings:
     """For g₀ = (f - moving average) score, and one h, whose weights are trained at that gain."""
-    plain = per_entry(rewards - context.learned["centre"], scores) * scores
-    weights = context.learned["weights"].double().requires_grad_(context.learning)
+    learned = context.learned
+    offsets = rewards - learned["centre"]
+    plain = per_entry(offsets, scores) * scores
+    weights = learned["weights"].double().requires_grad_(context.learning)
     with torch.set_grad_enabled(context.learning):
         term, levels = control(temperature(weights), weights[1:])
-    findings = apply_gains(context, rewards, plain, term.detach()[None])
+    multipliers = offsets - learned["gains"] * (levels.detach() - learned["level"])
+    extremes = extremes_of(rewards, multipliers)
+    findings = apply_gains(context, rewards, plain, term.detach()[None], extremes)
     if context.learning:
         pull = (plain + trained_gain * term.detach()) * trained_gain
         findings.lessons["slope"] = torch.autograd.grad(term, weights, pull)[0]
