@@ -211,3 +211,23 @@ PLAYED = {"rewards": [1, 0], "logits": [[0, 0], [0, 0]], "actions": [0, 1]}
 def test_refusals_name_the_place(request_, words):
     with pytest.raises(InvalidRequest, match=words):
         rollouts(**request_)
+
+
+def test_grpo_does_not_blow_up_the_rounding_of_float32_rewards():
+    rewards = np.array([[0.1, 0.2], [0.3, 0.0], [0.15, 0.15]], np.float32)
+    reply = rollouts(rewards=rewards, baseline="grpo", groups=[0] * 3)
+    assert not reply["advantages"][:, 0].any()
+    assert reply["diagnostics"]["no_signal_share"] == 1
+    offset = rollouts(rewards=np.float32([1e6, 1e6 + 1]), baseline="grpo", groups=[0, 0])
+    np.testing.assert_allclose(offset["advantages"], [-(0.5**0.5), 0.5**0.5], rtol=1e-6)
+
+
+@pytest.mark.parametrize("padding", [None, -1])
+def test_the_padding_of_a_mask_changes_nothing(padding):
+    request = {"rewards": [1, 0], "lengths": [1, 2], "logits": np.zeros((2, 2, 2))}
+    request["actions"] = [[0, 0], [1, 1]]
+    whole = [True, True]
+    reply = rollouts(**request, action_mask=[[whole, [padding] * 2], [whole, whole]])
+    np.testing.assert_array_equal(reply["gradient"], rollouts(**request)["gradient"])
+    with pytest.raises(InvalidRequest, match=r"action_mask\[1\]\[1\]\[0\]"):
+        rollouts(**request, action_mask=[[whole, whole], [whole, [padding] * 2]])

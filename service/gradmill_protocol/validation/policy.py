@@ -58,12 +58,13 @@ def read_policy(
         "Logits with `sizes` padded to the largest",
         "Split the batch.",
     )
+    if live is not None:
+        live = live.reshape(live.shape + (1,) * len(layout.shape))
     if request.action_mask is not None:
-        allowed = _read_mask(request.action_mask, layout, logits.shape, limits)
+        allowed = _read_mask(request.action_mask, layout, logits.shape, live, limits)
         logits = np.where(allowed, logits, logits.dtype.type(-np.inf))
     if live is not None:
-        padding = live.reshape(live.shape + (1,) * len(layout.shape))
-        logits = np.where(padding, logits, logits.dtype.type(0))
+        logits = np.where(live, logits, logits.dtype.type(0))
     has_forbidden = _check_values(logits, layout, request.temperature)
     engine_logits = layout.to_engine(logits.reshape(problems, *layout.shape), -np.inf)
     policy = Policy(layout, engine_logits, request.temperature)
@@ -95,15 +96,26 @@ def _read_layout(request: PolicyFields, shape: tuple[int, ...], leading_axes: in
     return layout
 
 
-def _read_mask(value: object, layout: Layout, shape: tuple[int, ...], limits: Limits) -> Array:
+def _read_mask(
+    value: object, layout: Layout, shape: tuple[int, ...], live: Array | None, limits: Limits
+) -> Array:
     if layout.distribution not in _MASKABLE:
         raise InvalidRequest(
             f"action_mask is for categorical and ranking variables, not {layout.distribution}."
         )
-    mask = read_tensor(value, "action_mask", limits, booleans=True, null_cure="Send a boolean.")
+    mask = read_tensor(
+        value,
+        "action_mask",
+        limits,
+        booleans=True,
+        nulls=live is not None,
+        null_cure="Send a boolean.",
+    )
     require_shape(mask, shape, "action_mask", "the shape of `logits`")
     if mask.dtype == np.bool_:
         return mask
+    if live is not None:
+        mask = np.where(live, mask, 1)
     allowed: Array = mask == 1
     if (faults := ~allowed & (mask != 0)).any():
         raise InvalidRequest(

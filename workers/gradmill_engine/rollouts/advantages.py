@@ -15,8 +15,9 @@ _ROUNDING = 1e-12
 
 
 class Groups:
-    def __init__(self, numbers: Tensor, count: int) -> None:
-        self._numbers = numbers
+    def __init__(self, numbers: Tensor, count: int, epsilon: float) -> None:
+        """`epsilon` is that of the floats in which the rewards were sent."""
+        self._numbers, self._rounding = numbers, max(_ROUNDING, epsilon)
         episodes = torch.arange(len(numbers), device=numbers.device)
         firsts = episodes.new_empty(count)
         self._firsts = firsts.scatter_reduce_(0, numbers, episodes, "amin", include_self=False)
@@ -40,7 +41,7 @@ class Groups:
     def deviation(self, centred: Tensor, magnitudes: Tensor) -> Tensor:
         """Each group's sample standard deviation; 0 where it is rounding of those magnitudes."""
         deviation = self.sum(centred.square()).div_((self.sizes - 1).clamp(min=1)).sqrt_()
-        rounding = self.sum(magnitudes).mul_(_ROUNDING / self.sizes)
+        rounding = self.sum(magnitudes).mul_(self._rounding / self.sizes)
         return deviation.masked_fill_(deviation <= rounding, 0.0)
 
 

@@ -79,7 +79,8 @@ class RolloutsRun:
         rewards = to_device(rollouts.rewards, device).double().reshape(len(rollouts.rewards), -1)
         padding = self._padding(rewards) if per_step else None
         ratios = None if log_ratios is None else log_ratios[:, -rewards.shape[1] :].exp()
-        groups = Groups(to_device(rollouts.groups, device), int(rollouts.groups.max()) + 1)
+        epsilon = float(np.finfo(rollouts.rewards.dtype).eps)
+        groups = Groups(to_device(rollouts.groups, device), int(rollouts.groups.max()) + 1, epsilon)
         if rollouts.values is not None:
             values = to_device(rollouts.values, device).double()
             advantages = gae_advantages(
