@@ -75,3 +75,9 @@ def test_with_a_new_state_each_estimator_learns_over_its_repeats():
     )
     plain, learning = (compare(request | extra)["reinforce"] for extra in ({}, {"state": "new"}))
     assert learning["mse"] < plain["mse"] / 5
+
+
+def test_samples_left_out_rise_for_a_table_to_suit_every_estimator_named():
+    request = {"logits": [0] * 300, "reward": {"table": list(range(300))}}
+    estimate = read_compare(request | {"estimators": ["rloo", "ram"]}, LIMITS).estimate
+    assert estimate.samples == 8 * 300

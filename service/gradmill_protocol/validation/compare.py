@@ -33,6 +33,11 @@ def read_compare(document: object, limits: Limits) -> Compare:
     named = request.estimators is not None
     if request.estimators is not None:
         choices = [_read_choice(c, f"estimators[{i}]") for i, c in enumerate(request.estimators)]
+        # Left out, `samples` rises for a table, and stays equal for all.
+        estimate.samples = max(
+            settle_samples(CATALOG[name], options, policy, reward, request.samples, limits)
+            for name, options in choices
+        )
     else:
         choices = [
             own if name == own[0] else (name, dict(entry.options()))
