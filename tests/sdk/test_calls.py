@@ -12,6 +12,7 @@ import pytest
 
 import gradmill
 from gradmill import AsyncClient, Client, RunState, serve_reward
+from tests.service.wire import metric
 
 LOGITS, TABLE = [0, 1, 0.5], np.array([1.0, 2.0, 3.0])
 GRADIENT = pytest.approx([-0.208845, -0.061219, 0.270064], abs=1e-6)
@@ -108,6 +109,18 @@ def test_a_differentiable_function(either):
 def test_a_functions_own_exception_passes_through(either):
     with pytest.raises(KeyError):
         either.estimate(LOGITS, reward=lambda samples: {}["missing"])
+
+
+@pytest.mark.parametrize("estimator", ["rloo", "gumbel_softmax"])
+def test_a_function_that_raises_leaves_no_ask_open(either, embedded, estimator):
+    def broken(rows):
+        raise KeyError
+
+    open_asks, state = 'gradmill_store_entries{store="asks"}', RunState()
+    before = metric(embedded, open_asks)
+    with pytest.raises(KeyError):
+        either.estimate(LOGITS, broken, estimator=estimator, differentiable=True, state=state)
+    assert (metric(embedded, open_asks), state.text) == (before, "new")
 
 
 def test_a_refused_answer_can_be_corrected_without_evaluating_again(either):

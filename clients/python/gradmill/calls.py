@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
+import httpx
 import numpy as np
 
 from gradmill.documents import sampling_document
@@ -49,7 +50,8 @@ def estimate(
         reply = yield from server.post("/v1/estimate", document, EstimateReply.model_validate)
         return advance(fields.get("state"), reply)
     rows = yield from open_ask(server, logits, fields)
-    result = yield Evaluate(reward, arguments_for(rows, bool(fields.get("batched"))))
+    arguments = arguments_for(rows, bool(fields.get("batched")))
+    result = yield evaluation(server, rows, reward, arguments)
     return (yield from settle(server, rows, answer_from(result, rows)))
 
 
@@ -77,6 +79,19 @@ def open_ask(server: Server, logits: Tensor, fields: Mapping[str, Any]) -> Steps
     rows = yield from server.post("/v1/ask", document, Ask.model_validate)
     follow(fields.get("state"), rows)
     return rows
+
+
+def evaluation(
+    server: Server, rows: Ask, function: RewardFunction, arguments: tuple[Any, ...]
+) -> Evaluate:
+    """If the function raises, zeros close its ask, which would hold the server's room for a day."""
+
+    def closing_tell() -> httpx.Request:
+        gradients = None if rows.points is None else np.zeros_like(rows.points)
+        document = {"id": rows.id, "rewards": np.zeros(len(rows.problems)), "gradients": gradients}
+        return server.request("/v1/tell", document, wait_s=0)
+
+    return Evaluate(function, arguments, closing_tell)
 
 
 def settle(server: Server, rows: Ask, answer: dict[str, Any]) -> Steps[EstimateReply]:

@@ -94,9 +94,13 @@ class Client:
         if isinstance(step, Pause):
             return time.sleep(step.seconds)
         if isinstance(step, Evaluate):
-            if inspect.iscoroutine(result := step.function(*step.arguments)):
-                result.close()
-                raise InvalidRequest("The reward function is async. Use AsyncClient.")
+            try:
+                if inspect.iscoroutine(result := step.function(*step.arguments)):
+                    result.close()
+                    raise InvalidRequest("The reward function is async. Use AsyncClient.")
+            except (Exception, KeyboardInterrupt):
+                self._take(step.on_failure())
+                raise
             return result
         try:
             # On a connection shared across a fork, each process could read the other's gradient.
@@ -161,8 +165,12 @@ class AsyncClient:
         if isinstance(step, Pause):
             return await asyncio.sleep(step.seconds)
         if isinstance(step, Evaluate):
-            result = step.function(*step.arguments)
-            return await result if inspect.isawaitable(result) else result
+            try:
+                result = step.function(*step.arguments)
+                return await result if inspect.isawaitable(result) else result
+            except Exception:
+                await self._take(step.on_failure())
+                raise
         try:
             with self._connections.borrow(asyncio.get_running_loop()) as transport:
                 response = await transport.handle_async_request(step)

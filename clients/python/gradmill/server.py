@@ -48,23 +48,25 @@ class Server:
         fields = document if isinstance(document, Mapping) else {}
         reward = fields.get("reward")
         calls_back = isinstance(reward, Mapping) and reward.get("url") is not None
+        wait_s = fields.get("deadline_s") if idempotency_key is None else 0
+        request = self.request(path, document, wait_s)
+        if idempotency_key is not None:
+            request.headers["Idempotency-Key"] = header_text(idempotency_key, "idempotency_key")
+        # A callback's evaluations cost money; the key makes a second submission a no-op.
+        return self._exchange(request, read, not calls_back or idempotency_key is not None)
+
+    def request(self, path: str, document: Any, wait_s: Any) -> httpx.Request:
         body = write(document)
         headers = self._headers | {"Content-Type": MSGPACK, "Content-Length": str(len(body))}
-        wait_s = fields.get("deadline_s")
-        if idempotency_key is not None:
-            headers["Idempotency-Key"] = header_text(idempotency_key, "idempotency_key")
-            wait_s = 0
         if path not in self._post_urls:
             self._post_urls[path] = self._url_of(path)
-        request = httpx.Request(
+        return httpx.Request(
             "POST",
             self._post_urls[path],
             headers=headers,
             stream=_Pieces(body),
             extensions=_timeouts(wait_s),
         )
-        # A callback's evaluations cost money; the key makes a second submission a no-op.
-        return self._exchange(request, read, not calls_back or idempotency_key is not None)
 
     def fetch(
         self, method: str, path: str, read: Callable[[Any], Result], wait_s: float = 0.0

@@ -22,6 +22,8 @@ class Evaluate:
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+    on_failure: Callable[[], httpx.Request]
+    """What to send, once and whatever the outcome, before the function's exception goes on."""
 
 
 Result = TypeVar("Result")

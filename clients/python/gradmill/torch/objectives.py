@@ -13,7 +13,7 @@ from gradmill.errors import InvalidRequest
 from gradmill.functions import answer_from
 from gradmill.server import Server
 from gradmill.state import Ask
-from gradmill.steps import Evaluate, Steps
+from gradmill.steps import Steps
 from gradmill.tensors import as_array, plain
 from gradmill.torch.rows import point_gradients, reward_function, row_arguments
 from gradmill_protocol.catalog import ESTIMATOR_OPTIONS
@@ -64,7 +64,7 @@ def expected_reward(
         return Objective(_value_of(logits, reply), reply)
     ask = yield from calls.open_ask(server, logits, fields)
     arguments = row_arguments(ask, logits, fields)
-    rewards = yield Evaluate(reward_function(reward, ask), arguments)
+    rewards = yield calls.evaluation(server, ask, reward_function(reward, ask), arguments)
     result = rewards if ask.points is None else (rewards, point_gradients(rewards, arguments[0]))
     reply = yield from calls.settle(server, ask, answer_from(result, ask))
     value = _value_of(logits, reply)
