@@ -114,6 +114,12 @@ async def test_a_redis_that_may_evict_is_refused(open_both):
         await open_both(redis.url)
 
 
+async def test_a_redis_that_is_too_old_is_refused(open_both, redis_server, monkeypatch):
+    monkeypatch.setattr("gradmill_queue.redis.client._OLDEST_REDIS", 99)
+    with pytest.raises(UnfitRedis, match=r"version \d+\.\d+.*99 or later"):
+        await open_both(redis_server.url)
+
+
 async def test_a_redis_that_comes_up_later_is_checked_too(open_both):
     with RedisServer("--maxmemory-policy", "allkeys-lru") as redis:
         redis.kill()

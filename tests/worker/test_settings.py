@@ -26,6 +26,11 @@ def test_a_wrong_setting_is_named_and_no_secret_is_quoted(monkeypatch, settings,
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_secret_may_end_in_the_line_break_of_its_file(monkeypatch):
+    monkeypatch.setenv("GRADMILL_CALLBACK_SECRET", "whsec_QUJD\r\n")
+    assert WorkerSettings().callback_secret.get_secret_value() == "whsec_QUJD"
+
+
 def test_an_empty_variable_counts_as_unset(monkeypatch):
     monkeypatch.setenv("GRADMILL_CALLBACK_SECRET", "")
     monkeypatch.setenv("GRADMILL_REDIS_URL", "")

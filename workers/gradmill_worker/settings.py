@@ -37,5 +37,6 @@ class WorkerSettings(EnvironmentSettings):
     @classmethod
     def _signs(cls, secret: SecretStr | None) -> SecretStr | None:
         if secret is not None:
+            secret = SecretStr(secret.get_secret_value().strip())
             Signer(secret.get_secret_value())
         return secret

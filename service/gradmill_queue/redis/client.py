@@ -34,6 +34,8 @@ _CHUNK_BYTES = 4 * 2**20 - 64
 _ORPHAN_TTL_S = 120
 # A blocking read returns this often, which shows that the connection is alive.
 BLOCK_MS = 500
+# An older one serves jobs, but its scripts hide that it is full or has become a replica.
+_OLDEST_REDIS = 7
 
 Stowed = tuple[bytes, bytes]
 """A value as a record holds it: (the bytes, nothing) or (nothing, a reference to chunks)."""
@@ -154,6 +156,8 @@ async def _vet(connection: AbstractConnection) -> None:
     await connection.send_command("INFO")
     lines = (await connection.read_response()).decode().splitlines()
     info = dict(line.partition(":")[::2] for line in lines)
+    if int((version := info["redis_version"]).partition(".")[0]) < _OLDEST_REDIS:
+        raise UnfitRedis(f"This Redis is version {version}. Use version {_OLDEST_REDIS} or later.")
     if info.get("role") == "slave":
         raise UnfitRedis("This Redis is a replica. Point GRADMILL_REDIS_URL at the primary.")
     if (policy := info.get("maxmemory_policy")) != "noeviction":
