@@ -13,9 +13,12 @@ from gradmill_cli import documents
 from gradmill_cli.failures import needing_extra
 from gradmill_cli.table import format_table
 from gradmill_protocol.catalog import CATALOG, ESTIMATOR_OPTIONS
+from gradmill_protocol.errors import GradmillError
 from gradmill_protocol.fields import canonical, parse_named
+from gradmill_protocol.limits import Limits
 from gradmill_protocol.replies import ComparedEstimator, CompareReply
 from gradmill_protocol.requests import DEFAULT_SAMPLES, LARGEST_SEED, CompareRequest
+from gradmill_protocol.validation import read_compare
 
 # The smaller budgets of a plot. Together they add a third to the evaluations.
 _BUDGET_DIVISORS = (4, 16, 64)
@@ -42,7 +45,7 @@ def compare(file: str, url: str | None, plot: Path | None, *, as_json: bool) -> 
     document, request = documents.read_request(file, CompareRequest)
     for index, choice in enumerate(request.estimators or ()):
         parse_named(choice, ESTIMATOR_OPTIONS, f"estimators[{index}]")
-    samples = request.samples or DEFAULT_SAMPLES
+    samples = request.samples or _default_samples(document)
     budgets = [samples]
     if plot:
         budgets += [samples // divisor for divisor in _BUDGET_DIVISORS if samples >= 2 * divisor]
@@ -61,6 +64,15 @@ def compare(file: str, url: str | None, plot: Path | None, *, as_json: bool) -> 
             print(f"{reason}: {', '.join(names)}.", file=sys.stderr)
     if plot:
         plots.draw(curves, plot, f"{Path(file).name}, {request.repeats:,} repeats a point")
+
+
+def _default_samples(document: dict[str, Any]) -> int:
+    """The one budget that the API would give all the estimators, if it were sent them together."""
+    try:
+        return read_compare(document, Limits()).estimate.samples
+    except GradmillError:
+        # The server, whose limits may be higher, will say whether the request is at fault.
+        return DEFAULT_SAMPLES
 
 
 def _measure(

@@ -46,6 +46,13 @@ def test_it_finds_what_one_request_to_the_api_finds(gradmill, saved, embedded):
     assert errors == sorted(errors)
 
 
+def test_a_tables_default_samples_rise_as_in_the_api(gradmill, saved, embedded):
+    request = {"logits": [0] * 300, "reward": {"table": list(range(300))}, "repeats": 2}
+    done = gradmill("compare", saved(request | {"estimators": ["rloo", "ram"]}), url=embedded.url)
+    assert first_column(done) == ["ram", "rloo"]
+    assert "at 2,400 samples" in done.stdout
+
+
 def test_it_says_which_estimators_it_left_out(gradmill, saved, embedded):
     with CallbackServer(rewards_from(lambda samples: samples.sum(-1))) as callback:
         request = REQUEST | {"reward": {"url": callback.url}, "samples": 4, "repeats": 2}
