@@ -31,12 +31,14 @@ class Covariance:
     ) -> Self:
         """`whole` says that no other chunk will be merged in."""
         # Taking off one reward first makes equal rewards cancel exactly.
-        centred = rewards - rewards[:, :1]
-        offset = centred.mean(1, keepdim=True)
-        squares = centred.sub_(offset).square()
+        count, first = rewards.shape[1], rewards[:, :1]
+        centred = rewards - first
+        total = centred.sum(1, keepdim=True)
+        centred.sub_(total, alpha=1 / count)
+        squares = centred * centred
         powers = torch.stack([torch.ones_like(centred), centred, squares], 1)
         sums = distribution.power_sums(samples, powers, sparse=whole)
-        return cls(rewards.shape[1], rewards[:, 0] + offset[:, 0], squares.sum(1), sums)
+        return cls(count, first.add(total, alpha=1 / count)[:, 0], squares.sum(1), sums)
 
     def merge(self, later: Self) -> Self:
         count, step = self.count + later.count, later.mean_reward - self.mean_reward
@@ -59,7 +61,7 @@ class Covariance:
     def summarise(self) -> Summary:
         n, sums = self.count, self.sums
         totals, products, weighted = sums.linear.unbind(1)
-        gradient = products / (n - 1)
+        gradient = products * (1 / (n - 1))
         if n < 3:
             return Summary(gradient, None, categories=sums.categories)
         # Σ d² - (Σ d)² / n, with Σ d² = Σ a²t² + mean t (mean t Σ a² - 2 Σ a²t).

@@ -10,7 +10,6 @@ import torch
 from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
-_COARSE_LEVELS = 2**16
 _WORTH_COARSE_DRAWS = 1024
 
 
@@ -56,18 +55,22 @@ class HostGenerator(DeviceGenerator):
         return torch.from_numpy(self._stream.random(shape))
 
     def count_edges_passed(self, edges: Tensor, draws: int) -> Tensor:
-        """Draw 16 bits of each uniform, and 53 more only where those tie with an edge."""
+        """Draw 8 or 16 bits of each uniform, and 53 more only where those tie with an edge."""
         problems, variables, count = edges.shape
         if (size := draws * problems * variables) < _WORTH_COARSE_DRAWS:
             return super().count_edges_passed(edges, draws)
-        scaled = np.multiply(edges.numpy().reshape(-1, count).T, _COARSE_LEVELS, order="C")
-        coarse_edges = np.minimum(scaled, _COARSE_LEVELS - 1).astype(np.uint16)[:, None]
-        bits = self._stream.bit_generator.random_raw(-(-size // 4))
-        levels = bits.view(np.uint16)[:size].reshape(draws, -1)
-        passed = np.add.reduce((levels > coarse_edges).view(np.uint8), 0, np.uint8)
-        if len(ties := np.flatnonzero((levels == coarse_edges).any(0))):
-            gaps = scaled[:, ties % levels.shape[1]] - levels.reshape(-1)[ties]
-            passed.reshape(-1)[ties] = (self._stream.random(len(ties)) >= gaps).sum(0)
+        # With one edge, 8 bits tie rarely enough.
+        width = 1 if count == 1 else 2
+        scaled = np.multiply(edges.numpy().reshape(-1, count).T, 256.0**width, order="C")
+        coarse_edges = np.minimum(scaled, 256.0**width - 1).astype(f"u{width}")[:, None]
+        bits = self._stream.bit_generator.random_raw(-(-size * width // 8))
+        levels = bits.view(coarse_edges.dtype)[:size].reshape(draws, -1)
+        passed, tied = (levels > coarse_edges).view(np.uint8), levels == coarse_edges
+        if count > 1:
+            passed, tied = np.add.reduce(passed, 0, np.uint8), tied.any(0)
+        passed, (ties,) = passed.reshape(-1), tied.reshape(-1).nonzero()
+        gaps = scaled.take(ties % levels.shape[1], axis=1) - levels.take(ties)
+        passed[ties] = np.add.reduce(self._stream.random(len(ties)) >= gaps, 0, np.uint8)
         return torch.from_numpy(passed.reshape(draws, problems, variables).swapaxes(0, 1))
 
 

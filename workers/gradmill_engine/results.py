@@ -44,7 +44,7 @@ class Results:
         if summary.expected_reward is not None:
             observed.expected = summary.expected_reward
         axes = tuple(range(1, summary.gradient.ndim))
-        length = summary.gradient.square().sum(axes)
+        length = (summary.gradient * summary.gradient).sum(axes)
         if summary.variance is None:
             total = torch.full_like(length, torch.nan)
         else:
@@ -79,7 +79,7 @@ class Results:
         variance[exact], variance[unresolved] = 0.0, np.nan
         dtype, scale = policy.logits.dtype, 1 / policy.temperature
         with np.errstate(all="ignore"):
-            snr = (length / variance - 1).clip(0, _LARGEST[dtype.itemsize])
+            snr = np.minimum(np.maximum(length / variance - 1, 0), _LARGEST[dtype.itemsize])
             snr[variance == 0] = np.nan
             variance = variance * scale * scale
             _require_representable(np.sqrt(length) * scale, expected, variance, dtype)

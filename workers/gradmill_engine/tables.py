@@ -97,7 +97,8 @@ class TableReward:
             return torch.stack([g.entries(by_variable).sum(1) for g in self._groups]).sum(0)
         tables = self._groups[0].tables
         if isinstance(self._distribution, Categorical):
-            return tables.gather(2, samples.mT).sum(1, dtype=torch.float64)
+            entries = tables.gather(2, samples.mT).double()
+            return entries.sum(1) if entries.shape[1] > 1 else entries[:, 0]
         # Counted from the mode, so that a huge entry that is never drawn costs no digits.
         mode = self._distribution.mode
         off, on = tables.double().unbind(2)

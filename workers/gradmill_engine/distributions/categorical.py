@@ -1,5 +1,6 @@
 """Categorical variables. No reduction here builds a rows x variables x categories tensor."""
 
+import math
 from functools import cached_property
 from typing import Self
 
@@ -10,6 +11,8 @@ from gradmill_engine.distributions.base import Distribution, PowerSums, per_row
 from gradmill_engine.noise import Noise
 from gradmill_engine.sampling.inverse_cdf import draw_categories
 from gradmill_protocol.layout import NEGLIGIBLE_GAP
+
+_LOG2_E = math.log2(math.e)
 
 
 class Categorical(Distribution):
@@ -22,7 +25,8 @@ class Categorical(Distribution):
     @cached_property
     def masses(self) -> Tensor:
         """Probabilities before they are normalised."""
-        return self._shifted().exp_()
+        # torch's exp calls MKL, which on AMD processors takes three times as long as this.
+        return self._shifted().mul_(_LOG2_E).exp2_()
 
     @cached_property
     def allowed(self) -> Tensor:
@@ -115,9 +119,9 @@ class Categorical(Distribution):
         # Rows that drew the same category agree on one of their numbers as its slot. Only the
         # entries that were written are read, so the scratch tensor needs no clearing.
         categories = samples.mT
-        numbers = torch.arange(rows, dtype=torch.int32, device=self.device).expand_as(categories)
-        scratch = torch.empty(self._given.shape, dtype=torch.int32, device=self.device)
-        slots = scratch.scatter_(2, categories, numbers).gather(2, categories).long()
+        numbers = torch.arange(rows, device=self.device).expand(categories.shape)
+        scratch = categories.new_empty(self._given.shape)
+        slots = scratch.scatter_(2, categories, numbers).gather(2, categories)
         return PowerSums(self._totals(slots.mT, weights, rows), None, categories)
 
     def _shifted(self) -> Tensor:
