@@ -1,6 +1,7 @@
 """Tensors on the wire: nested lists, or packed bytes. Both become numpy arrays in one step."""
 
 import math
+import struct
 from itertools import chain
 from types import NoneType
 from typing import Any, TypeAlias
@@ -60,10 +61,14 @@ def read_tensor(
         if array.dtype == np.bool_ and not booleans:
             raise InvalidRequest(f"{field} is packed as bool. Send numbers.")
         return array
-    shape, items, kinds = _flatten(value, field, limits, ragged_cure)
+    shape, items = _flatten(value, field, limits, ragged_cure)
+    if (numbers := _plain_numbers(items)) is not None:
+        return numbers.reshape(shape)
     allowed = _NUMBER_KINDS | {bool if booleans else float, NoneType if nulls else float}
-    if not kinds <= allowed:
+    if not set(map(type, items)) <= allowed:
         index, item = next((i, x) for i, x in enumerate(items) if type(x) not in allowed)
+        if type(item) is dict:
+            raise _object_for_list(place(field, shape, index))
         cure = null_cure if item is None else "Send a number."
         raise InvalidRequest(f"{place(field, shape, index)} is {_kind_name(item)}. {cure}")
     try:
@@ -112,13 +117,13 @@ def _kind_name(item: object) -> str:
 
 def _flatten(
     value: object, field: str, limits: Limits, ragged_cure: str
-) -> tuple[tuple[int, ...], list[Any], set[type]]:
+) -> tuple[tuple[int, ...], list[Any]]:
     """Peel one axis at a time, so that the work on each element stays in C."""
     shape: tuple[int, ...] = ()
     items: list[Any] = [value]
-    while list in (kinds := set(map(type, items))) and type(items[0]) is list:
+    while type(items[0]) is list:
         length = len(items[0])
-        if kinds != {list} or set(map(len, items)) != {length}:
+        if set(map(type, items)) != {list} or set(map(len, items)) != {length}:
             index, odd = next(
                 (i, x) for i, x in enumerate(items) if type(x) is not list or len(x) != length
             )
@@ -132,9 +137,18 @@ def _flatten(
         shape += (length,)
         _check_size(shape, field, limits)
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
-    if dict in kinds and type(items[0]) is dict:
-        raise _object_for_list(place(field, shape, 0))
-    return shape, items, kinds
+    return shape, items
+
+
+def _plain_numbers(items: list[Any]) -> Array | None:
+    """The usual case, without looking at each item's type. None when that is needed."""
+    try:
+        numbers = np.frombuffer(struct.pack(f"{len(items)}d", *items))
+    except (struct.error, OverflowError):
+        return None
+    # A boolean has become 0 or 1.
+    doubtful = np.flatnonzero((numbers == 0) | (numbers == 1)).tolist()
+    return None if bool in set(map(type, map(items.__getitem__, doubtful))) else numbers
 
 
 def _object_for_list(where: str) -> InvalidRequest:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from gradmill_protocol.tensors import Array
 
+CPU = torch.device("cpu")
+
 # A request's arrays are views of its body. The engine never writes to its input.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", UserWarning)
 
@@ -19,7 +21,7 @@ def select_device(name: str = "auto") -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if name == "cpu":
-        return torch.device("cpu")
+        return CPU
     if kind != "cuda" or (index and not index.isdecimal()):
         raise ValueError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
     if int(index or 0) >= (count := torch.cuda.device_count()):
@@ -32,7 +34,7 @@ def select_device(name: str = "auto") -> torch.device:
 
 def to_device(array: Array, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+    return tensor if device == CPU else tensor.to(device, non_blocking=True)
 
 
 def to_host(tensor: Tensor) -> Array:

@@ -10,6 +10,8 @@ import torch
 from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
+from gradmill_engine.devices import CPU
+
 _WORTH_COARSE_DRAWS = 1024
 
 
@@ -75,5 +77,5 @@ class HostGenerator(DeviceGenerator):
 
 
 def open_generator(seed: int, step: int, index: int, device: torch.device) -> DeviceGenerator:
-    kind = HostGenerator if device.type == "cpu" else DeviceGenerator
+    kind = HostGenerator if device == CPU else DeviceGenerator
     return kind(seed, step, index, device)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gradmill_engine.arrays import as_tensor
 from gradmill_engine.distributions.base import Distribution, per_entry
 from gradmill_engine.method import Summary
 from gradmill_engine.observations import Observations
@@ -37,8 +38,9 @@ def half_widths(
     if (mass := distribution.unseen_mass) is not None:
         reach = summary.unseen_reward
         if reach is None:
-            centre = observed.expected.clamp(observed.lowest, observed.highest)
-            reach = torch.maximum(observed.highest - centre, centre - observed.lowest)
+            lowest, highest = as_tensor(observed.lowest), as_tensor(observed.highest)
+            centre = as_tensor(observed.expected).clamp(lowest, highest)
+            reach = torch.maximum(highest - centre, centre - lowest)
         count = draws if summary.unseen_draws is None else summary.unseen_draws
         if isinstance(count, Tensor):
             unseen = torch.minimum(mass, per_entry(1 / count, mass))

@@ -54,7 +54,7 @@ def plan_from_catalog(estimate: Estimate, name: str | None = None) -> Plan:
     )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Context:
     """One chunk of a request. `ask` and `tell` get equal contexts, perhaps on other machines."""
 
@@ -92,7 +92,7 @@ class Rows:
     """Whatever else `tell` needs. Detached, because it may be stored."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Answers:
     rewards: Tensor
     """[B, N]."""

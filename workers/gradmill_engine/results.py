@@ -1,5 +1,6 @@
 """Collecting finished problems on the device, and turning them into replies."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradmill_engine.arrays import Light, add_at, empty, flat_indices, light
 from gradmill_engine.devices import to_host
 from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.intervals import half_widths
@@ -23,13 +25,10 @@ _LARGEST = {4: float(np.finfo(np.float32).max), 8: float(np.finfo(np.float64).ma
 class Results:
     def __init__(self, policy: Policy, full_diagnostics: bool, device: torch.device) -> None:
         self._policy = policy
-        dtype = torch.float32 if policy.logits.dtype == np.float32 else torch.float64
+        self._figures = empty((7, policy.problems), "float64", device)
+        dtype = "float32" if policy.logits.itemsize == 4 else "float64"
         names = ("gradient", "stderr", "interval") if full_diagnostics else ("gradient",)
-        self._tensors = {
-            name: torch.empty(policy.logits.shape, dtype=dtype, device=device) for name in names
-        }
-        self._figures: list[Tensor] = []
-        self._counts: list[tuple[slice, Tensor | int, Tensor | int, Tensor | bool]] = []
+        self._tensors = {name: empty(policy.logits.shape, dtype, device) for name in names}
         self._details: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(
@@ -42,16 +41,20 @@ class Results:
     ) -> None:
         """Take the next problems, in order. Nothing here waits for the device."""
         if summary.expected_reward is not None:
-            observed.expected = summary.expected_reward
-        axes = tuple(range(1, summary.gradient.ndim))
-        length = (summary.gradient * summary.gradient).sum(axes)
-        if summary.variance is None:
-            total = torch.full_like(length, torch.nan)
-        else:
-            total = summary.variance.sum(axes)
-        figures = [observed.expected, length, total, observed.lowest, observed.highest]
-        self._figures.append(torch.stack(figures))
-        self._counts.append((problems, observed.evaluations, observed.distinct(), summary.exact))
+            observed.expected = light(summary.expected_reward)
+        gradient, exact = light(summary.gradient), summary.exact
+        axes = tuple(range(1, gradient.ndim))
+        figures = (
+            observed.expected,
+            (gradient * gradient).sum(axes),
+            math.nan if summary.variance is None else light(summary.variance).sum(axes),
+            observed.highest - observed.lowest,
+            observed.evaluations,
+            observed.distinct(),
+            light(exact) if isinstance(exact, Tensor) else exact,
+        )
+        for row, figure in enumerate(figures):
+            self._figures[row, problems] = figure
         for name, values in summary.details.items():
             self._details[name].append(values)
         self._write("gradient", problems, summary.gradient, summary.categories)
@@ -67,14 +70,9 @@ class Results:
     def finish(self) -> dict[str, Array]:
         """Everything that has one row for each problem, on the host."""
         policy = self._policy
-        figures = self._figures[0] if len(self._figures) == 1 else torch.cat(self._figures, 1)
-        expected, length, variance, lowest, highest = to_host(figures)
-        spent, distinct, solved = counts = np.empty((3, policy.problems), np.int64)
-        for problems, *values in self._counts:
-            for row, value in zip(counts, values, strict=True):
-                row[problems] = to_host(value) if isinstance(value, Tensor) else value
+        expected, length, variance, spread, spent, distinct, solved = _on_host(self._figures)
         exact = solved > 0
-        unresolved = np.isnan(variance) | (lowest >= highest) | self._too_few_seen(distinct)
+        unresolved = np.isnan(variance) | (spread <= 0) | self._too_few_seen(distinct)
         unresolved &= ~exact
         variance[exact], variance[unresolved] = 0.0, np.nan
         dtype, scale = policy.logits.dtype, 1 / policy.temperature
@@ -86,12 +84,12 @@ class Results:
         columns = {
             "status": _STATUSES[unresolved + 2 * exact],
             "expected_reward": expected.astype(dtype),
-            "evaluations": spent,
+            "evaluations": spent.astype(np.int64),
             "variance": variance.astype(dtype),
             "snr": snr.astype(dtype),
         }
         for name, tensor in self._tensors.items():
-            array = to_host(tensor)
+            array = _on_host(tensor)
             if name != "gradient":
                 array[exact], array[unresolved] = 0.0, np.nan
             columns[name] = policy.layout.from_engine(array)
@@ -103,13 +101,14 @@ class Results:
     def _write(
         self, name: str, problems: slice, values: Tensor, categories: Tensor | None = None
     ) -> None:
+        target, source = self._tensors[name][problems], light(values)
         if self._policy.temperature != 1:
-            values = values / self._policy.temperature
-        target = self._tensors[name][problems]
+            source = source / self._policy.temperature
         if categories is None:
-            target.copy_(values)
+            target[...] = source
         else:
-            target.zero_().scatter_add_(2, categories, values.to(target.dtype))
+            target[...] = 0
+            add_at(target, flat_indices(light(categories), target.shape[-1]), source)
 
     def _too_few_seen(self, distinct: Array) -> Array:
         """Fewer than ENOUGH_DISTINCT samples, while some allowed outcome went unseen."""
@@ -120,6 +119,10 @@ class Results:
             with np.errstate(over="ignore"):
                 few[few] = distinct[few] < doubtful.allowed_counts().prod(-1)
         return few
+
+
+def _on_host(array: Light) -> Array:
+    return to_host(array) if isinstance(array, Tensor) else array
 
 
 def _require_representable(

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gradmill_engine.arrays import light
 from gradmill_engine.distributions import open_distribution
 from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.fusing import fuse
@@ -58,11 +60,30 @@ class Run:
         self._observed: Observations | None = None
         self._first_answers: Answers | None = None
 
+    # Here and below: an overflow is caught in the finished figures, as it is on a card.
+    @np.errstate(all="ignore")
     def advance(self) -> None:
         """Take the next step with a table reward."""
-        # Autograd's bookkeeping is a good part of a small request, and only learners need it.
-        with torch.inference_mode(self._method.learner is None):
-            self._advance()
+        chunk = self._schedule.chunk(self._told)
+        context, tables = self._open(chunk)
+        assert tables is not None
+        if answers_in_closed_form(self._estimate.estimator, self._estimate.reward):
+            summary, value = tables.solve()
+            mean = light(value)
+            observed = Observations(mean, mean, mean, evaluations=0, samples=ENOUGH_DISTINCT)
+            self._results.add(chunk.problems, summary, observed, context.distribution, 1)
+            self._told += 1
+            return
+        rows, parts = self._evaluating or (self._ask(chunk, context), [])
+        parts.append(tables.answer(rows, len(parts), self._parts))
+        self._evaluating = (rows, parts) if len(parts) < self._parts else None
+        if self._evaluating:
+            return
+        answers, evaluations = join_answers(parts, rows.live), None
+        if skipped := self._rows_already_answered(chunk):
+            live = torch.ones_like(answers.rewards) if rows.live is None else rows.live
+            evaluations = live[:, skipped:].sum(1)
+        self._tell(chunk, context, rows, answers, evaluations)
 
     def ask(self, step: int) -> Question:
         estimate, chunk = self._estimate, self._schedule.chunk(step)
@@ -72,6 +93,7 @@ class Run:
         skipped = self._rows_already_answered(chunk)
         return pose(step, rows, estimate.policy, chunk.problems.start, skipped, merge)
 
+    @np.errstate(all="ignore")
     def tell(self, question: Question, rewards: Array, gradients: Array | None = None) -> None:
         assert question.step == self._told, "questions must be told in order"
         chunk, policy = self._schedule.chunk(question.step), self._estimate.policy
@@ -90,27 +112,6 @@ class Run:
         if self._estimate.state is not None:
             replies[0]["state"] = self._learning.next_state()
         return replies
-
-    def _advance(self) -> None:
-        chunk = self._schedule.chunk(self._told)
-        context, tables = self._open(chunk)
-        assert tables is not None
-        if answers_in_closed_form(self._estimate.estimator, self._estimate.reward):
-            summary, value = tables.solve()
-            observed = Observations(value, value, value, 0, ENOUGH_DISTINCT)
-            self._results.add(chunk.problems, summary, observed, context.distribution, 1)
-            self._told += 1
-            return
-        rows, parts = self._evaluating or (self._ask(chunk, context), [])
-        parts.append(tables.answer(rows, len(parts), self._parts))
-        self._evaluating = (rows, parts) if len(parts) < self._parts else None
-        if self._evaluating:
-            return
-        answers, evaluations = join_answers(parts, rows.live), None
-        if skipped := self._rows_already_answered(chunk):
-            live = torch.ones_like(answers.rewards) if rows.live is None else rows.live
-            evaluations = live[:, skipped:].sum(1)
-        self._tell(chunk, context, rows, answers, evaluations)
 
     def _make_schedule(self, blocks_per_chunk: int | None) -> Schedule | FusedSchedule:
         estimate, policy = self._estimate, self._estimate.policy

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from gradmill_engine.devices import CPU
 from gradmill_engine.method import Plan
 
 # A few milliseconds of work on one core. Changing it changes the result of large seeded requests,
@@ -19,7 +20,7 @@ _DEVICE_BYTES_PER_ELEMENT = 4 * 128
 _MOST_BLOCKS_IN_A_CHUNK = 128
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Block:
     """`problems` are counted within the chunk. `index` is the block's number in its request."""
 
@@ -29,7 +30,7 @@ class Block:
     replicates: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
     problems: slice
     first_replicate: int
@@ -100,7 +101,7 @@ class FusedSchedule:
 
 def blocks_that_fit(device: torch.device) -> int:
     """One on a CPU, where a block suits the cache; on CUDA, as many as free memory allows."""
-    if device.type == "cpu":
+    if device == CPU:
         return 1
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + cached

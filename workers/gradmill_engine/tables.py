@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradmill_engine.arrays import as_tensor, flat_indices, library_of, light
 from gradmill_engine.devices import to_device
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.method import Answers, Rows, Summary
 from gradmill_protocol.work import Tables
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Group:
     sizes: tuple[int, ...]
     variables: Tensor
@@ -97,8 +98,9 @@ class TableReward:
             return torch.stack([g.entries(by_variable).sum(1) for g in self._groups]).sum(0)
         tables = self._groups[0].tables
         if isinstance(self._distribution, Categorical):
-            entries = tables.gather(2, samples.mT).double()
-            return entries.sum(1) if entries.shape[1] > 1 else entries[:, 0]
+            indices = flat_indices(light(samples).swapaxes(1, 2), tables.shape[-1])
+            entries = light(tables).take(indices)
+            return as_tensor(entries.sum(1, dtype=library_of(entries).float64))
         # Counted from the mode, so that a huge entry that is never drawn costs no digits.
         mode = self._distribution.mode
         off, on = tables.double().unbind(2)

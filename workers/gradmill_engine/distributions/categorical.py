@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from gradmill_engine.arrays import add_at, as_tensor, empty, flat_indices, library_of, light
 from gradmill_engine.distributions.base import Distribution, PowerSums, per_row
 from gradmill_engine.noise import Noise
 from gradmill_engine.sampling.inverse_cdf import draw_categories
@@ -118,23 +119,29 @@ class Categorical(Distribution):
             return PowerSums(self._totals(samples, weights), None)
         # Rows that drew the same category agree on one of their numbers as its slot. Only the
         # entries that were written are read, so the scratch tensor needs no clearing.
-        categories = samples.mT
-        numbers = torch.arange(rows, device=self.device).expand(categories.shape)
-        scratch = categories.new_empty(self._given.shape)
-        slots = scratch.scatter_(2, categories, numbers).gather(2, categories)
-        return PowerSums(self._totals(slots.mT, weights, rows), None, categories)
+        categories, powers = light(samples).swapaxes(1, 2), light(weights).swapaxes(0, 1)
+        library, place = library_of(powers), powers.device
+        entries = flat_indices(categories, self._given.shape[-1])
+        scratch = empty((self._given.numel(),), "int32", self.device)
+        numbers = library.arange(samples.numel(), dtype=library.int32, device=place)
+        scratch[entries] = numbers.reshape(entries.shape)
+        sums = library.zeros((len(powers), *entries.shape), dtype=powers.dtype, device=place)
+        slots = library.asarray(scratch.take(entries), dtype=library.int64)
+        for totals, terms in zip(sums, sums + powers[:, :, None], strict=True):
+            add_at(totals, slots, terms)
+        return PowerSums(as_tensor(sums.swapaxes(0, 1)), None, as_tensor(categories))
 
     def _shifted(self) -> Tensor:
         shifted = self._given.to(torch.float64, copy=True)
         shifted.sub_(self._given.amax(-1, keepdim=True).double())
         return shifted if self._temperature == 1 else shifted.div_(self._temperature)
 
-    def _totals(self, samples: Tensor, weights: Tensor, size: int | None = None) -> Tensor:
+    def _totals(self, samples: Tensor, weights: Tensor) -> Tensor:
         """Sum weights [B, P, N] or [B, P, D, N] by the category drawn: [B, P, D, K]."""
         problems, rows, variables = samples.shape
         shape = (problems, weights.shape[1], variables, rows)
         weights = weights if weights.ndim == 4 else weights[:, :, None].expand(shape)
-        totals = weights.new_zeros(*shape[:3], size or self._given.shape[-1])
+        totals = weights.new_zeros(*shape[:3], self._given.shape[-1])
         return totals.scatter_add_(3, samples.mT[:, None].expand(shape), weights)
 
     def _weight_on_same(self, samples: Tensor, weights: Tensor) -> Tensor:

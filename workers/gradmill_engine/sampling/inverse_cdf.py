@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradmill_engine.devices import to_host
 from gradmill_engine.noise import Noise
 from gradmill_protocol.tensors import Array
 
@@ -24,12 +25,12 @@ def draw_categories(masses: Tensor, noise: Noise, rows: int) -> Tensor:
         draws = noise.count_edges_passed(cumulative[..., :-1] / cumulative[..., -1:], rows)
         # Each variable's draws lie together in memory, as gathers and scatters want them.
         return draws.mT.to(torch.int64, memory_format=torch.contiguous_format).mT
-    return invert_cdf(masses, noise.uniform(rows, variables).flatten(1, 2))
+    return invert_cdf(masses, noise.levels(rows, variables).flatten(1, 2))
 
 
 def invert_cdf(masses: Tensor, levels: Tensor) -> Tensor:
     """The category at each of levels [B, N, D] in [0, 1). One of mass 0 is never returned."""
-    levels = levels.mT.contiguous()
+    levels = levels.mT
     if masses.shape[-1] > 4 * _RUN * levels.shape[-1]:
         return _search_two_levels(masses, levels).mT
     return _search(masses.cumsum(-1), levels).mT
@@ -37,14 +38,14 @@ def invert_cdf(masses: Tensor, levels: Tensor) -> Tensor:
 
 def _search(cumulative: Tensor, levels: Tensor) -> Tensor:
     if cumulative.is_cpu and levels.numel() >= _MANY_DRAWS:
-        return torch.from_numpy(_bisect(cumulative.numpy(force=True), levels.numpy(force=True)))
-    return torch.searchsorted(cumulative, levels * cumulative[..., -1:], right=True)
+        return torch.from_numpy(_bisect(to_host(cumulative), to_host(levels)))
+    return torch.searchsorted(cumulative, (levels * cumulative[..., -1:]).contiguous(), right=True)
 
 
 def _bisect(cumulative: Array, levels: Array) -> Array:
     """All the searches in step. One at a time, they spend most of it on mispredicted branches."""
     remaining, edges = cumulative.shape[-1], cumulative.reshape(-1)
-    targets = levels * cumulative[..., -1:]
+    targets = np.multiply(levels, cumulative[..., -1:], order="C")
     starts = np.arange(0, edges.size, remaining).reshape(*cumulative.shape[:-1], 1)
     found: Array = starts + np.zeros(targets.shape, np.int64)
     # The last edge is the total, which no target reaches.
