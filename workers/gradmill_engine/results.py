@@ -113,7 +113,7 @@ class Results:
     def _too_few_seen(self, distinct: Array) -> Array:
         """Fewer than ENOUGH_DISTINCT samples, while some allowed outcome went unseen."""
         few: Array = distinct < ENOUGH_DISTINCT
-        if few.any():
+        if np.count_nonzero(few):
             policy = self._policy
             doubtful = Policy(policy.layout, policy.logits[few], policy.temperature)
             with np.errstate(over="ignore"):

@@ -14,6 +14,8 @@ from gradmill_engine.sampling.inverse_cdf import draw_categories
 from gradmill_protocol.layout import NEGLIGIBLE_GAP
 
 _LOG2_E = math.log2(math.e)
+# From here on, one softmax is quicker than its steps. On short rows it is far slower.
+_LONG_ROW = 64
 
 
 class Categorical(Distribution):
@@ -25,7 +27,9 @@ class Categorical(Distribution):
 
     @cached_property
     def masses(self) -> Tensor:
-        """Probabilities before they are normalised."""
+        """Probabilities, or a multiple of them."""
+        if self._temperature == 1 and self._given.shape[-1] >= _LONG_ROW:
+            return self._given.softmax(-1, dtype=torch.float64)
         # torch's exp calls MKL, which on AMD processors takes three times as long as this.
         return self._shifted().mul_(_LOG2_E).exp2_()
 

@@ -46,14 +46,13 @@ def _bisect(cumulative: Array, levels: Array) -> Array:
     """All the searches in step. One at a time, they spend most of it on mispredicted branches."""
     remaining, edges = cumulative.shape[-1], cumulative.reshape(-1)
     targets = np.multiply(levels, cumulative[..., -1:], order="C")
-    starts = np.arange(0, edges.size, remaining).reshape(*cumulative.shape[:-1], 1)
-    found: Array = starts + np.zeros(targets.shape, np.int64)
+    starts = np.arange(0, edges.size, remaining).repeat(targets.shape[-1])
+    found, flat = starts.copy(), targets.reshape(-1)
     # The last edge is the total, which no target reaches.
     while half := remaining // 2:
-        found += (edges[half - 1 :].take(found) <= targets) * half
+        found += (edges[half - 1 :].take(found) <= flat) * half
         remaining -= half
-    found -= starts
-    return found
+    return (found - starts).reshape(targets.shape)
 
 
 def _search_two_levels(masses: Tensor, levels: Tensor) -> Tensor:
