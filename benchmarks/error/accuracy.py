@@ -15,6 +15,9 @@ NOISE_LEVELS = (0.3, 1.0)
 USUAL_BUDGET = 256
 
 _NORMAL_QUANTILE = 1.96
+# A reward that is rarely paid has an error that hangs on a few rows, so it needs more trials.
+_RARELY = 0.05
+_RARE_REWARD_TRIALS = 8
 _ADDITIVE_SHAPES = ((10,), (200,), (5, 10), (20, 8), (50, 20))
 
 
@@ -101,6 +104,12 @@ def measure_time(size: Size) -> list[dict[str, Any]]:
 
 
 def _judge(problem: Problem, trials: int, **fields: Any) -> dict[str, Any]:
+    if (
+        problem.name == "sparse12x4"
+        and problem.value() < _RARELY
+        and fields["samples"] <= USUAL_BUDGET
+    ):
+        trials *= _RARE_REWARD_TRIALS
     together = max(1, 8 * USUAL_BUDGET // fields["samples"])
     replies = list(repeats(problem, trials, 5, together, **fields))
     resolved = gathered(replies, "status") != "unresolved"

@@ -57,7 +57,7 @@ def _number(value: float) -> str:
 
 
 def _table(header: str, rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, "|".join("---" for _ in header.split("|"))]
+    lines = [header, " | ".join("---" for _ in header.split("|"))]
     lines += [" | ".join(map(str, row)) for row in rows]
     return "\n".join(f"| {line} |" for line in lines)
 

@@ -19,6 +19,7 @@ from gradmill_protocol.layout import Layout, Policy
 Choice = str | dict[str, Any]
 
 _MEASURED_BUDGET = 2048
+_SHARED_TAILS = 256
 
 
 def rivals_for(problem: Problem) -> dict[str, dict[str, Any]]:
@@ -100,7 +101,10 @@ def errors_of(
 
 def _sum_and_sample_error(problem: Problem, budget: int, size: Size) -> float:
     """All its error is in one draw, which a few trials would often miss: many share one sum."""
-    tails, count = size.rival_rows // 64, min(size.trials.values())
+    outcomes = math.prod(map(len, problem.probabilities()))
+    # A request that covers the support would be enumerated instead.
+    tails = min(_SHARED_TAILS, outcomes - budget)
+    count = max(size.rival_rows // 64 // tails, 2)
     fields = {
         "estimator": {"name": "sum_and_sample", "replicates": tails},
         "diagnostics": "summary",

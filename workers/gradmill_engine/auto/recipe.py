@@ -17,7 +17,7 @@ from gradmill_protocol.work import Estimate
 _SECONDS = 4.0
 # What one problem may hold at once: rows x variables, rows x features, and rows² x variables.
 _MOST_CELLS = 2**22
-_MOST_ENTRIES = 2**24
+_MOST_ENTRIES = 2**23
 _MOST_COMPARISONS = 2**26
 # Fewer rows cannot tell one regression from another.
 _LEAST_ROWS = 8
@@ -96,12 +96,14 @@ def _affordable_past(estimate: Estimate) -> int:
 def _affordable_features(estimate: Estimate) -> tuple[int, int] | None:
     policy, rows = estimate.policy, estimate.samples
     variables, free = policy.layout.variables, policy.layout.categories - 1
+    # A caller who pays for thousands of evaluations of a problem can wait a little longer.
+    allowance = _SECONDS * min(max(rows / _MOST_KERNEL_ROWS, 1), 4)
 
     def fits(features: int) -> bool:
         smaller = min(rows, features)
         seconds = rows * features * (3e-8 + 1e-10 * smaller) + _decomposition(smaller)
         seconds += 5e-7 * rows + 5e-8 * policy.layout.parameters
-        return policy.problems * seconds <= _SECONDS and rows * features <= _MOST_ENTRIES
+        return policy.problems * seconds <= allowance and rows * features <= _MOST_ENTRIES
 
     singles = min(variables * free, _MOST_SINGLES)
     if not fits(singles):
