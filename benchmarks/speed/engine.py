@@ -9,6 +9,7 @@ import torch
 from benchmarks.speed.timing import heading, interleave, ratio, report
 from benchmarks.speed.workloads import SHAPES, Shape, autograd_rloo, look_up
 from gradmill_engine import estimate_from_tables, select_device
+from gradmill_engine.devices import CPU
 from gradmill_worker.allocator import keep_freed_memory
 
 TARGETS = {"wide": 3, "multi": 2, "bits": 4, "vocabulary": 3.5}
@@ -35,16 +36,15 @@ def pyro_elbo(logits: torch.Tensor, table: torch.Tensor, samples: int) -> None:
 def main() -> None:
     # As in a worker. The rivals share the process, and gain from it too.
     keep_freed_memory()
-    cpu = torch.device("cpu")
     heading("Engine: the rival's time over ours")
-    for name, target in TARGETS.items():
-        shape = SHAPES[name]
-        ours = partial(estimate_from_tables, [shape.estimate()], cpu)
-        arguments = (*map(torch.from_numpy, shape.arrays), shape.samples)
-        times = interleave(partial(autograd_rloo, *arguments), ours)
-        report(f"{name}, autograd RLOO", *ratio(*times), least=target)
-        times = interleave(partial(pyro_elbo, *arguments), ours, seconds=1)
-        report(f"{name}, Pyro Trace_ELBO", *ratio(*times))
+    # Pyro goes last: it leaves a large heap behind, which would spare the baseline its page faults.
+    for rival, label in ((autograd_rloo, "autograd RLOO"), (pyro_elbo, "Pyro Trace_ELBO")):
+        for name, target in TARGETS.items():
+            shape = SHAPES[name]
+            ours = partial(estimate_from_tables, [shape.estimate()], CPU)
+            theirs = partial(rival, *map(torch.from_numpy, shape.arrays), shape.samples)
+            least = target if rival is autograd_rloo else None
+            report(f"{name}, {label}", *ratio(*interleave(theirs, ours)), least=least)
     if (device := select_device()).type != "cuda":
         print("  large: no CUDA device here, so it is not measured")
         return

@@ -6,14 +6,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from benchmarks.speed.timing import heading, interleave, ratio, report
 from benchmarks.speed.workloads import SHAPES, Shape
 from gradmill_engine import estimate_from_tables
+from gradmill_engine.devices import CPU
 from gradmill_worker.allocator import keep_freed_memory
-
-CPU = torch.device("cpu")
 
 
 def main() -> None:

@@ -56,7 +56,7 @@ def tensor_schema(*leaves: str) -> dict[str, Any]:
 # Tensors pass through pydantic untouched; `tensors.read_tensor` reads them in one step.
 WireTensor = Annotated[Any, WithJsonSchema(tensor_schema("number"))]
 WirePadded = Annotated[Any, WithJsonSchema(tensor_schema("number", "null"))]
-WireMask = Annotated[Any, WithJsonSchema(tensor_schema("boolean", "integer"))]
+WireMask = Annotated[Any, WithJsonSchema(tensor_schema("boolean", "integer", "null"))]
 WireLabels = Annotated[Any, WithJsonSchema(tensor_schema("string", "integer"))]
 
 

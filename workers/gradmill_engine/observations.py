@@ -91,7 +91,7 @@ def _count_distinct(hashes: Light) -> Light:
 
 
 def _a_few_distinct(hashes: Tensor) -> Tensor:
-    ordered: Light = hashes.sort(dim=1).values
+    ordered = hashes.sort(dim=1).values
     ordered[:, 1:].masked_fill_(ordered[:, 1:] == ordered[:, :-1], _NO_SAMPLE)
     return ordered.topk(min(ENOUGH_DISTINCT, ordered.shape[1]), largest=False).values
 
