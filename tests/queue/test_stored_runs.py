@@ -1,0 +1,50 @@
+"""Every estimator's stored ask, and every learner's `state`, as format 1 wrote them."""
+
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from gradmill_engine import Run
+from gradmill_protocol import stored
+from gradmill_protocol.layout import Layout
+from gradmill_protocol.state import read_state
+from gradmill_worker.asks import StoredAsk
+from tests.support.engine import from_function
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+ASKS = stored.unpack(gzip.decompress((FIXTURES / "asks.v1.bin.gz").read_bytes()))
+STATES = json.loads((FIXTURES / "states.v1.json").read_text())
+
+
+def reward(question):
+    rows = question.samples if question.points is None else question.points
+    slopes = np.arange(1, rows[0].size + 1).reshape(rows.shape[1:]) / 4
+    angles = (rows * slopes).reshape(len(rows), -1).sum(1)
+    if question.points is None:
+        return np.sin(angles), None
+    return np.sin(angles), np.multiply.outer(np.cos(angles), slopes)
+
+
+@pytest.mark.parametrize("name", ASKS)
+def test_a_stored_ask_gives_the_gradient_that_it_gave(name):
+    ask = stored.unpack(ASKS[name]["record"], StoredAsk)
+    run = Run([ask.estimate], torch.device("cpu"))
+    run.tell(*ask.questions, ASKS[name]["rewards"], ASKS[name]["gradients"])
+    np.testing.assert_allclose(run.replies()[0]["gradient"], ASKS[name]["gradient"], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_stored_state_goes_on_learning(name):
+    request = STATES[name]
+    layout = Layout(request["distribution"], np.shape(request["logits"]))
+    before, after = (
+        read_state(text, request["estimator"], layout)
+        for text in (request["state"], from_function(request, reward)["state"])
+    )
+    assert (before.step, after.step) == (2, 3)
+    assert before.learned.keys() == after.learned.keys()
+    assert any(not np.array_equal(before.learned[k], after.learned[k]) for k in before.learned)

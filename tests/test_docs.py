@@ -1,0 +1,47 @@
+"""The README's examples run as shown, and no page links to nothing."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("clients/*/*.md")]
+
+
+def block(language, start):
+    return re.search(rf"```{language}\n({re.escape(start)}.*?)```", README, re.DOTALL)[1]
+
+
+def output_of(command, script, server):
+    script = script.replace("http://127.0.0.1:8000", server.url)
+    return subprocess.run([*command, script], capture_output=True, text=True, check=True).stdout
+
+
+def test_the_curl_example(embedded):
+    reply = json.loads(output_of(["sh", "-c"], block("sh", "curl"), embedded))
+    for field, shown in json.loads(block("json", "{").replace(", ...", "")).items():
+        assert reply[field] == pytest.approx(shown, abs=1e-6)
+
+
+def test_the_python_example(embedded):
+    script = block("python", "import")
+    shown = re.search(r"print.*# (\d+)", script)[1]
+    assert output_of([sys.executable, "-c"], script, embedded).strip() == shown
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
