@@ -11,6 +11,7 @@ from benchmarks.speed.timing import heading, interleave, ratio, report
 from benchmarks.speed.workloads import SHAPES, autograd_rloo
 from gradmill import Client
 from gradmill_protocol.encoding import JSON, MSGPACK, encode
+from gradmill_worker.allocator import keep_freed_memory
 from tests.support.processes import Api, Pool
 
 TARGETS = {"wide": 1, "multi": 0.9, "bits": 1, "vocabulary": 1}
@@ -21,6 +22,8 @@ def main() -> None:
     with Yardstick() as yardstick, Api() as api, Client(api.url) as client:
         service = Connection(api.port)
         against_autograd(service, client)
+        # Only now, so that the baseline above ran as it would for a user.
+        keep_freed_memory()
         heading("Round trip: our time over the yardstick's")
         small(service, Connection(yardstick.port), "small, embedded / empty route", 4)
         wide_as_json(service)

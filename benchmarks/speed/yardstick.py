@@ -5,6 +5,8 @@ import sys
 import uvicorn
 from fastapi import FastAPI, Request, Response
 
+from gradmill_worker.allocator import keep_freed_memory
+
 app = FastAPI()
 
 
@@ -19,4 +21,6 @@ async def echo(request: Request) -> Response:
 
 
 if __name__ == "__main__":
+    # As in the service. Page faults would otherwise be most of a large echo, and flatter us.
+    keep_freed_memory()
     uvicorn.run(app, port=int(sys.argv[1]), loop="uvloop", http="httptools", access_log=False)

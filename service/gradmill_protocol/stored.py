@@ -43,7 +43,7 @@ def _write_array(value: object) -> object:
     if not isinstance(value, np.ndarray) or value.dtype.str not in _DTYPES:
         raise TypeError(f"cannot store {type(value).__name__}")
     header = msgspec.msgpack.encode((value.dtype.str, value.shape))
-    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+    data = np.ascontiguousarray(value).data
     return msgspec.msgpack.Ext(_ARRAY_EXTENSION, b"".join([len(header).to_bytes(2), header, data]))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from functools import cache
 from itertools import chain
 from types import NoneType
 from typing import Any, TypeAlias
@@ -40,9 +41,15 @@ def first_place(field: str, faults: Array) -> str:
 
 
 def pack_tensor(array: Array) -> dict[str, Any]:
-    contiguous = np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("<"))
-    data = contiguous.reshape(-1).view(np.uint8).data
-    return {"dtype": array.dtype.name, "shape": array.shape, "data": data}
+    name, little_endian = _on_the_wire(array.dtype)
+    data = np.ascontiguousarray(array, little_endian).data
+    return {"dtype": name, "shape": array.shape, "data": data}
+
+
+@cache
+def _on_the_wire(dtype: np.dtype[Any]) -> tuple[str, np.dtype[Any]]:
+    """Cached, because numpy works out a dtype's name in Python."""
+    return dtype.name, dtype.newbyteorder("<")
 
 
 def read_tensor(
@@ -142,6 +149,9 @@ def _flatten(
 
 def _plain_numbers(items: list[Any]) -> Array | None:
     """The usual case, without looking at each item's type. None when that is needed."""
+    # The SDK's lists may hold tensors, which struct would take for numbers.
+    if type(items[0]) not in _NUMBER_KINDS:
+        return None
     try:
         numbers = np.frombuffer(struct.pack(f"{len(items)}d", *items))
     except (struct.error, OverflowError):

@@ -160,7 +160,7 @@ def _shared_parts() -> dict[str, Schema]:
         "PackedTensor": tensor_schema()["anyOf"][1],
         "Tensor": tensor_schema("number"),
         "TensorWithNulls": tensor_schema("number", "null"),
-        "Mask": tensor_schema("boolean", "integer"),
+        "Mask": tensor_schema("boolean", "integer", "null"),
         "Labels": tensor_schema("string", "integer"),
         **{name: named_schema(models).json_schema or {} for name, models in choices.items()},
     }

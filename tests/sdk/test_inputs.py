@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gradmill import InvalidRequest
+from gradmill.tensors import as_array
 from gradmill_protocol.limits import Limits
 from gradmill_protocol.tensors import read_tensor
 from tests.sdk.scripted import Scripted
@@ -125,3 +126,7 @@ def test_a_masked_entry_is_missing_and_never_the_number_under_it(client):
 def test_importing_the_sdk_loads_no_torch_and_no_server():
     code = "import sys, gradmill; print({'torch', 'fastapi', 'aiohttp', 'redis'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_list_of_one_element_tensors_keeps_its_last_axis():
+    assert as_array([torch.tensor([1.0]), torch.tensor([2.0])], "logits").shape == (2, 1)

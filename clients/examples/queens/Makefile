@@ -3,7 +3,7 @@ BUILD ?= ../../../build
 
 .PHONY: run
 run: $(BUILD)/queens
-	@$< $(ARGS)
+	@$< $(OPTIONS)
 
 $(BUILD)/queens: queens.cpp
 	@mkdir -p $(BUILD)
