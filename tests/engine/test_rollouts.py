@@ -111,7 +111,9 @@ def padded(values):
 @pytest.mark.parametrize("per_step", [True, False])
 @pytest.mark.parametrize("logged", [False, True])
 @pytest.mark.parametrize("baseline", ["none", "rloo"])
-def test_unbiased_on_an_enumerated_game_of_unequal_lengths(baseline, logged, per_step):
+def test_unbiased_on_an_enumerated_game_of_unequal_lengths(baseline, logged, per_step, monkeypatch):
+    # Each step is then a span of its own.
+    monkeypatch.setattr(rollouts_run, "BLOCK_ELEMENTS", 8)
     rng = np.random.default_rng(2)
     logits = torch.tensor(rng.normal(size=(3, 3)), requires_grad=True)
     behavior = torch.tensor(rng.normal(size=(3, 3))) if logged else logits.detach()
@@ -145,7 +147,7 @@ def test_effective_sample_size_counts_the_weights():
 
 
 @pytest.mark.parametrize("discount", [0, 0.5, 0.999, 1])
-@pytest.mark.parametrize("steps", [1, 32, 33, 1100])
+@pytest.mark.parametrize("steps", [1, 16, 17, 32, 33, 1100])
 def test_discounted_sums(steps, discount):
     values = np.random.default_rng(3).normal(size=(2, steps))
     expected = values.copy()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 # Discounted sums are taken by a matrix product over runs of this many steps.
-_RUN = 32
+_RUN = 16
 # A spread this small beside the rewards is rounding, which grpo would blow up to ±1.
 _ROUNDING = 1e-12
 
@@ -59,37 +59,47 @@ def discounted_sums(values: Tensor, discount: float) -> Tensor:
     return sums.flatten(1)[:, :steps]
 
 
-def group_advantages(
-    baseline: str, rewards: Tensor, ratios: Tensor | None, groups: Groups, gamma: float
-) -> Tensor:
-    """For the `none`, `rloo` and `grpo` baselines."""
-    if baseline == "none":
-        return discounted_sums(rewards if ratios is None else rewards * ratios, gamma)
-    returns = discounted_sums(rewards, gamma)
-    advantages = groups.centre(returns)
-    scale = None
-    if baseline == "rloo":
-        advantages.mul_(groups.of_episodes(groups.sizes / (groups.sizes - 1)))
-    else:
-        deviation = groups.deviation(advantages, discounted_sums(rewards.abs(), gamma))
-        scale = groups.of_episodes(torch.where(deviation > 0, deviation.reciprocal(), 0.0))
-    if ratios is not None:
-        # The weighted return, less the ratio times the baseline, which is returns - advantages.
-        reweighted = discounted_sums(rewards * ratios, gamma).sub_(ratios * returns)
-        advantages = reweighted.addcmul_(ratios, advantages)
-    return advantages if scale is None else advantages.mul_(scale)
+class ToGo:
+    """`discounted_sums` over spans of steps that come last span first. It writes to its input."""
+
+    def __init__(self, discount: float) -> None:
+        self._discount = discount
+        self._later: Tensor | None = None
+
+    def __call__(self, values: Tensor) -> Tensor:
+        if self._later is not None:
+            values[:, -1].add_(self._later, alpha=self._discount)
+        sums = discounted_sums(values, self._discount)
+        self._later = sums[:, 0].clone()
+        return sums
 
 
-def gae_advantages(
-    rewards: Tensor,
-    values: Tensor,
-    ratios: Tensor | None,
-    padding: Tensor | None,
-    gamma: float,
-    decay: float,
-) -> Tensor:
-    """Generalized advantage estimation (Schulman et al. 2015), with `values` [N, T + 1]."""
-    errors = torch.add(rewards, values[:, 1:], alpha=gamma).sub_(values[:, :-1])
-    if padding is not None:
-        errors.masked_fill_(padding, 0.0)
-    return discounted_sums(errors if ratios is None else errors.mul_(ratios), gamma * decay)
+class GroupBaseline:
+    """The `none`, `rloo` and `grpo` advantages, a span at a time from the end."""
+
+    def __init__(self, name: str, groups: Groups, gamma: float) -> None:
+        self._name, self._groups = name, groups
+        self._returns, self._weighted, self._magnitudes = ToGo(gamma), ToGo(gamma), ToGo(gamma)
+
+    def advantages(self, rewards: Tensor, ratios: Tensor | None) -> Tensor:
+        groups = self._groups
+        weighted = None if ratios is None else self._weighted(rewards * ratios)
+        if self._name == "none":
+            return self._returns(rewards) if weighted is None else weighted
+        magnitudes = self._magnitudes(rewards.abs()) if self._name == "grpo" else None
+        returns = self._returns(rewards)
+        advantages, scale = groups.centre(returns), None
+        if magnitudes is None:
+            advantages.mul_(groups.of_episodes(groups.sizes / (groups.sizes - 1)))
+        else:
+            deviation = groups.deviation(advantages, magnitudes)
+            scale = groups.of_episodes(torch.where(deviation > 0, deviation.reciprocal(), 0.0))
+        if weighted is not None and ratios is not None:
+            # The weighted return, less the ratio times the baseline: returns - advantages.
+            advantages = weighted.sub_(ratios * returns).addcmul_(ratios, advantages)
+        return advantages if scale is None else advantages.mul_(scale)
+
+
+def critic_errors(rewards: Tensor, values: Tensor, gamma: float) -> Tensor:
+    """With one more value than steps. Their discounted sums are the `gae` advantages."""
+    return torch.add(rewards, values[:, 1:], alpha=gamma).sub_(values[:, :-1])

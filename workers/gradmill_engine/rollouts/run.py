@@ -1,6 +1,5 @@
 """One rollouts request, a chunk at a time."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from gradmill_engine.devices import to_device, to_host
 from gradmill_engine.distributions import Distribution, open_distribution
-from gradmill_engine.rollouts.advantages import Groups, gae_advantages, group_advantages
+from gradmill_engine.rollouts.sweep import Sweep
 from gradmill_engine.schedule import BLOCK_ELEMENTS, blocks_that_fit
 from gradmill_protocol.errors import InvalidRequest
 from gradmill_protocol.tensors import Array
@@ -24,12 +23,16 @@ class RolloutsRun:
         self._rollouts, self._device = rollouts, device
         self._chunks: list[slice] = []
         self._floats = rollouts.rewards.dtype
-        self.steps = 1
+        elements, passes = BLOCK_ELEMENTS * blocks_that_fit(device), 1
         if (played := rollouts.steps) is not None:
             policy, self._floats = played.policy, played.policy.logits.dtype
-            size = max(1, BLOCK_ELEMENTS * blocks_that_fit(device) // policy.layout.parameters)
+            size = max(1, elements // policy.layout.parameters)
             self._chunks = [slice(at, at + size) for at in range(0, policy.problems, size)]
-            self.steps += len(self._chunks) * (1 if played.behavior_log_probs is None else 2)
+            passes += played.behavior_log_probs is not None
+        floats = torch.float32 if self._floats == np.float32 else torch.float64
+        # A span is held in several temporaries at once.
+        self._sweep = Sweep(rollouts, floats, elements // 4, device)
+        self.steps = len(self._sweep.spans) + passes * len(self._chunks)
         self._reply: dict[str, Any] = {}
         self._remaining = self._work()
 
@@ -40,7 +43,8 @@ class RolloutsRun:
         return [self._reply]
 
     def _work(self) -> Iterator[None]:
-        played, log_ratios = self._rollouts.steps, None
+        rollouts, sweep = self._rollouts, self._sweep
+        played, log_ratios = rollouts.steps, None
         if played is not None and played.behavior_log_probs is not None:
             parts = []
             for distribution, actions, _ in self._each_chunk(played):
@@ -49,12 +53,23 @@ class RolloutsRun:
             behavior = to_device(played.behavior_log_probs, self._device)
             log_ratios = torch.cat(parts).view(behavior.shape) - behavior
             log_ratios = self._without_padding(log_ratios).cumsum(1)
-        advantages = self._find_advantages(log_ratios)
-        yield
+            # One reward for an episode is weighted by the ratios of all its steps.
+            log_ratios = log_ratios[:, -sweep.advantages.shape[1] :]
+        for span in sweep.spans:
+            sweep.fill(span, log_ratios)
+            if span.start == 0:
+                self._reply |= {
+                    "advantages": self._for_reply(sweep.advantages).reshape(rollouts.rewards.shape),
+                    "unbiased": rollouts.baseline in ("none", "rloo") and rollouts.gamma == 1,
+                    "diagnostics": sweep.diagnostics(log_ratios),
+                }
+            yield
         if played is None:
             return
         policy, (episodes, steps, _) = played.policy, played.actions.shape
-        weights = advantages.expand(episodes, steps) / (episodes * policy.temperature)
+        weights = sweep.advantages.double().expand(episodes, steps) / (
+            episodes * policy.temperature
+        )
         weights = self._without_padding(weights).reshape(-1, 1)
         gradient = np.empty(policy.logits.shape, self._floats)
         for distribution, actions, chunk in self._each_chunk(played):
@@ -73,43 +88,12 @@ class RolloutsRun:
             distribution = open_distribution(played.policy, chunk, self._device)
             yield distribution, taken if indices else taken.double(), chunk
 
-    def _find_advantages(self, log_ratios: Tensor | None) -> Tensor:
-        rollouts, device = self._rollouts, self._device
-        per_step = rollouts.rewards.ndim == 2
-        rewards = to_device(rollouts.rewards, device).double().reshape(len(rollouts.rewards), -1)
-        padding = self._padding(rewards) if per_step else None
-        ratios = None if log_ratios is None else log_ratios[:, -rewards.shape[1] :].exp()
-        epsilon = float(np.finfo(rollouts.rewards.dtype).eps)
-        groups = Groups(to_device(rollouts.groups, device), int(rollouts.groups.max()) + 1, epsilon)
-        if rollouts.values is not None:
-            values = to_device(rollouts.values, device).double()
-            advantages = gae_advantages(
-                rewards, values, ratios, padding, rollouts.gamma, rollouts.gae_lambda
-            )
-        else:
-            advantages = group_advantages(
-                rollouts.baseline, rewards, ratios, groups, rollouts.gamma
-            )
-        count = rewards.numel()
-        if padding is not None and rollouts.lengths is not None:
-            advantages.masked_fill_(padding, 0.0)
-            count = int(rollouts.lengths.sum())
-        self._reply |= {
-            "advantages": self._for_reply(advantages).reshape(rollouts.rewards.shape),
-            "unbiased": rollouts.baseline in ("none", "rloo") and rollouts.gamma == 1,
-            "diagnostics": _diagnose(rewards, advantages, count, groups, log_ratios),
-        }
-        return advantages
-
-    def _padding(self, like: Tensor) -> Tensor | None:
-        if self._rollouts.lengths is None:
-            return None
-        steps = torch.arange(like.shape[1], device=self._device)
-        return steps >= to_device(self._rollouts.lengths, self._device)[:, None]
-
     def _without_padding(self, values: Tensor) -> Tensor:
-        padding = self._padding(values)
-        return values if padding is None else values.masked_fill(padding, 0.0)
+        if self._rollouts.lengths is None:
+            return values
+        steps = torch.arange(values.shape[1], device=self._device)
+        lengths = to_device(self._rollouts.lengths, self._device)
+        return values.masked_fill(steps >= lengths[:, None], 0.0)
 
     def _for_reply(self, values: Tensor) -> Array:
         array = to_host(values.float() if self._floats == np.float32 else values)
@@ -120,30 +104,3 @@ class RolloutsRun:
                 code="overflow",
             )
         return array
-
-
-def _diagnose(
-    rewards: Tensor, advantages: Tensor, count: int, groups: Groups, log_ratios: Tensor | None
-) -> dict[str, float | None]:
-    returns = rewards.sum(1, keepdim=True)
-    magnitudes = torch.linalg.vector_norm(rewards, 1, dim=1, keepdim=True)
-    deviations = groups.deviation(groups.centre(returns), magnitudes)
-    effective = float(len(rewards))
-    if log_ratios is not None:
-        effective = 1 / float(log_ratios[:, -1].softmax(0).square().sum())
-    return {
-        "return_variance": _variance(returns, len(returns)),
-        "advantage_variance": _variance(advantages, count),
-        "no_signal_share": float((deviations == 0).double().mean()),
-        "effective_sample_size": effective,
-    }
-
-
-def _variance(padded: Tensor, count: int) -> float | None:
-    """The sample variance of `count` values, which lie among zeros."""
-    if count < 2:
-        return None
-    mean = float(padded.sum()) / count
-    deviations = (padded - mean).flatten()
-    squares = float(deviations @ deviations) - (padded.numel() - count) * mean * mean
-    return max(squares, 0.0) / (count - 1) if math.isfinite(squares) else None
