@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import psutil
 import uvloop
 
 from benchmarks.speed.calls import Connection
@@ -24,7 +25,7 @@ def main() -> None:
     heading("One worker behind Redis")
     with Pool(apis=1, workers=1) as pool:
         port = pool.apis[0].port
-        fusing(port)
+        fusing(pool)
         slow_callbacks(port)
         beside_a_long_job(port)
 
@@ -51,14 +52,27 @@ def burst(port: int, document: object, callers: int, calls_each: int) -> None:
     uvloop.run(everyone())
 
 
-def fusing(fused_port: int) -> None:
+def fusing(fused: Pool) -> None:
+    callers, calls_each = 32, 30
     with Pool(apis=1, workers=1, fuse=False) as unfused:
-        ports = (unfused.apis[0].port, fused_port)
-        bursts = [partial(burst, port, SHAPES["small"].request(), 32, 30) for port in ports]
-        times = interleave(*bursts, seconds=10)
-    without, with_fusing = 32 * 30 / np.median(times, axis=1)
+        request, pools = SHAPES["small"].request(), (unfused, fused)
+        bursts = [partial(burst, pool.apis[0].port, request, callers, calls_each) for pool in pools]
+        interleave(*bursts, seconds=0)
+        before = np.array([cpu_seconds(pool) for pool in pools])
+        times = interleave(*bursts, seconds=20, warm_ups=0)
+        spent = np.array([cpu_seconds(pool) for pool in pools]) - before
+    without, with_fusing = callers * calls_each / np.median(times, axis=1)
     note = f"{with_fusing:,.0f} / {without:,.0f} calls a second"
     report("32 callers of small, fused / not", ratio(*times)[0], note, least=1.5)
+    each = spent / (times.shape[1] * callers * calls_each) * 1e6
+    for name, (alone, together) in zip(("API", "worker", "Redis"), each.T, strict=True):
+        note = f"{alone:.0f} us / {together:.0f} us"
+        report(f"  {name} CPU for a call, not / fused", alone / together, note)
+
+
+def cpu_seconds(pool: Pool) -> list[float]:
+    members = (pool.apis[0], pool.workers[0], pool.redis)
+    return [sum(psutil.Process(member.pid).cpu_times()[:2]) for member in members]
 
 
 def slow_callbacks(port: int) -> None:

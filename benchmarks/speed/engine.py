@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import pyro
 import torch
 
@@ -44,7 +45,13 @@ def main() -> None:
             ours = partial(estimate_from_tables, [shape.estimate()], CPU)
             theirs = partial(rival, *map(torch.from_numpy, shape.arrays), shape.samples)
             least = target if rival is autograd_rloo else None
-            report(f"{name}, {label}", *ratio(*interleave(theirs, ours)), least=least)
+            times = interleave(theirs, ours, seconds=8 if least else 2)
+            report(f"{name}, {label}", *ratio(*times), least=least)
+            if least:
+                # The rival evicts our code from the caches, which no worker suffers.
+                rested = interleave(ours, seconds=1)[0]
+                apart = ratio(np.median(times[0]), np.median(rested))
+                report("  with ours back to back", *apart)
     if (device := select_device()).type != "cuda":
         print("  large: no CUDA device here, so it is not measured")
         return

@@ -6,9 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 
-def interleave(*rivals: Callable[[], object], seconds: float = 4.0) -> np.ndarray:
+def interleave(
+    *rivals: Callable[[], object], seconds: float = 8.0, warm_ups: int = 2
+) -> np.ndarray:
     """Seconds for each call, [rivals, rounds]. A drifting machine slows every rival alike."""
-    for rival in rivals * 2:
+    for rival in rivals * warm_ups:
         rival()
     rounds, end = [], time.perf_counter() + seconds
     while len(rounds) < 5 or time.perf_counter() < end:

@@ -172,3 +172,13 @@ def test_an_overflow_is_refused():
 @pytest.mark.parametrize("degrees", [1, 2, 3, 6, 7, 8, 30, 10**6])
 def test_student_quantile(degrees):
     assert student_quantile(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=3e-5)
+
+
+def test_a_huge_penalty_that_is_never_drawn_costs_no_digits():
+    request = {"logits": [60, 0, 1], "distribution": "bernoulli", "estimator": "rloo", "seed": 0}
+    mild, huge = (
+        from_tables(request | {"reward": {"table": [[penalty, 1], [0.5, 2], [3, 1]]}})
+        for penalty in (-1, -1e30)
+    )
+    np.testing.assert_allclose(huge["gradient"], mild["gradient"], atol=1e-12)
+    assert huge["expected_reward"] == pytest.approx(mild["expected_reward"])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from gradmill_engine.arrays import as_tensor, flat_indices, library_of, light
 from gradmill_engine.devices import to_device
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.method import Answers, Rows, Summary
+from gradmill_protocol.tensors import Array
 from gradmill_protocol.work import Tables
 
 
@@ -100,12 +102,20 @@ class TableReward:
         if isinstance(self._distribution, Categorical):
             indices = flat_indices(light(samples).swapaxes(1, 2), tables.shape[-1])
             entries = light(tables).take(indices)
-            return as_tensor(entries.sum(1, dtype=library_of(entries).float64))
-        # Counted from the mode, so that a huge entry that is never drawn costs no digits.
-        mode = self._distribution.mode
-        off, on = tables.double().unbind(2)
-        at_mode = torch.where(mode > 0, on, off).sum(1, keepdim=True)
-        return torch.bmm((on - off)[:, None], (samples - mode[:, None]).mT)[:, 0].add_(at_mode)
+            library = library_of(entries)
+            entries = library.asarray(entries, dtype=library.float64)
+            return as_tensor(entries.sum(1) if entries.shape[1] > 1 else entries[:, 0])
+        entries = light(tables.double())
+        off, on = entries[..., 0], entries[..., 1]
+        start = off
+        # A huge entry that is never drawn must cost no digits, so such a table is counted from
+        # the mode. A card always does that, since it would have to wait for the check.
+        if isinstance(entries, Tensor) or _has_dominant_entries(off, on):
+            mode = self._distribution.mode
+            start = library_of(entries).where(light(mode) > 0, on, off)
+            samples = samples - mode[:, None]
+        gains = torch.bmm(as_tensor((on - off)[:, None]), samples.mT)
+        return as_tensor(light(gains)[:, 0] + start.sum(1)[:, None])
 
     def _at_points(self, points: Tensor) -> Answers:
         binary = isinstance(self._distribution, Bernoulli)
@@ -119,3 +129,9 @@ class TableReward:
             values = [g.contract(g.tables.double(), points, slopes) for g in self._groups]
             rewards = torch.stack(values).sum(0)
         return Answers(rewards, slopes[..., 1] - slopes[..., 0] if binary else slopes)
+
+
+def _has_dominant_entries(off: Array, on: Array) -> bool:
+    """Whether adding the rewards of 0, to take them off again, could lose over three digits."""
+    added = np.abs(off)
+    return bool((added.sum(1) > 1e3 * np.minimum(added, np.abs(on)).sum(1)).any())

@@ -131,8 +131,10 @@ class Categorical(Distribution):
         scratch[entries] = numbers.reshape(entries.shape)
         sums = library.zeros((len(powers), *entries.shape), dtype=powers.dtype, device=place)
         slots = library.asarray(scratch.take(entries), dtype=library.int64)
-        for totals, terms in zip(sums, sums + powers[:, :, None], strict=True):
-            add_at(totals, slots, terms)
+        if entries.shape[1] > 1:
+            powers = sums + powers[:, :, None]
+        for power in range(len(powers)):
+            add_at(sums[power], slots, powers[power])
         return PowerSums(as_tensor(sums.swapaxes(0, 1)), None, as_tensor(categories))
 
     def _shifted(self) -> Tensor:
