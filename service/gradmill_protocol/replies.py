@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
 from gradmill_protocol.fields import tensor_schema
 from gradmill_protocol.tensors import PACKED_DTYPES, Array
@@ -27,13 +27,17 @@ def _to_scalar_or_array(value: Any) -> Any:
     return _to_array(value) if isinstance(value, list | dict | np.ndarray) else value
 
 
-Tensor = Annotated[Array, PlainValidator(_to_array), WithJsonSchema(tensor_schema("number"))]
-Errors = Annotated[
-    Array, PlainValidator(_to_array), WithJsonSchema(tensor_schema("number", "null"))
-]
-PerProblem = Annotated[
-    Any, PlainValidator(_to_scalar_or_array), WithJsonSchema(tensor_schema("number", "null"))
-]
+def _to_lists(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+_AS_LISTS = PlainSerializer(_to_lists, when_used="json")
+_NUMBERS = WithJsonSchema(tensor_schema("number"))
+_NUMBERS_OR_NULLS = WithJsonSchema(tensor_schema("number", "null"))
+
+Tensor = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, _NUMBERS]
+Errors = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, _NUMBERS_OR_NULLS]
+PerProblem = Annotated[Any, PlainValidator(_to_scalar_or_array), _AS_LISTS, _NUMBERS_OR_NULLS]
 Status = Literal["exact", "ok", "unresolved"]
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
