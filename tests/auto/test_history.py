@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from torch.nn.functional import pad
 
 from benchmarks.problems import make
 from gradmill_engine import schedule
@@ -42,6 +43,16 @@ def test_a_changed_reward_is_outvoted_at_once_and_then_forgotten(run, change):
     assert (second["diagnostics"]["evaluations"] == 24).all()
 
 
+def test_a_past_of_huge_penalties_does_not_round_away_the_rewards():
+    (failed,) = run_with(
+        REQUEST, lambda question: np.full(len(question.samples), -(2.0**70)), steps=1
+    )
+    reply = from_function(REQUEST | {"state": failed["state"]}, REWARD)
+    within = np.abs(reply["gradient"] - PROBLEM.gradient()) <= reply["diagnostics"]["interval"]
+    assert within.mean() > 0.93
+    assert squared_error(reply, PROBLEM) < np.square(PROBLEM.gradient()).mean() * 5
+
+
 def test_rows_are_reused_only_under_their_own_label(run):
     request = ask_for(PROBLEM, 2, samples=24, problem_ids=["stranger", "c"])
     reply = from_function(request | {"state": run[-1]["state"]}, REWARD)
@@ -78,6 +89,28 @@ def test_the_state_is_bounded_and_drops_the_labels_unseen_for_longest(monkeypatc
         state = reply["state"]
     assert len(state) < 4096 * 4 / 3 + 600
     assert opened(state, request).learned["rewards"][::3, 0].tolist() == [7, 6, 5, 4]
+
+
+def test_labels_that_will_be_dropped_are_not_first_given_room_for_rows(monkeypatch, run):
+    labels, sizes = 5000, []
+    empty = {
+        "labels": np.arange(labels),
+        "samples": np.zeros((labels, 0, 4), np.uint8),
+        "rewards": np.zeros((labels, 0)),
+        "counts": np.zeros(labels, np.int64),
+        "variances": np.full((labels, 6), 0.1),
+        "gains": np.zeros(labels),
+    }
+
+    def measured_pad(*arguments, **options):
+        padded = pad(*arguments, **options)
+        sizes.append(padded.nbytes)
+        return padded
+
+    monkeypatch.setattr(history, "pad", measured_pad)
+    request = ask_for(PROBLEM, samples=256)
+    from_function(request | {"state": altered(run[0]["state"], request, **empty)}, REWARD)
+    assert max(sizes) <= history.MOST_BYTES
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.landscapes import Tables
 from benchmarks.problems import Problem, make
@@ -141,3 +142,23 @@ def test_a_noisy_problem_with_one_allowed_outcome_is_sampled():
     reply = from_function(request, lambda question: question.samples + np.linspace(-1, 1, 8))
     assert not reply["gradient"].any()
     assert reply["expected_reward"] == pytest.approx(7)
+
+
+@pytest.mark.parametrize("regime", ["rare", "spread"])
+def test_a_close_fit_claims_no_knowledge_of_a_category_never_drawn(regime):
+    rng = np.random.default_rng(0)
+    tables = Tables([(d,) for d in range(10)], list(rng.normal(size=(10, 5))))
+    rare = np.tile([-7.0, 0, 0, 0, 0], (10, 1))
+    problem = Problem(
+        "additive", rare if regime == "rare" else 4 * rng.normal(size=(10, 5)), tables
+    )
+    reply = from_function(ask_for(problem, 40, samples=128), answering(problem))
+    within = np.abs(reply["gradient"] - problem.gradient()) <= reply["diagnostics"]["interval"]
+    assert within.mean() > 0.93
+
+
+def test_many_categories_need_no_one_hot_scores_for_the_error_bars():
+    request = {"logits": np.zeros((3, 10_000)), "samples": 128}
+    with torch.profiler.profile(profile_memory=True) as profile:
+        from_function(request, lambda question: np.sin(question.samples.sum(1)))
+    assert max(event.cpu_memory_usage for event in profile.events()) < 128 * 30_000

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.auto.draws import Draws
+from gradmill_engine.auto.history import Past
 from gradmill_engine.auto.ridge import Family, Fit
 from gradmill_engine.distributions import Categorical
 
@@ -21,11 +22,10 @@ def variance_of_rows(policy: Categorical, draws: Draws, fit: Fit) -> Tensor:
     probs, mode = policy.probs, policy.mode[..., None]
     weights = draws.risk * fit.held_out.square()
     drawn = policy.power_sums(draws.samples, weights[:, None], sparse=False).linear[:, 0]
-    # For the mode, both differences are summed from the other categories, or they would cancel.
-    missed, rest = weights.sum(1)[:, None, None] - drawn, 1 - probs
+    # For the mode, the difference is summed from the other categories, or it would cancel.
+    missed = weights.sum(1)[:, None, None] - drawn
     missed.scatter_(2, mode, drawn.scatter(2, mode, 0.0).sum(2, keepdim=True))
-    rest.scatter_(2, mode, probs.scatter(2, mode, 0.0).sum(2, keepdim=True))
-    return drawn * rest.square() + missed.clamp_(min=0) * probs.square()
+    return drawn * _complements(policy).square() + missed.clamp_(min=0) * probs.square()
 
 
 def covariance_of_pairs(policy: Categorical, draws: Draws, fit: Fit) -> Tensor | float:
@@ -46,8 +46,7 @@ def covariance_of_pairs(policy: Categorical, draws: Draws, fit: Fit) -> Tensor |
     rows = (draws.others * leverage).topk(count).indices
     owed = sum(share[:, None, None] * _owed(family, rows) for family, share in fit.leaders)
     owed = owed * draws.others.gather(1, rows)[..., None]
-    scores = policy.score(draws.samples.take_along_dim(rows[..., None], 1)).flatten(2)
-    return ((owed * owed.mT) @ scores * scores).sum(1).view_as(policy.probs)
+    return _paired_scores(policy, draws.samples.take_along_dim(rows[..., None], 1), owed * owed.mT)
 
 
 def large_error(draws: Draws, fit: Fit) -> Tensor:
@@ -56,6 +55,43 @@ def large_error(draws: Draws, fit: Fit) -> Tensor:
     largest = fit.held_out.abs().amax(1)
     mean = (draws.others * (fit.held_out / largest[:, None]) ** 4).sum(1) / draws.others.sum(1)
     return largest * mean.nan_to_num_(1.0).pow_(0.25)
+
+
+def unknown_effect(policy: Categorical, draws: Draws, rewards: Tensor, past: Past | None) -> Tensor:
+    """[B, D, K]: what the categories that no row shows may do to each entry, in the units of
+    `large_error`. However well the others are fitted, their effects are as large as any."""
+    probs, rows = policy.probs, rewards.shape[1]
+    indices = draws.samples.mT
+    counts = torch.zeros_like(probs).scatter_add_(2, indices, probs.new_ones(indices.shape))
+    # An effect is the difference between two categories. At a typical size of 1, independent
+    # effects would give the rewards this variance.
+    variety = (1 - (counts / rows).square().sum(2)).sum(1) / 2
+    effect = torch.where(variety > 0, rewards.var(1, correction=0) / variety, 0.0).sqrt()
+    if past is not None:
+        known = past.known.double()[:, None].expand(-1, probs.shape[1], -1)
+        counts.scatter_add_(2, past.samples.mT, known)
+    undrawn = probs * (counts == 0)
+    moved = torch.where(counts == 0, policy.unseen_mass, probs * undrawn.sum(2, keepdim=True))
+    allowed_for = torch.minimum(policy.unseen_mass, 1 / draws.effort[:, None, None])
+    return effect[:, None, None] * (moved / allowed_for).nan_to_num_(0.0).clamp_(max=1)
+
+
+def _complements(policy: Categorical) -> Tensor:
+    """1 − p, with the mode's summed from the other categories so that it keeps its digits."""
+    probs, mode = policy.probs, policy.mode[..., None]
+    return (1 - probs).scatter_(2, mode, probs.scatter(2, mode, 0.0).sum(2, keepdim=True))
+
+
+def _paired_scores(policy: Categorical, samples: Tensor, weights: Tensor) -> Tensor:
+    """[B, D, K]: Σ_ij weights_ij score_i score_j. A category that no row took scores −p in all
+    of them, so only as many categories as there are rows need scores of their own."""
+    probs = policy.probs
+    taken = torch.zeros_like(probs).scatter_(2, samples.mT, 1.0)
+    columns = taken.topk(min(probs.shape[2], samples.shape[1])).indices
+    hit, miss = (table.gather(2, columns)[:, None] for table in (_complements(policy), probs))
+    scores = torch.where(samples[..., None] == columns[:, None], hit, -miss).flatten(2)
+    sums = (weights @ scores * scores).sum(1).view_as(columns)
+    return (probs.square() * weights.sum((1, 2))[:, None, None]).scatter_(2, columns, sums)
 
 
 def _owed(family: Family, rows: Tensor) -> Tensor:

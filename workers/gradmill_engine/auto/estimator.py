@@ -73,7 +73,8 @@ def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Fin
     rewards = answers.rewards
     if rows.live is not None:
         rewards = torch.where(rows.live, rewards, rewards[:, :1])
-    fit, lessons = _fit(recipe, context, draws, rewards)
+    past = history.recall(context, recipe.past_rows) if recipe.past_rows else None
+    fit, lessons = _fit(recipe, context, draws, rewards, past)
 
     # A race that has run out of outcomes is an enumeration, which needs no surrogate.
     exact = draws.effort.isinf() & (policy.allowed.sum(2).double().prod(1) <= rewards.shape[1])
@@ -89,20 +90,24 @@ def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Fin
     variance = torch.maximum(
         variance + error_bars.covariance_of_pairs(policy, draws, fit), variance / 2
     )
+    reach = error_bars.large_error(draws, fit)[:, None, None].expand_as(gradient)
     if fit.slopes is not None:
         gradient += policy.through_softmax(fit.slopes * ~exact[:, None, None])
+        reach = torch.maximum(reach, error_bars.unknown_effect(policy, draws, rewards, past))
     summary = Summary(
         distribution.from_categorical(gradient),
         distribution.from_categorical(variance),
         min(degrees, error_bars.MOST_DEGREES),
         exact=exact,
         unseen_draws=draws.effort,
-        unseen_reward=error_bars.large_error(draws, fit),
+        unseen_reward=distribution.from_categorical(reach),
     )
     return Findings(summary, lessons)
 
 
-def _fit(recipe: Recipe, context: Context, draws: Draws, rewards: Tensor) -> tuple[Fit, Tensors]:
+def _fit(
+    recipe: Recipe, context: Context, draws: Draws, rewards: Tensor, past: history.Past | None
+) -> tuple[Fit, Tensors]:
     policy = context.distribution.as_categorical()
     # Measured from one of them, equal rewards give a gradient of exactly 0.
     reference = rewards[:, :1]
@@ -111,9 +116,9 @@ def _fit(recipe: Recipe, context: Context, draws: Draws, rewards: Tensor) -> tup
         return fit_constant(relative, draws.omitted), {}
     if recipe.surrogate == "features":
         return fit_features(policy, draws, relative, recipe.singles, recipe.pairs), {}
-    if not recipe.past_rows:
+    if past is None:
         return fit_kernel(policy, draws, relative), {}
-    past, review = history.recall(context, recipe.past_rows), None
+    review = None
     if past.known.numel():
         shifted = past._replace(rewards=past.rewards - reference)
         fit, review = fit_kernel_with_past(policy, draws, relative, shifted)

@@ -125,13 +125,15 @@ def _learn(learned: Tensors, taught: Tensors, estimate: Estimate) -> Tensors:
     }
     rows = max(int(counts.max()) for counts in parts["counts"] if len(counts))
     rows = min(rows, rows_that_fit(layout, estimate.policy.problems))
+    room = MOST_BYTES // (_BYTES_PER_PROBLEM + rows * (_width(layout) + 8))
+    # Thousands of earlier labels with a few rows each would be huge once padded.
+    parts = {name: [t[:room] for t in tensors] for name, tensors in parts.items()}
     for name in _ROW_FIELDS:
         parts[name] = [pad(t, (0, 0) * (t.ndim - 2) + (0, rows - t.shape[1])) for t in parts[name]]
     merged = {name: torch.cat(tensors) for name, tensors in parts.items()}
     merged["counts"].clamp_(max=rows)
     labels, order = merged["labels"].sort(stable=True)
     firsts = order[pad(labels.diff() != 0, (1, 0), value=True)].sort().values
-    room = MOST_BYTES // (_BYTES_PER_PROBLEM + rows * (_width(layout) + 8))
     return {name: tensor[firsts[:room]] for name, tensor in merged.items()}
 
 

@@ -33,6 +33,7 @@ _PERSISTENCE = -12.0
 _PRIOR_ROWS = 1.0
 # Added to the diagonal, in proportion, so that rounding cannot make the kernel indefinite.
 _ROUNDING = 1e-11
+_EPSILON = torch.finfo(torch.float64).eps
 _TINY = 1e-300
 
 
@@ -58,6 +59,9 @@ def fit_kernel_with_past(
     # The likelihood of a family with an intercept leaves out the prior density of its value.
     same_level.handicap = _PERSISTENCE - (2 * torch.pi * _LEVEL_VARIANCE * run.scale).log()
     new_level = Family.of_kernel(run.covariance, targets, noise)
+    # A prediction that dwarfs the rewards rounds them away, and leaves targets that look constant.
+    rounding = (_EPSILON * run.prediction).square().sum(1)[:, None, None]
+    same_level.least_misfit = new_level.least_misfit = rounding + _TINY
     result = blend([same_level, new_level, *fixed], draws.omitted)
 
     (_, vote), (_, other_vote) = result.leaders[:2]

@@ -51,6 +51,8 @@ class Family:
     has_intercept: bool = True
     handicap: Tensor | float = 0.0
     """[B, 1, 1]: −2 log of the prior weight of each candidate."""
+    least_misfit: Tensor | float = _TINY
+    """[B, 1, 1]: a smaller sum of squared errors is rounding, and no evidence of a better fit."""
 
     @classmethod
     def of_kernel(
@@ -103,7 +105,9 @@ class Family:
         constant = freedom * math.log(math.pi) - 2 * math.lgamma(freedom / 2)
         constant += self.has_intercept * math.log(rows)
         volume = ratios.log1p().sum(2, keepdim=True) + slack.log() + constant
-        return held_out, freedom * misfit.clamp_(min=_TINY).log_() + volume + self.handicap
+        return held_out, freedom * misfit.clamp_(
+            min=self.least_misfit
+        ).log_() + volume + self.handicap
 
 
 class Blend(NamedTuple):
