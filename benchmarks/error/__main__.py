@@ -17,6 +17,7 @@ PARTS = {
     "additive": accuracy.measure_additive,
     "time": accuracy.measure_time,
     "training": training.measure,
+    "control": training.measure_control,
 }
 
 

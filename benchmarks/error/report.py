@@ -23,6 +23,7 @@ def render(stored: dict[str, Records]) -> str:
     if "others" in stored:
         sections.append("## Other problems\n\n" + _comparison(_merged(stored["others"], "budget")))
     writers = {"noise": _noise, "additive": _additive, "time": _time, "training": _training}
+    writers["control"] = _control
     sections += [write(stored[name]) for name, write in writers.items() if name in stored]
     return "\n\n".join(sections)
 
@@ -141,7 +142,18 @@ def _training(records: Records) -> str:
         ]
         for record in records
     ]
-    means = np.prod([record["savings"] for record in records], 0) ** (1 / len(records))
-    rows.append(["geometric mean", "", *(f"{mean:.2f}" for mean in means)])
     header = "Problem | Rates (auto, RLOO) | Evaluations (90% range) | Repeats merged | Steps"
-    return "## Training: how many times fewer\n\n" + _table(header, rows)
+    return "## Training: how many times fewer\n\n" + _table(header, [*rows, _mean_savings(records)])
+
+
+def _control(records: Records) -> str:
+    rows = [[r["problem"], r["rate"], *(f"{s:.2f}" for s in r["savings"])] for r in records]
+    table = _table(
+        "Problem | Rate | Evaluations | Repeats merged | Steps", [*rows, _mean_savings(records)]
+    )
+    return "## Control: how many times fewer RLOO needs at half the samples\n\n" + table
+
+
+def _mean_savings(records: Records) -> list[str]:
+    means = np.prod([record["savings"] for record in records], 0) ** (1 / len(records))
+    return ["geometric mean", "", *(f"{mean:.2f}" for mean in means)]

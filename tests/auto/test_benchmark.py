@@ -33,3 +33,10 @@ def test_savings_are_counted_where_the_mean_reward_first_reaches_the_target():
     rloo = training.Curves(rewards=steps, spent=12 * steps)
     assert training.savings(training.Curves(2 * steps, 8 * steps), rloo).tolist() == [4, 3, 2]
     assert not training.savings(training.Curves(steps / 2, 8 * steps), rloo).any()
+
+
+def test_the_control_has_the_same_budget_and_pays_for_its_repeats():
+    curves = training.Curves.of("maxcut50", "rloo", 0.01, QUICK, 1, training.HALF_BUDGET)
+    assert curves.spent.tolist() == [list(range(8, 1601, 8))]
+    best = training.best_control({0.2: [1.6, 1.2, 0.625], 0.4: [2.0, 1.5, 0.5]})
+    assert best == {"rate": 0.2, "savings": [1.25, 1.2, 0.625]}
