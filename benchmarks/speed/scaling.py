@@ -4,6 +4,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.speed.timing import heading, interleave, ratio, report
@@ -24,15 +25,14 @@ def main() -> None:
             shapes = replace(shape, **{axis: 10 * size}), shape
             calls = [partial(estimate_from_tables, [each.estimate()], CPU) for each in shapes]
             report(f"{name}, {axis}", *ratio(*interleave(*calls, seconds=1.5)), most=12)
-    heading("A hundred times the samples: peak memory over its peak before")
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as fresh:
-        shapes = [replace(SHAPES["multi"], problems=1, samples=n) for n in (10**7, 10**5)]
-        large, small = fresh.map(peak_megabytes, shapes)
-    report(
-        "multi, 10^7 / 10^5 samples", large / small, f"{large:.0f} MB / {small:.0f} MB", most=1.1
-    )
+    heading("Ten times the samples: peak memory over its peak before")
+    spawning = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as fresh:
+        shapes = [replace(SHAPES["multi"], problems=1, samples=10**power) for power in (5, 6, 7)]
+        peaks = list(fresh.map(peak_megabytes, shapes))
+    for shape, (small, large) in zip(shapes[1:], pairwise(peaks), strict=True):
+        note = f"{large:.0f} MB / {small:.0f} MB"
+        report(f"multi, {shape.samples:,} samples", large / small, note, most=1.1)
 
 
 def peak_megabytes(shape: Shape) -> float:

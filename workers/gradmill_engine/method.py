@@ -117,7 +117,7 @@ class Summary:
     unseen_draws: Tensor | float | None = None
     """[B]. The interval allows for one more draw among this many; by default, the replicates."""
     unseen_reward: Tensor | None = None
-    """[B]. How far off that draw's reward may be; by default, the largest deviation seen."""
+    """[B] or [B, *E]. How far off that draw's reward may be; by default, the most that was seen."""
     expected_reward: Tensor | None = None
     """[B], where there is a better estimate than the weighted sum."""
     details: Tensors = field(default_factory=dict)

@@ -39,9 +39,9 @@ class Groups:
         return offsets.sub_(self.of_episodes(self.sum(offsets).div_(self.sizes)))
 
     def deviation(self, centred: Tensor, magnitudes: Tensor) -> Tensor:
-        """Each group's sample standard deviation; 0 where it is rounding of those magnitudes."""
+        """Each group's sample standard deviation; 0 where it is rounding of its total magnitude."""
         deviation = self.sum(centred.square()).div_((self.sizes - 1).clamp(min=1)).sqrt_()
-        rounding = self.sum(magnitudes).mul_(self._rounding / self.sizes)
+        rounding = magnitudes * (self._rounding / self.sizes)
         return deviation.masked_fill_(deviation <= rounding, 0.0)
 
 
@@ -86,7 +86,7 @@ class GroupBaseline:
         weighted = None if ratios is None else self._weighted(rewards * ratios)
         if self._name == "none":
             return self._returns(rewards) if weighted is None else weighted
-        magnitudes = self._magnitudes(rewards.abs()) if self._name == "grpo" else None
+        magnitudes = self._magnitudes(groups.sum(rewards.abs())) if self._name == "grpo" else None
         returns = self._returns(rewards)
         advantages, scale = groups.centre(returns), None
         if magnitudes is None:

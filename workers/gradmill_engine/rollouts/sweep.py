@@ -25,7 +25,7 @@ class Sweep:
         self._values = None if rollouts.values is None else to_device(rollouts.values, device)
         self._lengths = None
         if rollouts.lengths is not None and rollouts.rewards.ndim == 2:
-            self._lengths = to_device(rollouts.lengths, device)[:, None]
+            self._lengths = to_device(rollouts.lengths, device).double()[:, None]
         steps, width = self._rewards.shape[1], max(1, span_elements // episodes)
         self.spans = [slice(max(0, end - width), end) for end in range(steps, 0, -width)]
         self.advantages = torch.empty(self._rewards.shape, dtype=floats, device=device)
@@ -43,10 +43,11 @@ class Sweep:
         self._returns += rewards.sum(1, keepdim=True)
         self._magnitudes += rewards.abs().sum(1, keepdim=True)
         ratios = None if log_ratios is None else log_ratios[:, span].exp()
-        live = torch.ones_like(rewards)
-        if self._lengths is not None:
-            steps = torch.arange(span.start, span.stop, device=rewards.device)
-            live = (steps < self._lengths).double()
+        if self._lengths is None:
+            live = torch.ones_like(rewards)
+        else:
+            steps = torch.arange(span.start, span.stop, dtype=torch.float64, device=rewards.device)
+            live = (self._lengths - steps).clamp_(0, 1)
         if self._values is None:
             advantages = self._baseline.advantages(rewards, ratios)
         else:
@@ -62,7 +63,8 @@ class Sweep:
 
     def diagnostics(self, log_ratios: Tensor | None) -> dict[str, float | None]:
         returns = self._returns
-        deviations = self._groups.deviation(self._groups.centre(returns), self._magnitudes)
+        groups = self._groups
+        deviations = groups.deviation(groups.centre(returns), groups.sum(self._magnitudes))
         effective = float(len(returns))
         if log_ratios is not None:
             effective = 1 / float(log_ratios[:, -1].softmax(0).square().sum())
