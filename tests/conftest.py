@@ -1,5 +1,7 @@
 """Servers that all tests share, since torch takes seconds to start. Never stop or fill them."""
 
+from collections import Counter
+
 import pytest
 
 from tests.support.processes import Api, Pool, RedisServer
@@ -31,3 +33,10 @@ def server(request):
     """An API process of each kind in turn."""
     started = request.getfixturevalue(request.param)
     return started.apis[0] if request.param == "pool" else started
+
+
+def pytest_collection_modifyitems(items):
+    """xdist silently skips a test whose id it has already run."""
+    counts = Counter(item.nodeid for item in items)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise pytest.UsageError(f"Several tests have the id {repeated[0]}.")

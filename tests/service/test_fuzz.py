@@ -79,16 +79,7 @@ def api(pool):
         yield started
 
 
-@schema.parametrize()
-@settings(
-    max_examples=CASES or 20,
-    derandomize=not CASES,
-    database=None,
-    phases=[Phase.explicit, Phase.generate],
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-def test_no_500_and_no_reply_outside_the_schema(case, api, pool, callback):
+def check_case(case, api, pool, callback):
     bodies = [case.body]
     fuzzing = case.meta.phase.name == "fuzzing"
     if fuzzing and isinstance(case.body, dict) and (examples := EXAMPLES.get(case.path)):
@@ -104,3 +95,24 @@ def test_no_500_and_no_reply_outside_the_schema(case, api, pool, callback):
             f"{case.body}\n{tracebacks(api, *pool.workers)}"
         )
         case.validate_response(response, checks=CHECKS)
+
+
+def fuzz_test_of(operation):
+    @schema.include(method=operation.method, path=operation.path).parametrize()
+    @settings(
+        max_examples=CASES or 20,
+        derandomize=not CASES,
+        database=None,
+        phases=[Phase.explicit, Phase.generate],
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    def test(case, api, pool, callback):
+        check_case(case, api, pool, callback)
+
+    return test
+
+
+# Schemathesis gives all of a function's tests one id, and xdist would run only one of those.
+for each in OPERATIONS:
+    globals()[f"test_no_500_and_no_reply_outside_the_schema_for_{each.name}"] = fuzz_test_of(each)
