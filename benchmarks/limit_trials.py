@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from gradmill_protocol import validation
-from gradmill_protocol.encoding import JSON, MSGPACK, decode, encode
-from gradmill_protocol.errors import LimitExceeded
+from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
+from gradmill_protocol.wire.errors import LimitExceeded
 from gradmill_service.endpoints import LONGEST_IDEMPOTENCY_KEY
 from gradmill_service.errors import MAX_HEADER_BYTES
 

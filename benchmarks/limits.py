@@ -18,8 +18,8 @@ import numpy as np
 import psutil
 
 from benchmarks.limit_trials import admitted_by_default, trials
-from gradmill_protocol.encoding import JSON, decode
-from gradmill_protocol.limits import Limits
+from gradmill_protocol.wire.encoding import JSON, decode
+from gradmill_protocol.wire.limits import Limits
 from tests.support.callbacks import CallbackServer
 from tests.support.processes import Api, Pool
 

@@ -9,9 +9,9 @@ import torch
 from benchmarks.landscapes import Floats, Integers
 from benchmarks.problems import Problem
 from gradmill_engine import Run
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.tensors import pack_tensor
 from gradmill_protocol.validation import read_ask
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import pack_tensor
 
 Reward = Callable[[Integers], Floats]
 

@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.error.driver import open_run, repeats, squared_error
 from benchmarks.error.sizes import Size, core_problems
 from benchmarks.problems import Problem
-from gradmill_protocol.catalog import CATALOG
-from gradmill_protocol.layout import Layout, Policy
+from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.work.layout import Layout, Policy
 
 Choice = str | dict[str, Any]
 

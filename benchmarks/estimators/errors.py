@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.estimators.running import estimate, train
 from benchmarks.problems import make
 from benchmarks.speed.timing import heading
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 
 SAMPLES, REPEATS, TRAINING_STEPS = 256, 100, 150
 _PROBLEMS = {

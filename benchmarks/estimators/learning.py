@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.estimators.running import estimate, train
 from benchmarks.problems import Problem, make
 from benchmarks.speed.timing import heading, report
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 
 STEPS, SAMPLES = 300, 64
 # The most variance that one replicate may keep, over REINFORCE's with the best constant baseline.

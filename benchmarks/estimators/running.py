@@ -10,10 +10,10 @@ import torch
 from benchmarks.landscapes import Floats, Quadratic, Tables, Waves
 from benchmarks.problems import Problem
 from gradmill_engine import Question, Run, estimate_from_tables
-from gradmill_protocol.catalog import CATALOG
-from gradmill_protocol.encoding import MSGPACK, decode, encode
-from gradmill_protocol.limits import Limits
+from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.validation import read_ask, read_estimate
+from gradmill_protocol.wire.encoding import MSGPACK, decode, encode
+from gradmill_protocol.wire.limits import Limits
 
 CPU = torch.device("cpu")
 _LIMITS = Limits(max_ask_elements=2**30)

@@ -15,7 +15,7 @@ from benchmarks.estimators.running import CPU, ask_and_tell
 from benchmarks.speed.timing import heading, interleave, ratio, report
 from benchmarks.speed.workloads import SHAPES, Shape
 from gradmill_engine import Question, estimate_from_tables
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_worker.allocator import keep_freed_memory
 
 

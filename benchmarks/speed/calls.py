@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gradmill_protocol.encoding import MSGPACK, decode, encode
+from gradmill_protocol.wire.encoding import MSGPACK, decode, encode
 from tests.support.processes import Process, environment, free_port
 
 

@@ -13,7 +13,7 @@ import uvloop
 from benchmarks.speed.calls import Connection
 from benchmarks.speed.timing import heading, interleave, ratio, report, timed
 from benchmarks.speed.workloads import SHAPES
-from gradmill_protocol.encoding import MSGPACK, encode
+from gradmill_protocol.wire.encoding import MSGPACK, encode
 from tests.support.callbacks import CallbackServer, rewards_from
 from tests.support.processes import Pool
 

@@ -10,7 +10,7 @@ import torch
 from benchmarks.speed.timing import heading, interleave, ratio, report
 from benchmarks.speed.workloads import SHAPES, Shape, autograd_rloo, look_up
 from gradmill_engine import estimate_from_tables, select_device
-from gradmill_engine.devices import CPU
+from gradmill_engine.backend.devices import CPU
 from gradmill_worker.allocator import keep_freed_memory
 
 TARGETS = {"wide": 3, "multi": 2, "bits": 4, "vocabulary": 3.5}
@@ -63,7 +63,7 @@ def main() -> None:
 
 
 def chunked_baseline(shape: Shape, device: torch.device) -> Callable[[], None]:
-    """The baseline on tensors already on the card, in the largest chunks of problems that fit."""
+    """The baseline on tensors already on the GPU, in the largest chunks of problems that fit."""
     logits, table = (torch.from_numpy(array).to(device) for array in shape.arrays)
 
     def run(size: int) -> None:

@@ -11,12 +11,12 @@ import torch
 from benchmarks.speed.timing import heading
 from benchmarks.speed.workloads import SHAPES, autograd_rloo
 from gradmill_engine import Run, estimate_from_tables
-from gradmill_engine.covariance import Covariance
-from gradmill_engine.devices import CPU
+from gradmill_engine.backend.devices import CPU
+from gradmill_engine.diagnostics.observations import Observations
+from gradmill_engine.diagnostics.results import Results
 from gradmill_engine.distributions import Categorical
-from gradmill_engine.observations import Observations
-from gradmill_engine.results import Results
-from gradmill_engine.tables import TableReward
+from gradmill_engine.reductions.covariance import Covariance
+from gradmill_engine.runs.tables import TableReward
 from gradmill_worker.allocator import keep_freed_memory
 
 STAGES = {

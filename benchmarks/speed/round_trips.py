@@ -10,7 +10,7 @@ from benchmarks.speed.calls import Connection, Yardstick
 from benchmarks.speed.timing import heading, interleave, ratio, report
 from benchmarks.speed.workloads import SHAPES, autograd_rloo
 from gradmill import Client
-from gradmill_protocol.encoding import JSON, MSGPACK, encode
+from gradmill_protocol.wire.encoding import JSON, MSGPACK, encode
 from gradmill_worker.allocator import keep_freed_memory
 from tests.support.processes import Api, Pool
 

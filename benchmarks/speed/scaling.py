@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.speed.timing import heading, interleave, ratio, report
 from benchmarks.speed.workloads import SHAPES, Shape
 from gradmill_engine import estimate_from_tables
-from gradmill_engine.devices import CPU
+from gradmill_engine.backend.devices import CPU
 from gradmill_worker.allocator import keep_freed_memory
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradmill_protocol.encoding import MSGPACK, decode, encode
-from gradmill_protocol.limits import Limits
 from gradmill_protocol.validation import read_estimate
-from gradmill_protocol.work import Estimate
+from gradmill_protocol.wire.encoding import MSGPACK, decode, encode
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.work.estimates import Estimate
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,15 @@ from gradmill import Client, InvalidRequest
 from gradmill_cli import documents
 from gradmill_cli.failures import needing_extra
 from gradmill_cli.table import format_table
-from gradmill_protocol.catalog import CATALOG, ESTIMATOR_OPTIONS
-from gradmill_protocol.errors import GradmillError
-from gradmill_protocol.fields import canonical, parse_named
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.replies import ComparedEstimator, CompareReply
-from gradmill_protocol.requests import DEFAULT_SAMPLES, LARGEST_SEED, CompareRequest
+from gradmill_protocol.catalog.estimators import CATALOG, ESTIMATOR_OPTIONS
+from gradmill_protocol.requests.common import LARGEST_SEED
+from gradmill_protocol.requests.compare import CompareRequest
+from gradmill_protocol.requests.estimates import DEFAULT_SAMPLES
 from gradmill_protocol.validation import read_compare
+from gradmill_protocol.wire.errors import GradmillError
+from gradmill_protocol.wire.fields import canonical, parse_named
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.replies import ComparedEstimator, CompareReply
 
 # The smaller budgets of a plot. Together they add a third to the evaluations.
 _BUDGET_DIVISORS = (4, 16, 64)

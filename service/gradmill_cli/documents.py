@@ -11,9 +11,9 @@ import msgspec
 
 from gradmill import Client, GradmillError, Unauthorized
 from gradmill_cli.failures import Failure
-from gradmill_protocol.encoding import JSON, encode
-from gradmill_protocol.errors import quoted
-from gradmill_protocol.fields import ModelT, parse
+from gradmill_protocol.wire.encoding import JSON, encode
+from gradmill_protocol.wire.errors import quoted
+from gradmill_protocol.wire.fields import ModelT, parse
 
 _EXAMPLE = '{"logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]}}'
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from gradmill_cli.failures import Failure
-from gradmill_queue.logs import configure_logging
-from gradmill_queue.settings import EnvironmentSettings, LogSettings
+from gradmill_cli.logs import LogSettings, configure_logging
+from gradmill_queue.settings import EnvironmentSettings
 
 Settings = TypeVar("Settings", bound=EnvironmentSettings)
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class Failure(Exception):
-    """The message names the cause and the cure."""
+    """The message names the cause and the hint."""
 
 
 @contextmanager

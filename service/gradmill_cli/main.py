@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from gradmill_cli.failures import Failure, needing_extra
-from gradmill_protocol.errors import GradmillError
+from gradmill_protocol.wire.errors import GradmillError
 
 _INTERRUPTED = 130
 

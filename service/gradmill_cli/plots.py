@@ -11,7 +11,7 @@ from matplotlib.ticker import StrMethodFormatter
 
 from gradmill_cli.failures import Failure
 from gradmill_cli.table import label
-from gradmill_protocol.replies import ComparedEstimator
+from gradmill_protocol.wire.replies import ComparedEstimator
 
 Curve = list[ComparedEstimator]
 

@@ -9,6 +9,7 @@ from functools import partial
 
 from gradmill_cli.environment import load, start_logging
 from gradmill_cli.failures import Failure, needing_extra
+from gradmill_cli.process import allow_open_files
 from gradmill_queue import Queue, QueueSettings, UnfitRedis, open_queue
 from gradmill_service import server
 from gradmill_service.settings import ServiceSettings
@@ -23,6 +24,7 @@ BesideQueue = Callable[[Queue], AbstractAsyncContextManager[object]]
 
 def serve(host: str, port: int) -> None:
     start_logging()
+    allow_open_files()
     settings, queue_settings = load(ServiceSettings), load(QueueSettings)
     try:
         with server.listen(host, port, settings) as listener:

@@ -1,7 +1,7 @@
 """A comparison as text."""
 
-from gradmill_protocol.catalog import CATALOG
-from gradmill_protocol.replies import ComparedEstimator
+from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.wire.replies import ComparedEstimator
 
 _HEADINGS = ("estimator", "unbiased", "mse", "variance", "bias", "evaluations", "seconds")
 

@@ -2,12 +2,14 @@
 
 from gradmill_cli.environment import load, start_logging
 from gradmill_cli.failures import Failure, needing_extra
+from gradmill_cli.process import allow_open_files
 from gradmill_queue import QueueSettings, UnfitRedis
 from gradmill_worker.settings import WorkerSettings
 
 
 def work(device: str | None) -> None:
     start_logging()
+    allow_open_files()
     queue_settings = load(QueueSettings)
     if not queue_settings.redis_url:
         raise Failure(

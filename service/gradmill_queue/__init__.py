@@ -27,7 +27,7 @@ def open_queue(settings: QueueSettings) -> AbstractAsyncContextManager[Queue]:
     Entering raises `UnfitRedis` for a Redis that must not be used. One that is merely down is no
     error: the queue answers 503 until it is back.
     """
-    from gradmill_queue.memory import MemoryQueue
+    from gradmill_queue.embedded.memory import MemoryQueue
     from gradmill_queue.redis.queue import RedisQueue
 
     return RedisQueue(settings) if settings.redis_url else nullcontext(MemoryQueue(settings))

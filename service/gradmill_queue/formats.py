@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gradmill_protocol import stored
-from gradmill_protocol.errors import GradmillError
-from gradmill_protocol.stored import pack
+from gradmill_protocol.wire.errors import GradmillError
+from gradmill_protocol.work import stored
+from gradmill_protocol.work.stored import pack
 from gradmill_queue.jobs import Outcome, Reply, Timings
 
 __all__ = ["pack", "pack_outcome", "unpack", "unpack_outcome"]

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from gradmill_protocol.answers import Expected
+from gradmill_protocol.wire.answers import Expected
 from gradmill_queue.jobs import (
     Delivery,
     Idempotency,

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from gradmill_protocol.errors import GradmillError
-from gradmill_protocol.work import Work
+from gradmill_protocol.wire.errors import GradmillError
+from gradmill_protocol.work.kinds import Work
 
 Reply = dict[str, Any]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]

@@ -1,6 +1,6 @@
 """The errors that both queues give, worded once."""
 
-from gradmill_protocol.errors import (
+from gradmill_protocol.wire.errors import (
     BodyTooLarge,
     Conflict,
     DeadlineExceeded,
@@ -13,7 +13,7 @@ from gradmill_queue.bounds import Shortage, Store, bounds_of
 from gradmill_queue.jobs import MAX_DELIVERIES
 from gradmill_queue.settings import QueueSettings
 
-# For each store: what it holds, the cure, and the settings for its entries and its bytes.
+# For each store: what it holds, the hint, and the settings for its entries and its bytes.
 _STORES = {
     "queue": ("unfinished jobs", "Try again shortly", "QUEUE_JOBS", "QUEUE_BYTES"),
     "asks": ("open asks", "Answer earlier asks with /v1/tell", "ASKS", "ASK_BYTES"),
@@ -22,7 +22,7 @@ _STORES = {
 
 
 def no_room(store: Store, shortage: Shortage, size: int, settings: QueueSettings) -> GradmillError:
-    contents, cure, entries_setting, bytes_setting = _STORES[store]
+    contents, hint, entries_setting, bytes_setting = _STORES[store]
     if size > (most := bounds_of(settings)[store].bytes):
         return BodyTooLarge(
             f"This request takes {size:,} bytes to keep, and all {contents} may take {most:,} "
@@ -31,7 +31,7 @@ def no_room(store: Store, shortage: Shortage, size: int, settings: QueueSettings
     subject = "The server holds" if shortage == "full" else "This API key holds"
     return QueueFull(
         f"{subject} as many {contents} as it may "
-        f"(GRADMILL_MAX_{entries_setting}, GRADMILL_MAX_{bytes_setting}). {cure}."
+        f"(GRADMILL_MAX_{entries_setting}, GRADMILL_MAX_{bytes_setting}). {hint}."
     )
 
 

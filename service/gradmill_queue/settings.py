@@ -1,7 +1,5 @@
 """Settings that the API and the workers share. Give every process the same values."""
 
-from typing import Literal
-
 from pydantic import Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from redis.asyncio import ConnectionPool
@@ -17,17 +15,6 @@ class EnvironmentSettings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="GRADMILL_", env_ignore_empty=True, hide_input_in_errors=True, frozen=True
     )
-
-
-class LogSettings(EnvironmentSettings):
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    log_format: Literal["auto", "json", "text"] = "auto"
-    """`auto` is text on a terminal and JSON elsewhere."""
-
-    @field_validator("log_level", "log_format", mode="before")
-    @classmethod
-    def _ignore_case(cls, value: str) -> str:
-        return value.lower()
 
 
 class QueueSettings(EnvironmentSettings):

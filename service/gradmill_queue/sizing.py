@@ -5,9 +5,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.validation.budget import answers_in_closed_form, row_cost
-from gradmill_protocol.work import Ask, Compare, Estimate, Work
+from gradmill_protocol.work.compare import Compare
+from gradmill_protocol.work.estimates import Ask, Estimate
+from gradmill_protocol.work.kinds import Work
 from gradmill_queue.bounds import Store
 from gradmill_queue.jobs import Lane
 

@@ -6,7 +6,7 @@ import ipaddress
 import re
 from functools import lru_cache
 
-from gradmill_protocol.errors import Forbidden, Unauthorized
+from gradmill_protocol.wire.errors import Forbidden, Unauthorized
 
 OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/openapi.json", "/docs", "/redoc"})
 

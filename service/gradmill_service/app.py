@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request
 from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
-from gradmill_protocol.errors import NotFound
+from gradmill_protocol.wire.errors import NotFound
 from gradmill_queue import Queue
 from gradmill_service.access import Access
 from gradmill_service.endpoints import Endpoints
@@ -60,8 +60,8 @@ class _Endpoint:
 async def _no_such_path(request: Request, error: Exception) -> NoReturn:
     paths = [operation.path for operation in OPERATIONS]
     near = difflib.get_close_matches(request.scope["path"][:100].lower(), paths, n=1)
-    cure = f"Did you mean {near[0]}?" if near else "The endpoints are listed at /docs."
-    raise NotFound(f"Nothing is served at this path. {cure}")
+    hint = f"Did you mean {near[0]}?" if near else "The endpoints are listed at /docs."
+    raise NotFound(f"Nothing is served at this path. {hint}")
 
 
 async def _no_such_method(request: Request, error: Exception) -> NoReturn:

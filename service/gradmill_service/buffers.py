@@ -1,6 +1,6 @@
 """A bound on the large bodies that one process holds, so that overload cannot exhaust memory."""
 
-from gradmill_protocol.errors import QueueFull
+from gradmill_protocol.wire.errors import QueueFull
 
 # The HTTP server buffers this much for any connection, so a smaller body is never refused.
 SMALL_BYTES = 2**16

@@ -12,8 +12,8 @@ from itertools import chain
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from gradmill_protocol.encoding import JSON, PROBLEM, encode
-from gradmill_protocol.errors import GradmillError, UnreadableBody
+from gradmill_protocol.wire.encoding import JSON, PROBLEM, encode
+from gradmill_protocol.wire.errors import GradmillError, UnreadableBody
 from gradmill_service.errors import MAX_HEADER_BYTES, HeadersTooLarge
 
 

@@ -12,11 +12,13 @@ import msgspec
 from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gradmill_protocol import stored, validation
-from gradmill_protocol.catalog import describe_catalog
-from gradmill_protocol.errors import InvalidRequest, Unavailable, quoted
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.work import Callback, Estimate, Work
+from gradmill_protocol import validation
+from gradmill_protocol.catalog.estimators import describe_catalog
+from gradmill_protocol.wire.errors import InvalidRequest, Unavailable, quoted
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.work import stored
+from gradmill_protocol.work.estimates import Callback, Estimate
+from gradmill_protocol.work.kinds import Work
 from gradmill_queue import Idempotency, Job, JobView, Queue, QueueStats, refusals
 from gradmill_queue.sizing import weigh
 from gradmill_service.exchange import Exchange

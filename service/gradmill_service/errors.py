@@ -1,6 +1,6 @@
 """Failures of HTTP itself, which never cross the queue."""
 
-from gradmill_protocol.errors import GradmillError, Unavailable
+from gradmill_protocol.wire.errors import GradmillError, Unavailable
 
 MAX_HEADER_BYTES = 2**16
 
@@ -27,7 +27,7 @@ class HeadersTooLarge(GradmillError):
         super().__init__(f"The URL and the headers may take {MAX_HEADER_BYTES:,} bytes together.")
 
 
-class CallerGone(Exception):
+class ClientDisconnected(Exception):
     """The caller hung up, so there is nobody to answer."""
 
 

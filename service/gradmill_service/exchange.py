@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from starlette.types import Message, Receive, Scope, Send
 
-from gradmill_protocol.encoding import JSON, MSGPACK, PROBLEM, decode, encode
-from gradmill_protocol.errors import (
+from gradmill_protocol.wire.encoding import JSON, MSGPACK, PROBLEM, decode, encode
+from gradmill_protocol.wire.errors import (
     BodyTooLarge,
     GradmillError,
     UnreadableBody,
@@ -21,7 +21,7 @@ from gradmill_protocol.errors import (
 from gradmill_queue import Timings
 from gradmill_queue.sizing import weigh
 from gradmill_service.buffers import SMALL_BYTES, Buffers, Holding
-from gradmill_service.errors import BodyStalled, CallerGone, MethodNotAllowed
+from gradmill_service.errors import BodyStalled, ClientDisconnected, MethodNotAllowed
 from gradmill_service.settings import ServiceSettings
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class Exchange:
         return await asyncio.get_running_loop().run_in_executor(_codec_threads, step)
 
     async def while_connected(self, waiting: Awaitable[T]) -> T:
-        """Wait for something, but cancel it and raise CallerGone if the caller hangs up."""
+        """Wait for something, but cancel it and raise ClientDisconnected if the caller hangs up."""
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task is not None
         watcher: asyncio.Task[None] | None = None
@@ -107,7 +107,7 @@ class Exchange:
             return await waiting
         except asyncio.CancelledError:
             if watcher and watcher.done() and not task.uncancel():
-                raise CallerGone from None
+                raise ClientDisconnected from None
             raise
         finally:
             timer.cancel()
@@ -190,7 +190,7 @@ class Exchange:
                     "Check that Content-Length counts its bytes, and send it again."
                 ) from None
             if message["type"] == "http.disconnect":
-                raise CallerGone
+                raise ClientDisconnected
             self._unread = message.get("more_body", False)
             self._body_size += body.write(message.get("body", b""))
             self._admit(self._body_size)

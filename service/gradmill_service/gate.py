@@ -6,11 +6,11 @@ import time
 import structlog
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gradmill_protocol.errors import GradmillError, Unavailable
+from gradmill_protocol.wire.errors import GradmillError, Unavailable
 from gradmill_service import metrics
 from gradmill_service.access import Access
 from gradmill_service.buffers import Buffers
-from gradmill_service.errors import CallerGone, shutting_down
+from gradmill_service.errors import ClientDisconnected, shutting_down
 from gradmill_service.exchange import Exchange
 from gradmill_service.settings import ServiceSettings
 
@@ -66,7 +66,7 @@ class Gate:
             # Its traceback and its context hold the whole body.
             error.__context__ = None
             return error.with_traceback(None)
-        except CallerGone:
+        except ClientDisconnected:
             pass
         except asyncio.CancelledError:
             # uvicorn cancels what outlasts the drain, and would answer it with a plain-text 500.

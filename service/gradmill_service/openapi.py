@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from gradmill_protocol.catalog import ESTIMATOR_OPTIONS
-from gradmill_protocol.encoding import JSON, MSGPACK, PROBLEM
-from gradmill_protocol.fields import named_schema, tensor_schema
-from gradmill_protocol.options import BASELINE_OPTIONS, DISTRIBUTION_OPTIONS
-from gradmill_protocol.replies import Problem, RewardCall
-from gradmill_protocol.requests import Answer
+from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
+from gradmill_protocol.catalog.options import BASELINE_OPTIONS, DISTRIBUTION_OPTIONS
+from gradmill_protocol.requests.estimates import Answer
+from gradmill_protocol.wire.encoding import JSON, MSGPACK, PROBLEM
+from gradmill_protocol.wire.fields import named_schema, tensor_schema
+from gradmill_protocol.wire.replies import Problem, RewardCall
 from gradmill_service.access import OPEN_PATHS
 from gradmill_service.operations import OPERATIONS, Operation
 

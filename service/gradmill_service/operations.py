@@ -6,7 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from gradmill_protocol import replies, requests
+from gradmill_protocol.requests.compare import CompareRequest
+from gradmill_protocol.requests.estimates import AskRequest, EstimateRequest, TellRequest
+from gradmill_protocol.requests.rollouts import RolloutsRequest
+from gradmill_protocol.wire import replies
 from gradmill_service import examples
 from gradmill_service.endpoints import LONGEST_IDEMPOTENCY_KEY, LONGEST_WAIT_S, Endpoints
 from gradmill_service.exchange import Exchange
@@ -62,7 +65,7 @@ OPERATIONS = (
         "The gradient of the expected reward with respect to the logits, with its error bars. "
         "The reward is a table, a sum of tables, or a callback. Hanging up stops the work.",
         replies.EstimateReply,
-        requests.EstimateRequest,
+        EstimateRequest,
         examples.ESTIMATES,
         errors=_CALLING,
     ),
@@ -74,7 +77,7 @@ OPERATIONS = (
         "The first half of an estimate, for a caller that cannot host a callback. "
         "Compute one reward for each row, and send them to `/v1/tell`.",
         replies.AskReply,
-        requests.AskRequest,
+        AskRequest,
         examples.ASKS,
         errors=_WAITING,
     ),
@@ -86,7 +89,7 @@ OPERATIONS = (
         "Repeating a tell returns the same reply, and other rewards get 409. "
         "A tell that was refused can be corrected and sent again.",
         replies.EstimateReply,
-        requests.TellRequest,
+        TellRequest,
         examples.TELLS,
         errors=(404, 409, *_WAITING),
     ),
@@ -97,7 +100,7 @@ OPERATIONS = (
         "Get advantages for played episodes",
         "With `logits` and `actions`, the reply also holds the policy gradient of each step.",
         replies.RolloutsReply,
-        requests.RolloutsRequest,
+        RolloutsRequest,
         examples.ROLLOUTS,
         errors=_WAITING,
     ),
@@ -108,7 +111,7 @@ OPERATIONS = (
         "Rank estimators on a request",
         "Runs each estimator `repeats` times at equal `samples`, and lists the best first.",
         replies.CompareReply,
-        requests.CompareRequest,
+        CompareRequest,
         examples.COMPARISONS,
         errors=_CALLING,
     ),
@@ -119,7 +122,7 @@ OPERATIONS = (
         "Start an estimate in the background",
         "Takes what `/v1/estimate` takes. The default deadline is a day.",
         replies.JobReply,
-        requests.EstimateRequest,
+        EstimateRequest,
         examples.JOBS,
         parameters=(_IDEMPOTENCY_KEY,),
         status=202,

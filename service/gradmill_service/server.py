@@ -13,7 +13,6 @@ import structlog
 import uvicorn
 
 from gradmill_queue import Queue
-from gradmill_queue.process import allow_open_files
 from gradmill_service.app import create_app
 from gradmill_service.connection import Connection
 from gradmill_service.settings import ServiceSettings
@@ -75,7 +74,6 @@ async def serve(listener: socket.socket, queue: Queue, settings: ServiceSettings
         timeout_keep_alive=settings.idle_timeout_s,
         timeout_graceful_shutdown=math.ceil(settings.drain_s),
     )
-    allow_open_files()
     # Full collections would otherwise walk every imported module, while requests wait.
     gc.freeze()
     host, port = listener.getsockname()[:2]

@@ -4,7 +4,7 @@ import re
 
 from pydantic import Field, PositiveInt, SecretStr, field_validator
 
-from gradmill_protocol.limits import Limits
+from gradmill_protocol.wire.limits import Limits
 from gradmill_queue.settings import GIB, EnvironmentSettings
 
 _KEY = re.compile(r"[\x21-\x7e]+")

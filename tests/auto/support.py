@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gradmill_engine import auto
-from gradmill_protocol.state import write_state
+from gradmill_engine.estimators import auto
 from gradmill_protocol.validation import read_ask
+from gradmill_protocol.work.state import write_state
 from tests.conformance.problems import PROBLEMS
 from tests.support.engine import LIMITS, from_function, on_the_wire
 

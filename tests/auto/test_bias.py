@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradmill_engine.auto import estimator, kernel_fit
-from gradmill_engine.auto.recipe import Recipe
+from gradmill_engine.estimators.auto import estimator
+from gradmill_engine.estimators.auto.recipe import Recipe
+from gradmill_engine.surrogates import kernel_fit
 from tests.auto.support import TABLES, force, method_of, run_with
 from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_off, variance_ratio
 from tests.support.engine import from_function

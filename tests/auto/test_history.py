@@ -5,9 +5,9 @@ import pytest
 from torch.nn.functional import pad
 
 from benchmarks.problems import make
-from gradmill_engine import schedule
-from gradmill_engine.auto import history
-from gradmill_protocol.errors import InvalidState
+from gradmill_engine.estimators.auto import history
+from gradmill_engine.runs import schedule
+from gradmill_protocol.wire.errors import InvalidState
 from tests.auto.support import altered, answering, ask_for, opened, run_with, squared_error
 from tests.support.engine import from_function
 

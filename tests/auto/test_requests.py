@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.landscapes import Tables
 from benchmarks.problems import Problem, make
-from gradmill_engine.auto import choose
+from gradmill_engine.estimators.auto import choose
 from gradmill_protocol.validation import read_ask
 from tests.auto.support import TABLES, answering, ask_for, method_of, squared_error
 from tests.conformance.checks import assert_unbiased

@@ -5,13 +5,13 @@ import itertools
 import pytest
 import torch
 
-from gradmill_engine.auto.draws import Draws
-from gradmill_engine.auto.feature_fit import fit_features
-from gradmill_engine.auto.history import USUAL_VARIANCES, Past
-from gradmill_engine.auto.kernel_fit import fit_kernel, fit_kernel_with_past
-from gradmill_engine.auto.kernels import PARTS, expected_slopes, kernel_parts
 from gradmill_engine.distributions import Categorical
-from gradmill_protocol.layout import Layout
+from gradmill_engine.estimators.auto.draws import Draws
+from gradmill_engine.estimators.auto.history import USUAL_VARIANCES, Past
+from gradmill_engine.surrogates.feature_fit import fit_features
+from gradmill_engine.surrogates.kernel_fit import fit_kernel, fit_kernel_with_past
+from gradmill_engine.surrogates.kernels import PARTS, expected_slopes, kernel_parts
+from gradmill_protocol.work.layout import Layout
 
 VARIABLES, CATEGORIES = 4, 3
 OUTCOMES = torch.tensor([list(itertools.product(range(CATEGORIES), repeat=VARIABLES))])

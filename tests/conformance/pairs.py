@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gradmill_engine import Run
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.validation import read_ask
 from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_apart, variance_ratio
 from tests.conformance.families import OTHER_PROBLEMS

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 from tests.support.engine import from_function, from_tables
 
 _CATEGORICAL = [name for name, entry in CATALOG.items() if "categorical" in entry.distributions]

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from gradmill_engine import estimate_from_tables, fuse_key, generators, registry, schedule
-from gradmill_protocol.catalog import CATALOG
+from gradmill_engine import estimate_from_tables, fuse_key
+from gradmill_engine.estimators import registry
+from gradmill_engine.randomness import generators
+from gradmill_engine.runs import schedule
+from gradmill_protocol.catalog.estimators import CATALOG
 from tests.conformance.checks import assert_same_reply, assert_unbiased
 from tests.conformance.pairs import (
     budget,

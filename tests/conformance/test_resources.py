@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gradmill_engine.distributions import open_distribution
-from gradmill_engine.generators import DeviceGenerator
-from gradmill_engine.learning import Learning
-from gradmill_engine.method import Answers, Context, Summary
-from gradmill_engine.noise import Noise
-from gradmill_engine.registry import choose_method
-from gradmill_engine.schedule import Block, Chunk
+from gradmill_engine.estimators.registry import choose_estimator
+from gradmill_engine.interface import Answers, Context, Summary
+from gradmill_engine.randomness.blocks import Block, Chunk
+from gradmill_engine.randomness.generators import DeviceGenerator
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.runs.learning import Learning
 from gradmill_protocol.validation import read_ask
 from tests.conformance.pairs import for_pairs
 from tests.support.engine import LIMITS, on_the_wire
@@ -65,7 +65,7 @@ def test_one_chunk(name, problem, monkeypatch):
     request |= {"estimator": name, "samples": samples, "state": "new"}
     request["reward"] = {"deterministic": True, "differentiable": True}
     estimate = read_ask(on_the_wire(request), LIMITS).estimate
-    method, policy, one = choose_method(estimate), estimate.policy, slice(0, 1)
+    method, policy, one = choose_estimator(estimate), estimate.policy, slice(0, 1)
     plan = method.plan(estimate)
     context = Context(
         distribution=open_distribution(policy, one, META),

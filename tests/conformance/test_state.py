@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradmill_engine import schedule
-from gradmill_protocol.catalog import CATALOG
-from gradmill_protocol.errors import InvalidState
-from gradmill_protocol.state import read_state, write_state
+from gradmill_engine.runs import schedule
+from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.wire.errors import InvalidState
+from gradmill_protocol.work.state import read_state, write_state
 from tests.conformance.pairs import (
     assert_honest_variance,
     assert_on_target,

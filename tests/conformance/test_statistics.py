@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradmill_engine import registry
-from gradmill_engine.estimators import rloo
-from gradmill_protocol.catalog import CATALOG
+from gradmill_engine.estimators import registry, rloo
+from gradmill_protocol.catalog.estimators import CATALOG
 from tests.conformance.checks import LIMIT, ROUNDING, standard_errors_off, variance_ratio
 from tests.conformance.families import OTHER_PROBLEMS
 from tests.conformance.pairs import (
@@ -93,7 +92,7 @@ def test_the_bias_check_rejects_rloo_divided_by_n(problem, monkeypatch):
         rewards = answers.rewards * (1 - 1 / context.samples)
         return rloo.tell(context, rows, replace(answers, rewards=rewards))
 
-    monkeypatch.setitem(registry.ESTIMATORS, "rloo", replace(rloo.METHOD, tell=shrunk))
+    monkeypatch.setitem(registry.ESTIMATORS, "rloo", replace(rloo.ESTIMATOR, tell=shrunk))
     request = problem.with_function(6000, estimator="rloo", samples=4, seed=1)
     gradients = from_function(request, problem.answer)["gradient"]
     assert standard_errors_off(gradients, problem.gradient) > LIMIT

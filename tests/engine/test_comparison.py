@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from gradmill_engine import Comparison, Run, estimate_from_tables
-from gradmill_protocol.errors import InvalidRequest
 from gradmill_protocol.validation import read_compare
-from gradmill_protocol.work import Tables
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.work.estimates import Tables
 from tests.conformance.problems import PROBLEMS
 from tests.support.engine import DEVICE, LIMITS, from_tables, on_the_wire
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from gradmill_engine.intervals import student_quantile
-from gradmill_protocol.errors import InvalidRequest
+from gradmill_engine.diagnostics.intervals import student_quantile
+from gradmill_protocol.wire.errors import InvalidRequest
 from tests.conformance.checks import LIMIT
 from tests.support.engine import from_function, from_tables, questions_of
 

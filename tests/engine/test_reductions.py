@@ -7,13 +7,14 @@ import pytest
 import torch
 from scipy import stats
 
-from gradmill_engine import generators, run
-from gradmill_engine.covariance import Covariance
 from gradmill_engine.distributions import Bernoulli, Categorical, Distribution
-from gradmill_engine.method import Rows
-from gradmill_engine.sampling.inverse_cdf import invert_cdf
-from gradmill_engine.tables import TableReward
-from gradmill_protocol.layout import Layout
+from gradmill_engine.distributions.inverse_cdf import invert_cdf
+from gradmill_engine.interface import Rows
+from gradmill_engine.randomness import generators
+from gradmill_engine.reductions.covariance import Covariance
+from gradmill_engine.runs import run
+from gradmill_engine.runs.tables import TableReward
+from gradmill_protocol.work.layout import Layout
 from tests.support.engine import from_tables, validated
 
 generator = torch.Generator()

@@ -7,8 +7,8 @@ import torch
 from gradmill_engine import RolloutsRun
 from gradmill_engine.rollouts import run as rollouts_run
 from gradmill_engine.rollouts.advantages import discounted_sums
-from gradmill_protocol.errors import InvalidRequest
 from gradmill_protocol.validation import read_rollouts
+from gradmill_protocol.wire.errors import InvalidRequest
 from tests.support.engine import DEVICE, LIMITS, on_the_wire
 
 

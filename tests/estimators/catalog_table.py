@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from gradmill_protocol.catalog import CATALOG
-from gradmill_protocol.layout import CHOICES, COUNTS, DISTRIBUTIONS, REALS
+from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.work.layout import CHOICES, COUNTS, DISTRIBUTIONS, REALS
 
 PAGE = Path(__file__).parents[2] / "docs" / "estimators.md"
 _TABLE = re.compile(r"(?<=<!-- catalog -->\n).*?(?=<!-- end of catalog -->)", re.DOTALL)

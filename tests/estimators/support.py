@@ -1,7 +1,7 @@
 import torch
 
-from gradmill_engine.noise import Noise
-from gradmill_engine.schedule import Block, Chunk
+from gradmill_engine.randomness.blocks import Block, Chunk
+from gradmill_engine.randomness.noise import Noise
 
 
 def noise_for(replicates):

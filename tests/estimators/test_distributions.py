@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 from gradmill_engine.distributions import open_distribution
-from gradmill_protocol.costs import count_window
+from gradmill_protocol.catalog.costs import count_window
 from tests.conformance.checks import assert_unbiased
 from tests.conformance.families import OTHER_PROBLEMS, QuadraticProblem
 from tests.conformance.pairs import policy_of, problem_named

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from gradmill import Client, RunState
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 from tests.estimators.catalog_table import PAGE, current_page
 
 

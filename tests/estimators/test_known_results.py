@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_apart
 from tests.conformance.pairs import bent, problem_named
 from tests.support.engine import from_function, from_tables, questions_of

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 
-from gradmill_protocol.catalog import CATALOG
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.limits import Limits
+from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.validation import read_ask
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.limits import Limits
 from tests.conformance.families import OTHER_PROBLEMS
 from tests.conformance.pairs import budget, for_pairs, problem_named
 from tests.conformance.problems import PROBLEMS

@@ -9,11 +9,11 @@ import torch
 from scipy import stats
 
 from gradmill_engine.distributions import Categorical
-from gradmill_engine.sampling.beam import Beam
-from gradmill_engine.sampling.gamma_slope import log_gamma_slope
-from gradmill_engine.sampling.race import run_race
-from gradmill_engine.sampling.set_weights import SetIntegral
-from gradmill_protocol.layout import Layout
+from gradmill_engine.distributions.gamma_slope import log_gamma_slope
+from gradmill_engine.estimators.parts.beam import Beam
+from gradmill_engine.estimators.parts.race import run_race
+from gradmill_engine.estimators.parts.set_weights import SetIntegral
+from gradmill_protocol.work.layout import Layout
 from tests.conformance.checks import assert_unbiased
 from tests.estimators.support import noise_for
 

@@ -1,6 +1,6 @@
 import json
 
-from gradmill_protocol.replies import EstimateReply
+from gradmill_protocol.wire.replies import EstimateReply
 from tests.support.engine import from_tables
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradmill_protocol import stored
-from gradmill_protocol.errors import InvalidRequest, InvalidState
-from gradmill_protocol.layout import Layout
-from gradmill_protocol.state import State, read_state, write_state
+from gradmill_protocol.wire.errors import InvalidRequest, InvalidState
+from gradmill_protocol.work import stored
+from gradmill_protocol.work.layout import Layout
+from gradmill_protocol.work.state import State, read_state, write_state
 from tests.protocol.test_tensors import anything, repeatable
 from tests.support.engine import from_tables
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from gradmill_protocol.encoding import JSON, MSGPACK, decode, encode
-from gradmill_protocol.errors import InvalidRequest, LimitExceeded, UnreadableBody
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.tensors import PACKED_DTYPES, read_tensor
+from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
+from gradmill_protocol.wire.errors import InvalidRequest, LimitExceeded, UnreadableBody
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import PACKED_DTYPES, read_tensor
 
 LIMITS = Limits()
 repeatable = settings(derandomize=True, deadline=None, max_examples=150)

@@ -2,10 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradmill_protocol import stored
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.requests import CompareRequest, Reward, RolloutsRequest
+from gradmill_protocol.requests.compare import CompareRequest
+from gradmill_protocol.requests.estimates import Reward
+from gradmill_protocol.requests.rollouts import RolloutsRequest
 from gradmill_protocol.validation import read_compare, read_estimate, read_rollouts
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.work import stored
 from tests.protocol.test_tensors import LIMITS, anything, repeatable
 
 TABLE = {"logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]}, "seed": 1}

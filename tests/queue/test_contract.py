@@ -5,9 +5,9 @@ import asyncio
 import numpy as np
 import pytest
 
-from gradmill_protocol.answers import Expected
-from gradmill_protocol.errors import CallbackFailed
 from gradmill_protocol.validation import read_ask
+from gradmill_protocol.wire.answers import Expected
+from gradmill_protocol.wire.errors import CallbackFailed
 from gradmill_queue import Idempotency, Outcome, Timings
 from gradmill_queue.jobs import Told, new_id
 from tests.support.jobs import SMALL, eventually, make_job, refused

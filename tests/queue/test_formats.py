@@ -9,10 +9,10 @@ import torch
 from redis import Redis
 
 from gradmill_engine import Run, estimate_from_tables
-from gradmill_protocol.answers import Expected
+from gradmill_protocol.wire.answers import Expected
 from gradmill_queue import Job, Outcome, formats
 from gradmill_queue.jobs import Told
-from gradmill_worker.asks import StoredAsk
+from gradmill_worker.jobs.asks import StoredAsk
 from tests.queue.test_contract import REPLY, take_one
 from tests.support.jobs import eventually, make_job, refused
 
@@ -72,7 +72,7 @@ async def test_a_later_job_waits_for_a_worker_that_can_read_it(ends, monkeypatch
     view = await submit_as(from_the_future(fixture("job")), queue.submit, monkeypatch)
     assert await feed.take("short", 1) == []
 
-    monkeypatch.setattr("gradmill_protocol.stored.FORMAT_VERSION", 0x63)
+    monkeypatch.setattr("gradmill_protocol.work.stored.FORMAT_VERSION", 0x63)
 
     async def reclaim():
         await feed.renew()

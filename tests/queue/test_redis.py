@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from redis import Redis
 
-from gradmill_protocol.answers import Expected
+from gradmill_protocol.wire.answers import Expected
 from gradmill_queue import Idempotency, Outcome, QueueSettings, UnfitRedis, open_queue
 from gradmill_queue.redis import link
 from gradmill_queue.redis.client import Client

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from gradmill_engine import Run
-from gradmill_protocol import stored
-from gradmill_protocol.layout import Layout
-from gradmill_protocol.state import read_state
-from gradmill_worker.asks import StoredAsk
+from gradmill_protocol.work import stored
+from gradmill_protocol.work.layout import Layout
+from gradmill_protocol.work.state import read_state
+from gradmill_worker.jobs.asks import StoredAsk
 from tests.support.engine import from_function
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

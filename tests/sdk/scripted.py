@@ -4,7 +4,7 @@ import httpx
 import numpy as np
 
 from gradmill import Client
-from gradmill_protocol.encoding import MSGPACK, decode, encode
+from gradmill_protocol.wire.encoding import MSGPACK, decode, encode
 
 DIAGNOSTICS = {"status": "ok", "evaluations": 2, "variance": 0.1, "snr": 1.0, "details": {}}
 ESTIMATE = {

@@ -9,8 +9,8 @@ import torch
 
 from gradmill import InvalidRequest
 from gradmill.tensors import as_array
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.tensors import read_tensor
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import read_tensor
 from tests.sdk.scripted import Scripted
 
 VALUES = [[0.0, 1.0, 2.0], [3.0, 4.0, 6.0]]
@@ -109,7 +109,7 @@ def test_bad_logits_get_a_message_that_names_the_cause(client, logits, words):
         ({"reward": len, "table": [1, 2]}, "table= does not go"),
     ],
 )
-def test_bad_arguments_get_a_message_that_names_the_cure(client, arguments, words):
+def test_bad_arguments_get_a_message_that_names_the_hint(client, arguments, words):
     with pytest.raises(InvalidRequest, match=words):
         client.estimate([0, 0], **arguments)
 

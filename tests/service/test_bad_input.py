@@ -68,7 +68,7 @@ def the_next_request_works(embedded):
     ids=lambda value: str(value)[:40],
 )
 @pytest.mark.parametrize("send", [post, post_packed])
-def test_an_invalid_estimate_names_the_place_and_the_cure(embedded, send, change, words):
+def test_an_invalid_estimate_names_the_place_and_the_hint(embedded, send, change, words):
     detail = problem(send(embedded, "/v1/estimate", TWO_ARMS | change), 422)
     assert all(word in detail for word in words), detail
 

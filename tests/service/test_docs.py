@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gradmill_protocol.limits import Limits
-from gradmill_queue.settings import LogSettings, QueueSettings
+from gradmill_cli.logs import LogSettings
+from gradmill_protocol.wire.limits import Limits
+from gradmill_queue.settings import QueueSettings
 from gradmill_service.openapi import build_document
 from gradmill_service.operations import OPERATIONS
 from gradmill_service.settings import ServiceSettings

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 from tests.service.wire import (
     THREE_ARMS,
     THREE_ARMS_GRADIENT,

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import limits as benchmark
 from benchmarks.limit_trials import admitted_by_default, trials
-from gradmill_protocol.limits import Limits
+from gradmill_protocol.wire.limits import Limits
 from tests.support.processes import Api
 
 LIMITS = benchmark.scaled_limits(1024)

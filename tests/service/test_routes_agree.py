@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gradmill_protocol.catalog import CATALOG
+from gradmill_protocol.catalog.estimators import CATALOG
 from tests.service.wire import post, reply
 from tests.support.callbacks import CallbackServer, rewards_from
 

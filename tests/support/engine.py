@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from gradmill_engine import Question, Run, estimate_from_tables, select_device
-from gradmill_protocol import stored
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.tensors import pack_tensor
 from gradmill_protocol.validation import read_ask, read_estimate
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import pack_tensor
+from gradmill_protocol.work import stored
 
 torch.set_num_threads(1)
 DEVICE = select_device("auto")

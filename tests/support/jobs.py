@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import pytest
 from prometheus_client import REGISTRY
 
-from gradmill_protocol.errors import GradmillError
-from gradmill_protocol.limits import Limits
 from gradmill_protocol.validation import read_estimate
+from gradmill_protocol.wire.errors import GradmillError
+from gradmill_protocol.wire.limits import Limits
 from gradmill_queue import Job
 
 SMALL = {"logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]}}

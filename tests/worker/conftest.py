@@ -3,8 +3,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from gradmill_queue import QueueSettings
-from gradmill_queue.memory import MemoryQueue
-from gradmill_worker.callbacks import caller
+from gradmill_queue.embedded.memory import MemoryQueue
+from gradmill_worker.callbacks import client
 from gradmill_worker.running import embedded_worker
 from gradmill_worker.settings import WorkerSettings
 from tests.support.callbacks import CallbackServer, rewards_from
@@ -13,7 +13,7 @@ from tests.support.callbacks import CallbackServer, rewards_from
 @pytest.fixture
 async def start_worker(monkeypatch):
     """Starts a worker in the test's process, and returns its queue."""
-    monkeypatch.setattr(caller, "_FIRST_BACKOFF_S", 0.01)
+    monkeypatch.setattr(client, "_FIRST_BACKOFF_S", 0.01)
     async with AsyncExitStack() as stack:
 
         async def start(allow_loopback=True, **settings):

@@ -4,9 +4,9 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from gradmill_engine import schedule
+from gradmill_engine.runs import schedule
 from gradmill_protocol.validation import read_ask
-from gradmill_protocol.work import Tell
+from gradmill_protocol.work.estimates import Tell
 from gradmill_queue import Job
 from tests.support.jobs import SMALL, reply_to
 

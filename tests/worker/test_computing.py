@@ -9,10 +9,11 @@ import torch
 from gradmill_engine import Run
 from gradmill_protocol.validation import read_compare, read_rollouts
 from gradmill_queue import QueueSettings
+from gradmill_queue.embedded.memory import MemoryQueue
 from gradmill_queue.jobs import Delivery
-from gradmill_queue.memory import MemoryQueue
-from gradmill_worker import compute, stepping
+from gradmill_worker import compute
 from gradmill_worker.fusing import group_for_fusing
+from gradmill_worker.jobs import stepping
 from gradmill_worker.running import embedded_worker
 from gradmill_worker.settings import WorkerSettings
 from tests.support.jobs import SMALL, calling, eventually, make_job, metric, refused, reply_to

@@ -6,7 +6,8 @@ import itertools
 import numpy as np
 import pytest
 
-from gradmill_engine import Run, schedule
+from gradmill_engine import Run
+from gradmill_engine.runs import schedule
 from gradmill_worker.callbacks import pipeline
 from tests.support.callbacks import rewards_from
 from tests.support.jobs import SMALL, calling, eventually, make_job, refused, reply_to

@@ -10,7 +10,7 @@ import torch
 
 from gradmill_engine import warm_up
 from gradmill_queue.jobs import Lane
-from gradmill_worker.meter import Meter
+from gradmill_worker.jobs.handle import JobHandle
 
 T = TypeVar("T")
 
@@ -41,17 +41,17 @@ class Compute:
                 if not is_out_of_memory(error):
                     raise
 
-    async def run(self, meter: Meter, step: Callable[[], T], *, brief: bool = False) -> T:
+    async def run(self, handle: JobHandle, step: Callable[[], T], *, brief: bool = False) -> T:
         """Run one step of a job. A `brief` one costs less than the trip to a thread and back."""
-        lane, submitted = meter.delivery.lane, time.perf_counter()
+        lane, submitted = handle.delivery.lane, time.perf_counter()
 
         def timed() -> T:
             started = time.perf_counter()
-            meter.timings.queue += started - submitted
+            handle.timings.queue += started - submitted
             try:
                 return step()
             finally:
-                meter.timings.compute += time.perf_counter() - started
+                handle.timings.compute += time.perf_counter() - started
 
         # On a GPU even a brief step may wait behind another job's kernels.
         if brief and self.device.type == "cpu":

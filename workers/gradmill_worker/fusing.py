@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from gradmill_engine import fuse_key
-from gradmill_protocol.work import Estimate
+from gradmill_protocol.work.estimates import Estimate
 from gradmill_queue.jobs import Delivery
 
 

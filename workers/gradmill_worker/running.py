@@ -11,12 +11,11 @@ import structlog
 
 from gradmill_engine import select_device
 from gradmill_queue import Queue, QueueSettings, open_queue
-from gradmill_queue.process import allow_open_files
 from gradmill_worker import allocator
-from gradmill_worker.callbacks.caller import Caller
+from gradmill_worker.callbacks.client import RewardClient
 from gradmill_worker.callbacks.transport import Transport
 from gradmill_worker.compute import Compute
-from gradmill_worker.performer import Performer
+from gradmill_worker.jobs.executor import JobExecutor
 from gradmill_worker.settings import WorkerSettings
 from gradmill_worker.worker import Worker
 
@@ -63,15 +62,14 @@ async def work(
 ) -> None:
     """Warm up, set `ready` once the queue counts this worker, and serve until `stop` is set."""
     allocator.keep_freed_memory()
-    allow_open_files()
     policy = settings.address_policy.with_loopback() if allow_loopback else settings.address_policy
     with closing(Compute(select_device(settings.device))) as compute:
         await compute.warm_up()
         # torch's import leaves so many objects that a full collection would stall requests.
         gc.freeze()
         async with Transport(policy) as transport, queue.feed() as feed:
-            performer = Performer(compute, Caller(transport, settings), feed)
-            await Worker(feed, performer, settings).run(stop, ready)
+            executor = JobExecutor(compute, RewardClient(transport, settings), feed)
+            await Worker(feed, executor, settings).run(stop, ready)
     log.info("worker stopped")
 
 

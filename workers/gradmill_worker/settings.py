@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveInt, SecretStr, field_validator
 
-from gradmill_protocol.webhooks import Signer
+from gradmill_protocol.wire.webhooks import Signer
 from gradmill_queue.settings import EnvironmentSettings
 from gradmill_worker.callbacks.policy import AddressPolicy
 

@@ -7,13 +7,13 @@ from functools import cache
 
 import structlog
 
-from gradmill_protocol.errors import GradmillError
+from gradmill_protocol.wire.errors import GradmillError
 from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Delivery, Outcome
 from gradmill_worker import allocator, metrics
 from gradmill_worker.fusing import group_for_fusing
-from gradmill_worker.meter import Meter
-from gradmill_worker.performer import Performer
+from gradmill_worker.jobs.executor import JobExecutor
+from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.settings import WorkerSettings
 
 log = structlog.get_logger()
@@ -34,10 +34,10 @@ _Task = asyncio.Task[list[Outcome]]
 
 
 class Worker:
-    def __init__(self, feed: Feed, performer: Performer, settings: WorkerSettings) -> None:
+    def __init__(self, feed: Feed, executor: JobExecutor, settings: WorkerSettings) -> None:
         self._feed = feed
-        self._performer = performer
-        self._backlog = performer.compute.backlog
+        self._executor = executor
+        self._backlog = executor.compute.backlog
         self._settings = settings
         self._in_hand = 0
         self._tasks: set[_Task] = set()
@@ -52,7 +52,7 @@ class Worker:
         try:
             async with asyncio.TaskGroup() as loops:
                 heartbeat = loops.create_task(self._beat(ready))
-                device = loops.create_task(self._performer.compute.watch())
+                device = loops.create_task(self._executor.compute.watch())
                 intakes = [self._take_short(), self._take_long(), self._take_over()]
                 taking = [loops.create_task(intake) for intake in intakes]
                 await stop.wait()
@@ -85,7 +85,7 @@ class Worker:
                         task.cancel()
                 if not ready.is_set():
                     ready.set()
-                    log.info("worker ready", device=str(self._performer.compute.device))
+                    log.info("worker ready", device=str(self._executor.compute.device))
             self._idle_beats = 0 if self._in_hand else self._idle_beats + 1
             if self._idle_beats == _IDLE_BEATS_BEFORE_RELEASE:
                 allocator.release_freed_memory()
@@ -125,56 +125,56 @@ class Worker:
             return
         groups = group_for_fusing(deliveries) if self._settings.fuse else [[d] for d in deliveries]
         for group in groups:
-            self._start([Meter(delivery) for delivery in group])
+            self._start([JobHandle(delivery) for delivery in group])
 
-    def _start(self, meters: list[Meter]) -> None:
-        first = meters[0]
+    def _start(self, handles: list[JobHandle]) -> None:
+        first = handles[0]
         if first.delivery.count > 1:
             metrics.REDELIVERIES.inc()
             log.warning("job redelivered", delivery=first.delivery.count, **first.labels)
-        task = asyncio.create_task(self._serve(meters))
+        task = asyncio.create_task(self._serve(handles))
         self._tasks.add(task)
-        self._in_hand += len(meters)
+        self._in_hand += len(handles)
         self._idle_beats = 0
         # A fused batch is over in moments, and its other jobs still want it.
-        if len(meters) == 1:
+        if len(handles) == 1:
             self._stoppable[first.job.id] = task
-        task.add_done_callback(lambda task: self._release(task, meters))
+        task.add_done_callback(lambda task: self._release(task, handles))
 
-    def _release(self, task: _Task, meters: list[Meter]) -> None:
-        first = meters[0]
+    def _release(self, task: _Task, handles: list[JobHandle]) -> None:
+        first = handles[0]
         self._tasks.discard(task)
-        self._in_hand -= len(meters)
+        self._in_hand -= len(handles)
         if self._stoppable.get(first.job.id) is task:
             del self._stoppable[first.job.id]
         if first.delivery.count > 1:
             self._redelivery_ended.set()
-        outcomes = [None] * len(meters) if task.cancelled() else task.result()
-        for meter, outcome in zip(meters, outcomes, strict=True):
+        outcomes = [None] * len(handles) if task.cancelled() else task.result()
+        for handle, outcome in zip(handles, outcomes, strict=True):
             # On the loop's next turn, when an embedded API has written the reply.
-            task.get_loop().call_soon(_record, meter, outcome)
+            task.get_loop().call_soon(_record, handle, outcome)
 
-    async def _serve(self, meters: list[Meter]) -> list[Outcome]:
-        outcomes = await self._performer.perform(meters)
-        if len(meters) == 1:
-            return [await self._finish(meters[0], outcomes[0])]
-        return await asyncio.gather(*map(self._finish, meters, outcomes))
+    async def _serve(self, handles: list[JobHandle]) -> list[Outcome]:
+        outcomes = await self._executor.execute(handles)
+        if len(handles) == 1:
+            return [await self._finish(handles[0], outcomes[0])]
+        return await asyncio.gather(*map(self._finish, handles, outcomes))
 
-    async def _finish(self, meter: Meter, outcome: Outcome) -> Outcome:
+    async def _finish(self, handle: JobHandle, outcome: Outcome) -> Outcome:
         """Keep a result through an outage of the queue, rather than compute it again."""
         while True:
             try:
-                await self._feed.finish(meter.delivery, outcome)
+                await self._feed.finish(handle.delivery, outcome)
             except GradmillError:
                 await asyncio.sleep(_BEAT_S)
             except Exception as error:
-                outcome = self._performer.failure(meter, error)
+                outcome = self._executor.failure(handle, error)
             else:
                 return outcome
 
 
-def _record(meter: Meter, outcome: Outcome | None) -> None:
-    kind, timings = type(meter.job.work).__name__.lower(), meter.timings
+def _record(handle: JobHandle, outcome: Outcome | None) -> None:
+    kind, timings = type(handle.job.work).__name__.lower(), handle.timings
     ending = "stopped" if outcome is None else outcome.error.code if outcome.error else "ok"
     _count_of(kind, ending).inc()
     for phase, seconds in zip(
@@ -187,5 +187,5 @@ def _record(meter: Meter, outcome: Outcome | None) -> None:
         kind=kind,
         outcome=ending,
         compute_ms=round(timings.compute * 1000, 3),
-        **meter.labels,
+        **handle.labels,
     )

@@ -25,7 +25,7 @@ from gradmill.errors import (
     UnexpectedReply,
 )
 from gradmill.state import Ask, Job, RunState
-from gradmill_protocol.replies import CompareReply, EstimateReply, EstimatorInfo, RolloutsReply
+from gradmill_protocol.wire.replies import CompareReply, EstimateReply, EstimatorInfo, RolloutsReply
 
 __all__ = [
     "Ask",

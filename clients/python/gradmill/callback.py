@@ -15,11 +15,11 @@ from typing import Any, Self
 
 from gradmill.fields import RewardFunction
 from gradmill.functions import answer_from, arguments_for
-from gradmill_protocol.encoding import JSON, MSGPACK, decode, encode
-from gradmill_protocol.errors import UnreadableBody
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.replies import RewardCall
-from gradmill_protocol.webhooks import Signer
+from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
+from gradmill_protocol.wire.errors import UnreadableBody
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.replies import RewardCall
+from gradmill_protocol.wire.webhooks import Signer
 
 _log = logging.getLogger("gradmill")
 _MAX_BODY_BYTES = Limits.model_validate({}).max_body_bytes

@@ -20,15 +20,15 @@ from gradmill.functions import answer_from, arguments_for
 from gradmill.server import Server
 from gradmill.state import Ask, advance, follow, state_of
 from gradmill.steps import Evaluate, Steps
-from gradmill_protocol.replies import (
+from gradmill_protocol.requests.estimates import Reward, RewardTraits
+from gradmill_protocol.wire.replies import (
     CompareReply,
     EstimateReply,
     EstimatorInfo,
     EstimatorsReply,
     RolloutsReply,
 )
-from gradmill_protocol.requests import Reward, RewardTraits
-from gradmill_protocol.tensors import PACKED_DTYPES
+from gradmill_protocol.wire.tensors import PACKED_DTYPES
 
 _NOT_FOR_FUNCTIONS = Reward.model_fields.keys() - RewardTraits.model_fields.keys()
 

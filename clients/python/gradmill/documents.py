@@ -7,9 +7,9 @@ from gradmill.errors import InvalidRequest
 from gradmill.fields import CompareFields
 from gradmill.state import RunState
 from gradmill.tensors import packed, plain
-from gradmill_protocol.encoding import MSGPACK, encode
-from gradmill_protocol.fields import nearest
-from gradmill_protocol.requests import Reward
+from gradmill_protocol.requests.estimates import Reward
+from gradmill_protocol.wire.encoding import MSGPACK, encode
+from gradmill_protocol.wire.fields import nearest
 
 _REWARD_FIELDS = frozenset(Reward.model_fields)
 _KEYWORDS = CompareFields.__annotations__.keys()

@@ -5,11 +5,11 @@ from typing import Any
 import httpx
 from pydantic import ValidationError
 
-from gradmill_protocol.replies import AskReply, Problem
+from gradmill_protocol.wire.replies import AskReply, Problem
 
 
 class GradmillError(Exception):
-    """Any failure of a call. `code` is stable, and `detail` names the cause and the cure."""
+    """Any failure of a call. `code` is stable, and `detail` names the cause and the hint."""
 
     retry_after_s: float | None = None
     ask: AskReply | None = None

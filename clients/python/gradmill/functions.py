@@ -5,7 +5,7 @@ from typing import Any
 
 from gradmill.errors import InvalidRequest
 from gradmill.tensors import as_array
-from gradmill_protocol.replies import RewardCall
+from gradmill_protocol.wire.replies import RewardCall
 
 
 def arguments_for(call: RewardCall, batched: bool) -> tuple[Any, ...]:

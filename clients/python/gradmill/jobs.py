@@ -15,7 +15,7 @@ from gradmill.fields import EstimateFields, Tensor
 from gradmill.server import Server
 from gradmill.state import Job, advance, follow, state_of
 from gradmill.steps import Steps
-from gradmill_protocol.replies import EstimateReply
+from gradmill_protocol.wire.replies import EstimateReply
 
 _POLL_S = 20.0
 _POLL_WITH_BAR_S = 0.5

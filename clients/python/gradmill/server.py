@@ -11,9 +11,9 @@ from gradmill import errors
 from gradmill.documents import write
 from gradmill.retries import pause_before_retry
 from gradmill.steps import Pause, Result, Steps
-from gradmill_protocol.encoding import MSGPACK, decode
-from gradmill_protocol.errors import UnreadableBody
-from gradmill_protocol.requests import DEFAULT_DEADLINE_S
+from gradmill_protocol.requests.common import DEFAULT_DEADLINE_S
+from gradmill_protocol.wire.encoding import MSGPACK, decode
+from gradmill_protocol.wire.errors import UnreadableBody
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

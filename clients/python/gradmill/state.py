@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gradmill_protocol.replies import AskReply, EstimateReply, JobReply
+from gradmill_protocol.wire.replies import AskReply, EstimateReply, JobReply
 
 
 @dataclass

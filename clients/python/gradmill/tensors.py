@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gradmill.errors import InvalidRequest
-from gradmill_protocol import errors as refusals
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.tensors import PACKED_DTYPES, Array, pack_tensor, read_tensor
+from gradmill_protocol.wire import errors as refusals
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import PACKED_DTYPES, Array, pack_tensor, read_tensor
 
 _WIRE_DTYPES = frozenset(np.dtype(name) for name in PACKED_DTYPES if name != "bfloat16")
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})

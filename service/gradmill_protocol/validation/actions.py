@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.layout import NEGLIGIBLE_GAP, Policy
-from gradmill_protocol.tensors import Array, describe
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.tensors import Array, describe
+from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Policy
 
 
 def check_actions(

@@ -5,11 +5,11 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from gradmill_protocol.encoding import JSON, MSGPACK, encode
-from gradmill_protocol.errors import InvalidRequest, quoted
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.requests import Reward
-from gradmill_protocol.work import Callback
+from gradmill_protocol.requests.estimates import Reward
+from gradmill_protocol.wire.encoding import JSON, MSGPACK, encode
+from gradmill_protocol.wire.errors import InvalidRequest, quoted
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.work.estimates import Callback
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,256}")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]{0,8192}")
@@ -66,21 +66,21 @@ def _read_headers(headers: dict[str, str]) -> dict[str, str]:
 
 def _check_context(context: Any, limits: Limits) -> None:
     """It must come back unchanged, through the queue and in either format."""
-    cure = "Send a key to the data instead."
+    hint = "Send a key to the data instead."
     try:
         size = len(encode(context, JSON))
     except TypeError:
         raise InvalidRequest(
             "reward.context must be JSON: text keys, no binary data, integers of at most 64 bits."
         ) from None
-    limits.check("max_context_bytes", size, "Bytes of reward.context", cure)
+    limits.check("max_context_bytes", size, "Bytes of reward.context", hint)
     level, depth = [context], 0
     while level:
         if not all(type(item) is not float or math.isfinite(item) for item in level):
             raise InvalidRequest("reward.context holds NaN or Infinity, which JSON cannot carry.")
         if not all(isinstance(item, dict | list | str | int | float | None) for item in level):
             raise InvalidRequest("reward.context must be JSON: it holds a msgpack extension.")
-        limits.check("max_depth", depth, "Nesting of reward.context", cure)
+        limits.check("max_depth", depth, "Nesting of reward.context", hint)
         level = [
             child
             for item in level

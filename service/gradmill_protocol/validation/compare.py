@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from gradmill_protocol.catalog import CATALOG, ESTIMATOR_OPTIONS
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.fields import parse_named
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.requests import CompareRequest
+from gradmill_protocol.catalog.estimators import CATALOG, ESTIMATOR_OPTIONS
+from gradmill_protocol.requests.compare import CompareRequest
 from gradmill_protocol.validation.budget import settle_samples
 from gradmill_protocol.validation.estimate import (
     build_estimate,
@@ -14,7 +11,10 @@ from gradmill_protocol.validation.estimate import (
     read_problems,
     read_reward,
 )
-from gradmill_protocol.work import Compare
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.fields import parse_named
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.work.compare import Compare
 
 
 def read_compare(document: object, limits: Limits) -> Compare:
@@ -40,9 +40,9 @@ def read_compare(document: object, limits: Limits) -> Compare:
         )
     else:
         choices = [
-            own if name == own[0] else (name, dict(entry.options()))
-            for name, entry in CATALOG.items()
-            if not entry.other_objective
+            own if name == own[0] else (name, dict(spec.options()))
+            for name, spec in CATALOG.items()
+            if not spec.other_objective
         ]
     contenders, refusals = [], []
     for name, options in choices:

@@ -2,31 +2,33 @@
 
 import secrets
 
-from gradmill_protocol.answers import Expected, read_answer
-from gradmill_protocol.catalog import CATALOG, ESTIMATOR_OPTIONS
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.fields import ModelT, parse, parse_named
-from gradmill_protocol.layout import Policy
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.requests import (
+from gradmill_protocol.catalog.estimators import CATALOG, ESTIMATOR_OPTIONS
+from gradmill_protocol.requests.common import (
     DEFAULT_DEADLINE_S,
     DEFAULT_JOB_DEADLINE_S,
     LARGEST_SEED,
+    PolicyFields,
+)
+from gradmill_protocol.requests.estimates import (
     AskRequest,
     EstimateRequest,
-    PolicyFields,
     Reward,
     SamplingFields,
     TellRequest,
 )
-from gradmill_protocol.state import read_state
 from gradmill_protocol.validation.budget import settle_samples
 from gradmill_protocol.validation.callback import read_callback
 from gradmill_protocol.validation.labels import read_labels
 from gradmill_protocol.validation.policy import read_logits, read_policy
 from gradmill_protocol.validation.ranges import check_samples_fit
 from gradmill_protocol.validation.tables import read_tables
-from gradmill_protocol.work import Ask, Caller, Estimate, Tables, Tell
+from gradmill_protocol.wire.answers import Expected, read_answer
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.fields import ModelT, parse, parse_named
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.work.estimates import Ask, Estimate, ExternalReward, Tables, Tell
+from gradmill_protocol.work.layout import Policy
+from gradmill_protocol.work.state import read_state
 
 # Saying that a table is deterministic or differentiable is true, and harmless.
 _OPTIONS_OF = {
@@ -46,7 +48,7 @@ def read_estimate(document: object, limits: Limits, *, background: bool = False)
 
 def read_ask(document: object, limits: Limits) -> Ask:
     request = parse(AskRequest, document)
-    reward = Caller(request.reward.deterministic, request.reward.differentiable)
+    reward = ExternalReward(request.reward.deterministic, request.reward.differentiable)
     return Ask(build_estimate(request, read_problems(request, limits), reward, limits))
 
 
@@ -81,7 +83,9 @@ def read_problems(request: SamplingFields, limits: Limits) -> Policy:
     return policy
 
 
-def read_reward(request: EstimateRequest, policy: Policy, limits: Limits) -> Tables | Caller:
+def read_reward(
+    request: EstimateRequest, policy: Policy, limits: Limits
+) -> Tables | ExternalReward:
     reward = request.reward
     given = reward.model_fields_set
     kinds = [kind for kind in _OPTIONS_OF if kind in given]
@@ -107,7 +111,7 @@ def read_deadline(request: PolicyFields, default: float, limits: Limits) -> floa
 def build_estimate(
     request: SamplingFields,
     policy: Policy,
-    reward: Tables | Caller,
+    reward: Tables | ExternalReward,
     limits: Limits,
     default_deadline_s: float = DEFAULT_DEADLINE_S,
 ) -> Estimate:

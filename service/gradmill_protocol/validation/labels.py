@@ -1,8 +1,8 @@
 """Labels of problems and of groups: text or whole numbers."""
 
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.tensors import read_tensor
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import read_tensor
 
 _LONGEST_LABEL = 1024
 

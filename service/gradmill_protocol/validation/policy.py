@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.fields import parse_named
-from gradmill_protocol.layout import REALS, Layout, Policy
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.options import DISTRIBUTION_OPTIONS
-from gradmill_protocol.requests import PolicyFields
-from gradmill_protocol.tensors import (
+from gradmill_protocol.catalog.options import DISTRIBUTION_OPTIONS
+from gradmill_protocol.requests.common import PolicyFields
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.fields import parse_named
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import (
     Array,
     as_floats,
     describe,
@@ -19,15 +18,16 @@ from gradmill_protocol.tensors import (
     read_tensor,
     require_shape,
 )
+from gradmill_protocol.work.layout import REALS, Layout, Policy
 
 _MASKABLE = ("categorical", "ranking")
 # Leaves room to subtract one tempered logit from another.
 _LARGEST_LOGIT = 1e300
-_SIZES_CURE = "For variables of different sizes, join their logits and set `sizes`."
+_SIZES_HINT = "For variables of different sizes, join their logits and set `sizes`."
 
 
 def read_logits(
-    value: object, limits: Limits, *, nulls: bool = False, ragged_cure: str = _SIZES_CURE
+    value: object, limits: Limits, *, nulls: bool = False, ragged_hint: str = _SIZES_HINT
 ) -> Array:
     return as_floats(
         read_tensor(
@@ -35,8 +35,8 @@ def read_logits(
             "logits",
             limits,
             nulls=nulls,
-            ragged_cure=ragged_cure,
-            null_cure="JSON has no -Infinity: to forbid a category, use `action_mask`.",
+            ragged_hint=ragged_hint,
+            null_hint="JSON has no -Infinity: to forbid a category, use `action_mask`.",
         )
     )
 
@@ -109,7 +109,7 @@ def _read_mask(
         limits,
         booleans=True,
         nulls=live is not None,
-        null_cure="Send a boolean.",
+        null_hint="Send a boolean.",
     )
     require_shape(mask, shape, "action_mask", "the shape of `logits`")
     if mask.dtype == np.bool_:
@@ -131,10 +131,10 @@ def _check_values(logits: Array, layout: Layout, temperature: float) -> bool:
     maskable = layout.distribution in _MASKABLE
     if not (highest < math.inf and (maskable or lowest > -math.inf)):
         faults = ~(logits < np.inf) if maskable else ~np.isfinite(logits)
-        cure = " To forbid a category, use -Infinity or `action_mask`." if maskable else ""
+        hint = " To forbid a category, use -Infinity or `action_mask`." if maskable else ""
         raise InvalidRequest(
             f"{first_place('logits', faults)} is {describe(logits[faults][0])}. "
-            f"Send a finite number.{cure}"
+            f"Send a finite number.{hint}"
         )
     # A huge negative logit is a common mask, and only loses to the others of its variable.
     largest = highest if maskable else max(highest, -lowest)

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.layout import COUNTS, REALS, Layout, Policy
-from gradmill_protocol.tensors import Array, first_place
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.tensors import Array, first_place
+from gradmill_protocol.work.layout import COUNTS, REALS, Layout, Policy
 
 # Counts travel as int32, and their tails must stay far below its end.
 _LOG_LARGEST_MEAN_COUNT = math.log(1e7)

@@ -5,13 +5,18 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from gradmill_protocol.answers import with_first_index
-from gradmill_protocol.errors import InvalidRequest, quoted
-from gradmill_protocol.fields import parse, parse_named
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.options import BASELINE_OPTIONS, GaeOptions
-from gradmill_protocol.requests import DEFAULT_DEADLINE_S, RolloutsRequest
-from gradmill_protocol.tensors import (
+from gradmill_protocol.catalog.options import BASELINE_OPTIONS, GaeOptions
+from gradmill_protocol.requests.common import DEFAULT_DEADLINE_S
+from gradmill_protocol.requests.rollouts import RolloutsRequest
+from gradmill_protocol.validation.actions import check_actions
+from gradmill_protocol.validation.estimate import read_deadline
+from gradmill_protocol.validation.labels import read_labels
+from gradmill_protocol.validation.policy import read_logits, read_policy
+from gradmill_protocol.wire.answers import with_first_index
+from gradmill_protocol.wire.errors import InvalidRequest, quoted
+from gradmill_protocol.wire.fields import parse, parse_named
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import (
     Array,
     as_floats,
     describe,
@@ -20,13 +25,9 @@ from gradmill_protocol.tensors import (
     require_finite,
     require_shape,
 )
-from gradmill_protocol.validation.actions import check_actions
-from gradmill_protocol.validation.estimate import read_deadline
-from gradmill_protocol.validation.labels import read_labels
-from gradmill_protocol.validation.policy import read_logits, read_policy
-from gradmill_protocol.work import Rollouts, Steps
+from gradmill_protocol.work.rollouts import Rollouts, Steps
 
-_RAGGED_CURE = "Pad every episode to the same number of steps, and send `lengths`."
+_RAGGED_HINT = "Pad every episode to the same number of steps, and send `lengths`."
 # float32 log-probabilities of certain actions come out a little above 0.
 _LOG_PROB_ROUNDING = 1e-4
 
@@ -70,7 +71,7 @@ def _naming_episodes(*fields: str) -> Iterator[None]:
 
 def _read_padded(value: object, field: str, limits: Limits) -> Array:
     with _naming_episodes(field):
-        return as_floats(read_tensor(value, field, limits, nulls=True, ragged_cure=_RAGGED_CURE))
+        return as_floats(read_tensor(value, field, limits, nulls=True, ragged_hint=_RAGGED_HINT))
 
 
 def _finite_where(array: Array, live: Array | None, field: str) -> Array:
@@ -143,7 +144,7 @@ def _read_steps(
         return None
     timed = rewards.ndim == 2 or lengths is not None
     with _naming_episodes("logits"):
-        logits = read_logits(request.logits, limits, nulls=True, ragged_cure=_RAGGED_CURE)
+        logits = read_logits(request.logits, limits, nulls=True, ragged_hint=_RAGGED_HINT)
     leading = logits.shape[: 1 + timed]
     if len(leading) <= timed or leading[: rewards.ndim] != rewards.shape:
         axes = "episodes and steps" if timed else "episodes"

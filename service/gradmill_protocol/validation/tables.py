@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.layout import CHOICES, Layout, Policy
-from gradmill_protocol.limits import Limits
-from gradmill_protocol.requests import Factor, Reward
-from gradmill_protocol.tensors import Array, read_finite, require_shape
-from gradmill_protocol.work import FactorGroup, Tables
+from gradmill_protocol.requests.estimates import Factor, Reward
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import Array, read_finite, require_shape
+from gradmill_protocol.work.estimates import FactorGroup, Tables
+from gradmill_protocol.work.layout import CHOICES, Layout, Policy
 
 
 def read_tables(reward: Reward, policy: Policy, batched: bool, limits: Limits) -> Tables:

@@ -8,8 +8,8 @@ from typing import Any
 
 import structlog
 
-from gradmill_protocol.answers import Expected
-from gradmill_protocol.errors import GradmillError, UnknownFormat
+from gradmill_protocol.wire.answers import Expected
+from gradmill_protocol.wire.errors import GradmillError, UnknownFormat
 from gradmill_queue import formats, refusals
 from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Delivery, Job, Lane, Outcome, Told, new_id

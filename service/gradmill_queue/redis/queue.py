@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Self, cast
 
-from gradmill_protocol.answers import Expected
-from gradmill_protocol.errors import BodyTooLarge, QueueFull
+from gradmill_protocol.wire.answers import Expected
+from gradmill_protocol.wire.errors import BodyTooLarge, QueueFull
 from gradmill_queue import formats, refusals
 from gradmill_queue.bounds import Shortage, Store
 from gradmill_queue.interface import Feed, Queue

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from gradmill_protocol.errors import GradmillError
+from gradmill_protocol.wire.errors import GradmillError
 from gradmill_queue.jobs import new_id
 from gradmill_queue.redis.client import BLOCK_MS, Client
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from gradmill_engine.devices import to_device
+from gradmill_engine.backend.devices import to_device
 from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.distributions.bernoulli import Bernoulli
 from gradmill_engine.distributions.categorical import Categorical
@@ -15,7 +15,7 @@ from gradmill_engine.distributions.counts import (
 )
 from gradmill_engine.distributions.ranking import Ranking
 from gradmill_engine.distributions.reals import Gamma, Normal, Reals
-from gradmill_protocol.layout import Policy
+from gradmill_protocol.work.layout import Policy
 
 __all__ = ["Bernoulli", "Categorical", "Counts", "Distribution", "Reals", "open_distribution"]
 

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradmill_engine.noise import Noise
-from gradmill_protocol.layout import Layout
+from gradmill_engine.randomness.noise import Noise
+from gradmill_protocol.work.layout import Layout
 
 
 @dataclass(slots=True)

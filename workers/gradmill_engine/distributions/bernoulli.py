@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid
 
 from gradmill_engine.distributions.base import Distribution, PowerSums, per_row
 from gradmill_engine.distributions.categorical import Categorical
-from gradmill_engine.noise import Noise
+from gradmill_engine.randomness.noise import Noise
 
 
 class Bernoulli(Distribution):

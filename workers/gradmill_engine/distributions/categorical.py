@@ -7,11 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gradmill_engine.arrays import add_at, as_tensor, empty, flat_indices, library_of, light
+from gradmill_engine.backend.arrays import add_at, as_tensor, empty, flat_indices, library_of, light
 from gradmill_engine.distributions.base import Distribution, PowerSums, per_row
-from gradmill_engine.noise import Noise
-from gradmill_engine.sampling.inverse_cdf import draw_categories
-from gradmill_protocol.layout import NEGLIGIBLE_GAP
+from gradmill_engine.distributions.inverse_cdf import draw_categories
+from gradmill_engine.randomness.noise import Noise
+from gradmill_protocol.work.layout import NEGLIGIBLE_GAP
 
 _LOG2_E = math.log2(math.e)
 # From here on, one softmax is quicker than its steps. On short rows it is far slower.

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 from gradmill_engine.distributions.base import Distribution, per_row
 from gradmill_engine.distributions.categorical import Categorical
 from gradmill_engine.distributions.reals import draw_standard_gamma
-from gradmill_engine.noise import Noise
+from gradmill_engine.randomness.noise import Noise
 
 
 class Counts(Distribution):

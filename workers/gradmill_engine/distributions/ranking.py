@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gradmill_engine.distributions.base import Distribution, per_row
-from gradmill_engine.noise import Noise
+from gradmill_engine.randomness.noise import Noise
 
 # No gap wider than this changes a float64 probability.
 _WIDEST_GAP = 800.0

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.distributions.base import Distribution, per_row
-from gradmill_engine.noise import Noise
-from gradmill_engine.sampling.gamma_slope import log_gamma_slope
+from gradmill_engine.distributions.gamma_slope import log_gamma_slope
+from gradmill_engine.randomness.noise import Noise
 
 
 def draw_standard_gamma(concentrations: Tensor, noise: Noise) -> Tensor:

@@ -1,1 +1,1 @@
-"""One module for each published estimator. `gradmill_engine.method` says what they are made of."""
+"""One module for each estimator. `gradmill_engine.interface` says what they are made of."""

@@ -16,8 +16,8 @@ array([-2., -1.,  3.])
 import torch
 
 from gradmill_engine.estimators.parts.swaps import Ranks, ask_with_swaps, findings_by_rank
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -32,4 +32,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return findings_by_rank(context, ranks, terms)
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

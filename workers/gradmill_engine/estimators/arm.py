@@ -12,9 +12,9 @@ array([1.])
 """
 
 from gradmill_engine.estimators.parts.antithetic import draw_pairs
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -28,4 +28,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return Findings(ReplicateMoments.of_gradients(gaps[..., None] * (rows.memo["uniform"] - 0.5)))
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

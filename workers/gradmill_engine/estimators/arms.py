@@ -19,9 +19,9 @@ import torch
 
 from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -47,4 +47,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return Findings(ReplicateMoments.of_gradients(gradients * correction[:, None]))
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

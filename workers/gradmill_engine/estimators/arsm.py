@@ -22,8 +22,8 @@ from gradmill_engine.estimators.parts.swaps import (
     findings_by_rank,
     gains_of_swaps,
 )
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -45,4 +45,4 @@ def _every_swap(context: Context) -> tuple[Ranks, Tensor]:
     return Ranks.of(context, width), swaps
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

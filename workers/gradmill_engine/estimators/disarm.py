@@ -22,9 +22,9 @@ from torch.nn.functional import pad
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.estimators.parts.antithetic import disarm_gradients, draw_pairs
 from gradmill_engine.estimators.parts.rows import by_replicate
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -70,4 +70,4 @@ def _stick_gradients(categorical: Categorical, pairs: Tensor, rewards: Tensor) -
     return gradients * ((rewards[..., 0] - rewards[..., 1]) / 2)[..., None, None]
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

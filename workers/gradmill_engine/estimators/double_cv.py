@@ -20,7 +20,7 @@ from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.estimators.parts.hard_points import draw_corners
 from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
 from gradmill_engine.estimators.parts.training import apply_gains, learner
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
@@ -36,4 +36,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return apply_gains(context, rewards, leave_one_out(rewards, scores), term[None])
 
 
-METHOD = Method(draw_corners, tell, learner=learner([0.0]))
+ESTIMATOR = Estimator(draw_corners, tell, learner=learner([0.0]))

@@ -21,10 +21,10 @@ from torch import Tensor
 
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.base import per_entry
-from gradmill_engine.method import Answers, Context, Findings, Method, Plan, Rows, Summary
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Plan, Rows, Summary
+from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.validation.budget import answers_in_closed_form, row_cost
-from gradmill_protocol.work import Estimate
+from gradmill_protocol.work.estimates import Estimate
 
 
 def covers_support(estimate: Estimate) -> bool:
@@ -79,4 +79,4 @@ class _PartialSum:
         return Summary(self.gradient, None, exact=True)
 
 
-METHOD = Method(ask, tell, plan)
+ESTIMATOR = Estimator(ask, tell, plan)

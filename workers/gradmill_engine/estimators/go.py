@@ -26,13 +26,13 @@ from torch.nn.functional import pad
 
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.estimators import pathwise
-from gradmill_engine.estimators.parts.annotated import Annotated
 from gradmill_engine.estimators.parts.rows import by_replicate, weigh_first_row
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
-from gradmill_protocol.layout import REALS
-from gradmill_protocol.work import Estimate
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.annotated import Annotated
+from gradmill_engine.reductions.moments import ReplicateMoments
+from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.layout import REALS
 
 # A category is rare below 1/32 of the likeliest, which keeps |w| under 32.
 _RARE_GAP = math.log(32)
@@ -111,8 +111,8 @@ class _Chain:
         return (self.beyond.amax(2) * likeliest).amax(1).clamp_(min=1)
 
 
-_DISCRETE = Method(ask, tell)
+_DISCRETE = Estimator(ask, tell)
 
 
-def choose(estimate: Estimate) -> Method:
-    return pathwise.METHOD if estimate.policy.layout.distribution in REALS else _DISCRETE
+def choose(estimate: Estimate) -> Estimator:
+    return pathwise.ESTIMATOR if estimate.policy.layout.distribution in REALS else _DISCRETE

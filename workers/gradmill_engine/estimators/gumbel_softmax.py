@@ -23,14 +23,14 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.distributions import Counts
-from gradmill_engine.estimators.parts.annotated import Annotated
 from gradmill_engine.estimators.parts.relaxation import relaxation_of
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
-from gradmill_protocol.costs import count_window
-from gradmill_protocol.layout import COUNTS
-from gradmill_protocol.work import Estimate
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.annotated import Annotated
+from gradmill_engine.reductions.moments import ReplicateMoments
+from gradmill_protocol.catalog.costs import count_window
+from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.layout import COUNTS
 
 _CUT = 1e-6
 
@@ -81,10 +81,10 @@ def _cut_tails(counts: Counts, window: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return kept, torch.where(kept > 0, flows / kept, 0.0), -cut.neg_().log1p_().sum(1).expm1_()
 
 
-_CHOICES = Method(ask, tell)
+_CHOICES = Estimator(ask, tell)
 
 
-def choose(estimate: Estimate) -> Method:
+def choose(estimate: Estimate) -> Estimator:
     if estimate.policy.layout.distribution not in COUNTS:
         return _CHOICES
-    return Method(partial(ask_counts, width=count_window(estimate.policy)), tell_counts)
+    return Estimator(partial(ask_counts, width=count_window(estimate.policy)), tell_counts)

@@ -30,8 +30,8 @@ from gradmill_engine.estimators.parts import surrogate
 from gradmill_engine.estimators.parts.relaxation import relaxation_of
 from gradmill_engine.estimators.parts.rows import draw_groups
 from gradmill_engine.estimators.parts.training import apply_control
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -72,4 +72,4 @@ def _evaluate_reals(
     return values, torch.sum((slopes.view_as(scores) / scale)[..., None] * moves, -2)
 
 
-METHOD = Method(ask, tell, learner=surrogate.LEARNER)
+ESTIMATOR = Estimator(ask, tell, learner=surrogate.LEARNER)

@@ -13,9 +13,9 @@ array([-2., -1.,  3.])
 import torch
 
 from gradmill_engine.estimators.parts.relaxation import relaxation_of
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -38,4 +38,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return Findings(moments)
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

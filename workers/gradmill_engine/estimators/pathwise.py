@@ -14,9 +14,9 @@ Shapes: logits [B, D, 2], points [B, R, D].
 array([6., 2.])
 """
 
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -29,4 +29,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return Findings(ReplicateMoments.of_gradients(gradients))
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

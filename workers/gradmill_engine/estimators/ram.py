@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.distributions import Bernoulli, Categorical
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -70,4 +70,4 @@ def _moves_off_the_mode(categorical: Categorical, count: int) -> tuple[Tensor, T
     return entries[:, :count] // categories, entries[:, :count] % categories, live[:, :count]
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

@@ -25,8 +25,8 @@ from gradmill_engine.estimators.parts.relaxation import (
 )
 from gradmill_engine.estimators.parts.rows import by_replicate, weigh_first_row
 from gradmill_engine.estimators.parts.training import apply_control, learner, temperature
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -55,4 +55,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return apply_control(context, rewards[:, :, 0], scores, control, learned["gains"][0])
 
 
-METHOD = Method(ask, tell, learner=learner([1.0], lambda layout: torch.zeros(0)))
+ESTIMATOR = Estimator(ask, tell, learner=learner([1.0], lambda layout: torch.zeros(0)))

@@ -19,13 +19,13 @@ from typing import Any
 
 import torch
 
-from gradmill_engine.estimators.parts.annotated import Annotated, extremes_of
 from gradmill_engine.estimators.parts.training import LEAST_STEP
-from gradmill_engine.method import Answers, Context, Findings, Learner, Method, Rows, Tensors
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
-from gradmill_protocol.layout import Layout
-from gradmill_protocol.work import Estimate
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Learner, Rows, Tensors
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.annotated import Annotated, extremes_of
+from gradmill_engine.reductions.moments import ReplicateMoments
+from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.layout import Layout
 
 
 def draw_independently(context: Context, noise: Noise) -> Rows:
@@ -55,4 +55,4 @@ def learn(learned: Tensors, lessons: Tensors, estimate: Estimate) -> Tensors:
     }
 
 
-METHOD = Method(draw_independently, tell, learner=Learner(initial, learn))
+ESTIMATOR = Estimator(draw_independently, tell, learner=Learner(initial, learn))

@@ -15,8 +15,8 @@ array([-2., -1.,  3.])
 
 from gradmill_engine.estimators.parts.hard_points import draw_corners
 from gradmill_engine.estimators.parts.relaxation import relaxation_of
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
@@ -28,4 +28,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return Findings(ReplicateMoments.of_gradients(gradients))
 
 
-METHOD = Method(draw_corners, tell)
+ESTIMATOR = Estimator(draw_corners, tell)

@@ -26,8 +26,8 @@ from gradmill_engine.estimators.parts.relaxation import (
 )
 from gradmill_engine.estimators.parts.rows import by_replicate
 from gradmill_engine.estimators.parts.training import apply_control
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -52,4 +52,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return apply_control(context, answers.rewards, scores, control, 1.0)
 
 
-METHOD = Method(ask, tell, learner=surrogate.LEARNER)
+ESTIMATOR = Estimator(ask, tell, learner=surrogate.LEARNER)

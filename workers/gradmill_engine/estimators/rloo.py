@@ -15,9 +15,9 @@ array([-2., -1.,  3.])
 
 from functools import partial
 
-from gradmill_engine.covariance import Covariance
 from gradmill_engine.estimators.reinforce import draw_independently
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows, plan_from_catalog
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows, plan_from_catalog
+from gradmill_engine.reductions.covariance import Covariance
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
@@ -27,4 +27,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
 
 
 # The plan is named, so that it holds when `auto` runs this method.
-METHOD = Method(draw_independently, tell, partial(plan_from_catalog, name="rloo"))
+ESTIMATOR = Estimator(draw_independently, tell, partial(plan_from_catalog, name="rloo"))

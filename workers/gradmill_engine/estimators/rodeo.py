@@ -28,7 +28,7 @@ from torch import Tensor
 from gradmill_engine.estimators.parts.hard_points import draw_corners
 from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
 from gradmill_engine.estimators.parts.training import apply_gains, learner
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows, Tensors
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows, Tensors
 
 _FUNCTIONS = 4
 
@@ -63,4 +63,4 @@ def _basis(learned: Tensors, rises: Tensor, rewards: Tensor) -> Iterator[Tensor]
     yield rises * torch.tanh(offsets / spread)
 
 
-METHOD = Method(draw_corners, tell, learner=learner([0.0] * 2 * _FUNCTIONS))
+ESTIMATOR = Estimator(draw_corners, tell, learner=learner([0.0] * 2 * _FUNCTIONS))

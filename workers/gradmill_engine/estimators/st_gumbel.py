@@ -12,9 +12,9 @@ array([-2., -1.,  3.])
 """
 
 from gradmill_engine.estimators.parts.relaxation import relaxation_of
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -31,4 +31,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return Findings(ReplicateMoments.of_gradients(slopes / context.options["tau"]))
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

@@ -21,14 +21,14 @@ from functools import partial
 
 import torch
 
+from gradmill_engine.estimators.parts.beam import Beam
 from gradmill_engine.estimators.parts.enumerating import or_enumeration, plan_shares
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
-from gradmill_engine.sampling.beam import Beam
-from gradmill_protocol.costs import count_window
-from gradmill_protocol.layout import COUNTS
-from gradmill_protocol.work import Estimate
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
+from gradmill_protocol.catalog.costs import count_window
+from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.layout import COUNTS
 
 
 def ask(context: Context, noise: Noise, width: int | None = None) -> Rows:
@@ -68,7 +68,7 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     )
 
 
-def choose(estimate: Estimate) -> Method:
+def choose(estimate: Estimate) -> Estimator:
     policy = estimate.policy
     width = count_window(policy) if policy.layout.distribution in COUNTS else None
-    return or_enumeration(Method(partial(ask, width=width), tell, plan_shares), estimate)
+    return or_enumeration(Estimator(partial(ask, width=width), tell, plan_shares), estimate)

@@ -21,12 +21,12 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.distributions import Bernoulli
+from gradmill_engine.distributions.inverse_cdf import invert_cdf
 from gradmill_engine.estimators.parts.antithetic import disarm_gradients, draw_pairs
 from gradmill_engine.estimators.parts.rows import by_replicate
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
-from gradmill_engine.sampling.inverse_cdf import invert_cdf
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -61,4 +61,4 @@ def _nearly_certain(bernoulli: Bernoulli) -> Tensor:
     return bernoulli.logits.abs() > math.log(2 * bernoulli.layout.variables - 1)
 
 
-METHOD = Method(ask, tell)
+ESTIMATOR = Estimator(ask, tell)

@@ -19,13 +19,13 @@ Shapes: logits [B, D] or [B, D, K], rows [B, samples, D], set by set.
 from dataclasses import replace
 
 from gradmill_engine.estimators.parts.enumerating import or_enumeration, plan_shares
+from gradmill_engine.estimators.parts.race import run_race
 from gradmill_engine.estimators.parts.rows import by_replicate
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
-from gradmill_engine.sampling.race import run_race
-from gradmill_engine.sampling.set_weights import SetIntegral
-from gradmill_protocol.work import Estimate
+from gradmill_engine.estimators.parts.set_weights import SetIntegral
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
+from gradmill_protocol.work.estimates import Estimate
 
 
 def ask(context: Context, noise: Noise) -> Rows:
@@ -62,5 +62,5 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return Findings(replace(moments.summarise(), unseen_draws=memo["cutoff"], details=details))
 
 
-def choose(estimate: Estimate) -> Method:
-    return or_enumeration(Method(ask, tell, plan_shares), estimate)
+def choose(estimate: Estimate) -> Estimator:
+    return or_enumeration(Estimator(ask, tell, plan_shares), estimate)

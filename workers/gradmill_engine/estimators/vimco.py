@@ -21,10 +21,10 @@ import math
 import torch
 from torch.nn.functional import pad
 
-from gradmill_engine.estimators.parts.annotated import Annotated
 from gradmill_engine.estimators.parts.rows import by_replicate, draw_groups
-from gradmill_engine.method import Answers, Context, Findings, Method, Rows
-from gradmill_engine.moments import ReplicateMoments
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
+from gradmill_engine.reductions.annotated import Annotated
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
@@ -43,4 +43,4 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return Findings(Annotated(moments, {"objective": objective}))
 
 
-METHOD = Method(draw_groups, tell)
+ESTIMATOR = Estimator(draw_groups, tell)

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.devices import to_device, to_host
+from gradmill_engine.backend.devices import to_device, to_host
 from gradmill_engine.distributions import Distribution, open_distribution
 from gradmill_engine.rollouts.sweep import Sweep
-from gradmill_engine.schedule import BLOCK_ELEMENTS, blocks_that_fit
-from gradmill_protocol.errors import InvalidRequest
-from gradmill_protocol.tensors import Array
-from gradmill_protocol.work import Rollouts, Steps
+from gradmill_engine.runs.schedule import BLOCK_ELEMENTS, blocks_that_fit
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.rollouts import Rollouts, Steps
 
 
 class RolloutsRun:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.devices import to_device, to_host
+from gradmill_engine.backend.devices import to_device, to_host
 from gradmill_engine.rollouts.advantages import GroupBaseline, Groups, ToGo, critic_errors
-from gradmill_protocol.work import Rollouts
+from gradmill_protocol.work.rollouts import Rollouts
 
 
 class Sweep:

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from gradmill_engine import Question, Run
-from gradmill_protocol.work import Callback, Estimate
+from gradmill_protocol.work.estimates import Callback, Estimate
 from gradmill_queue.jobs import Reply
-from gradmill_worker.callbacks.caller import Caller
+from gradmill_worker.callbacks.client import RewardClient
 from gradmill_worker.compute import Compute
-from gradmill_worker.meter import Meter
-from gradmill_worker.rows import Answer, Rows, Spool, rows_of
+from gradmill_worker.jobs.handle import JobHandle
+from gradmill_worker.jobs.rows import Answer, RowBatch, Spool, rows_of
 
 # Whatever `max_rows` says, a call carries no more than this, unless one row is larger.
 MAX_CALL_BYTES = 32 * 2**20
@@ -24,11 +24,13 @@ class Pipeline:
     """The engine's chunks and the callback's calls have different sizes, so rows are recut on the
     way out and rewards on the way back. Asks run only as far ahead as the next calls need."""
 
-    def __init__(self, callback: Callback, caller: Caller, compute: Compute, meter: Meter) -> None:
+    def __init__(
+        self, callback: Callback, client: RewardClient, compute: Compute, handle: JobHandle
+    ) -> None:
         self._callback = callback
-        self._caller = caller
+        self._client = client
         self._compute = compute
-        self._meter = meter
+        self._handle = handle
         self._slots = asyncio.Semaphore(callback.concurrency)
         self._unsent, self._answered = Spool(), Spool()
         self._calls: deque[asyncio.Task[Answer]] = deque()
@@ -37,7 +39,7 @@ class Pipeline:
         self._told = 0
 
     async def run(self, estimate: Estimate) -> Reply:
-        run = await self._compute.run(self._meter, partial(Run, [estimate], self._compute.device))
+        run = await self._compute.run(self._handle, partial(Run, [estimate], self._compute.device))
         try:
             async with asyncio.TaskGroup() as tasks:
                 for step in range(run.steps):
@@ -47,12 +49,12 @@ class Pipeline:
                     await self._collect(run)
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
-        return (await self._compute.run(self._meter, run.replies))[0]
+        return (await self._compute.run(self._handle, run.replies))[0]
 
     async def _ask(self, run: Run, step: int, tasks: asyncio.TaskGroup) -> None:
         while self._calls and self._untold_bytes > _AHEAD_BYTES:
             await self._collect(run)
-        question = await self._compute.run(self._meter, partial(run.ask, step))
+        question = await self._compute.run(self._handle, partial(run.ask, step))
         self._untold.append(question)
         self._untold_bytes += _size(question)
         rows = rows_of([question])
@@ -65,12 +67,12 @@ class Pipeline:
             while len(self._calls) >= 2 * self._callback.concurrency:
                 await self._collect(run)
             problems, values, weights = self._unsent.take(min(per_call, len(self._unsent)))
-            call = self._call(Rows(problems, values, weights, rows.with_gradients))
+            call = self._call(RowBatch(problems, values, weights, rows.with_gradients))
             self._calls.append(tasks.create_task(call))
 
-    async def _call(self, rows: Rows) -> Answer:
+    async def _call(self, rows: RowBatch) -> Answer:
         await self._slots.acquire()
-        answer = await self._caller.call(self._callback, rows, self._meter)
+        answer = await self._client.call(self._callback, rows, self._handle)
         # Not released after a failure, or the next call would set out before the job is stopped.
         self._slots.release()
         return answer
@@ -90,10 +92,10 @@ class Pipeline:
                 columns = (
                     (np.empty(0),) if question.points is None else (np.empty(0), question.points)
                 )
-            await self._compute.run(self._meter, partial(run.tell, question, *columns))
+            await self._compute.run(self._handle, partial(run.tell, question, *columns))
             self._told += 1
         begun = len(self._answered) / len(self._untold[0].problems) if self._untold else 0
-        self._meter.report((self._told + begun) / run.steps)
+        self._handle.report((self._told + begun) / run.steps)
 
 
 def _size(question: Question) -> int:

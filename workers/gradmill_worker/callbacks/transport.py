@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp.http_exceptions import ContentEncodingError
 from yarl import URL
 
-from gradmill_protocol.errors import CallbackFailed, Forbidden
+from gradmill_protocol.wire.errors import CallbackFailed, Forbidden
 from gradmill_worker.callbacks.policy import AddressPolicy
 
 _MAX_CONNECTIONS = 4096
@@ -19,7 +19,7 @@ _CONNECT_S = 10
 _REFUSED_BY_POLICY = 100_403
 
 
-class PassingFault(CallbackFailed):
+class TransientError(CallbackFailed):
     """A failure that another attempt may not meet."""
 
     def __init__(self, detail: str, retry_after_s: float = 0.0) -> None:
@@ -83,7 +83,7 @@ def _check_status(response: aiohttp.ClientResponse) -> None:
     status = response.status
     if status == 429 or status >= 500:
         wait = response.headers.get("Retry-After", "")
-        raise PassingFault(
+        raise TransientError(
             f"The callback answered with status {status}.", float(wait) if wait.isdecimal() else 0.0
         )
     if 300 <= status < 400:
@@ -119,7 +119,7 @@ def _translate(error: Exception, timeout_s: float) -> CallbackFailed | Forbidden
             code="callback_forbidden",
         )
     if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return PassingFault(f"The callback accepted no connection within {_CONNECT_S} s.")
+        return TransientError(f"The callback accepted no connection within {_CONNECT_S} s.")
     if isinstance(error, TimeoutError) and errno is None:
         return CallbackFailed(
             f"The callback timed out after {timeout_s:g} s. "
@@ -137,6 +137,6 @@ def _translate(error: Exception, timeout_s: float) -> CallbackFailed | Forbidden
     ):
         return CallbackFailed("The callback's answer is not valid HTTP, or is wrongly compressed.")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return PassingFault("The host name in reward.url cannot be resolved.")
+        return TransientError("The host name in reward.url cannot be resolved.")
     reason = os.strerror(errno) if errno else "closed early"
-    return PassingFault(f"The connection to the callback failed ({reason}).")
+    return TransientError(f"The connection to the callback failed ({reason}).")

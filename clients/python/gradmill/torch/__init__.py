@@ -15,7 +15,7 @@ from gradmill.client import AsyncClient, Client
 from gradmill.fields import EstimateFields, RewardFunction, RolloutFields, Tensor
 from gradmill.torch import objectives
 from gradmill.torch.objectives import Objective
-from gradmill_protocol.replies import EstimateReply, RolloutsReply
+from gradmill_protocol.wire.replies import EstimateReply, RolloutsReply
 
 __all__ = ["Objective", "estimate", "rollouts"]
 

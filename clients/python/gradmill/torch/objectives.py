@@ -16,10 +16,10 @@ from gradmill.state import Ask
 from gradmill.steps import Steps
 from gradmill.tensors import as_array, plain
 from gradmill.torch.rows import point_gradients, reward_function, row_arguments
-from gradmill_protocol.catalog import ESTIMATOR_OPTIONS
-from gradmill_protocol.fields import parse_named
-from gradmill_protocol.replies import EstimateReply, RolloutsReply
-from gradmill_protocol.tensors import Array
+from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
+from gradmill_protocol.wire.fields import parse_named
+from gradmill_protocol.wire.replies import EstimateReply, RolloutsReply
+from gradmill_protocol.wire.tensors import Array
 
 Reply = TypeVar("Reply")
 

@@ -10,8 +10,8 @@ from gradmill.errors import InvalidRequest
 from gradmill.fields import RewardFunction
 from gradmill.state import Ask
 from gradmill.tensors import plain
-from gradmill_protocol.fields import parse_named
-from gradmill_protocol.options import DISTRIBUTION_OPTIONS
+from gradmill_protocol.catalog.options import DISTRIBUTION_OPTIONS
+from gradmill_protocol.wire.fields import parse_named
 
 
 def row_arguments(

@@ -11,14 +11,14 @@ from torch.nn.functional import pad
 from gradmill_engine.distributions import Categorical
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.estimators import exact
-from gradmill_engine.method import Answers, Context, Findings, Method, Plan, Rows, Summary
-from gradmill_engine.noise import Noise
-from gradmill_engine.sampling.beam import Beam
-from gradmill_protocol.catalog import CATALOG
-from gradmill_protocol.layout import NEGLIGIBLE_GAP, Policy
-from gradmill_protocol.work import Estimate
+from gradmill_engine.estimators.parts.beam import Beam
+from gradmill_engine.interface import Answers, Context, Estimator, Findings, Plan, Rows, Summary
+from gradmill_engine.randomness.noise import Noise
+from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Policy
 
-_ENUMERATION = replace(exact.METHOD, label="enumeration")
+_ENUMERATION = replace(exact.ESTIMATOR, label="enumeration")
 
 
 def plan_shares(estimate: Estimate) -> Plan:
@@ -29,13 +29,13 @@ def plan_shares(estimate: Estimate) -> Plan:
     return Plan(replicates, estimate.samples // replicates, elements, divisible=False)
 
 
-def or_enumeration(sampling: Method, estimate: Estimate) -> Method:
+def or_enumeration(sampling: Estimator, estimate: Estimate) -> Estimator:
     """Masks can leave a batch with problems of both kinds."""
     if exact.covers_support(estimate):
         return _ENUMERATION
     if _smallest_support(estimate.policy) > estimate.samples:
         return replace(sampling, label="sampling")
-    return Method(partial(_ask, sampling), partial(_tell, sampling), sampling.plan, label="both")
+    return Estimator(partial(_ask, sampling), partial(_tell, sampling), sampling.plan, label="both")
 
 
 def _smallest_support(policy: Policy) -> float:
@@ -47,7 +47,7 @@ def _smallest_support(policy: Policy) -> float:
         return float(counts.prod(-1).min())
 
 
-def _ask(sampling: Method, context: Context, noise: Noise) -> Rows:
+def _ask(sampling: Estimator, context: Context, noise: Noise) -> Rows:
     categorical: Categorical = context.distribution.as_categorical()
     drawn, listed = sampling.ask(context, noise), Beam(categorical, context.samples)
     assert drawn.samples is not None and isinstance(drawn.weights, Tensor)
@@ -67,7 +67,7 @@ def _ask(sampling: Method, context: Context, noise: Noise) -> Rows:
     )
 
 
-def _tell(sampling: Method, context: Context, rows: Rows, answers: Answers) -> Findings:
+def _tell(sampling: Estimator, context: Context, rows: Rows, answers: Answers) -> Findings:
     sampled = sampling.tell(context, rows, answers).moments
     assert isinstance(sampled, Summary)
     covered = _is_covered(context)

@@ -2,8 +2,8 @@
 
 from gradmill_engine.estimators.parts.relaxation import relaxation_of
 from gradmill_engine.estimators.parts.rows import draw_groups
-from gradmill_engine.method import Context, Rows
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Context, Rows
+from gradmill_engine.randomness.noise import Noise
 
 
 def draw_corners(context: Context, noise: Noise) -> Rows:

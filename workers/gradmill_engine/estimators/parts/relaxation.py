@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.base import per_entry, per_row
-from gradmill_engine.noise import Noise
+from gradmill_engine.randomness.noise import Noise
 
 # The key of a forbidden category. Its softmax is exactly 0 at any `tau`, and unlike -inf it has a
 # finite derivative by `tau`.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from gradmill_engine.method import Context, Rows
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Context, Rows
+from gradmill_engine.randomness.noise import Noise
 
 
 def draw_groups(context: Context, noise: Noise) -> Rows:

@@ -12,8 +12,8 @@ from torch import Tensor
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.estimators.parts.relaxation import relaxation_of
 from gradmill_engine.estimators.parts.training import learner
-from gradmill_protocol.costs import HIDDEN_UNITS
-from gradmill_protocol.layout import Layout
+from gradmill_protocol.catalog.costs import HIDDEN_UNITS
+from gradmill_protocol.work.layout import Layout
 
 _MOST_LINEAR_WEIGHTS = 2**13
 _MOST_HIDDEN_WEIGHTS = 2**11

@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 
 from gradmill_engine.distributions import Categorical
 from gradmill_engine.estimators.parts.rows import by_replicate
-from gradmill_engine.method import Answers, Context, Findings, Rows
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_engine.noise import Noise
+from gradmill_engine.interface import Answers, Context, Findings, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.distributions.base import per_entry
-from gradmill_engine.estimators.parts.annotated import Annotated, extremes_of
-from gradmill_engine.method import Context, Findings, Learner, Tensors
-from gradmill_engine.moments import ReplicateMoments
-from gradmill_protocol.layout import CHOICES, Layout
-from gradmill_protocol.options import LARGEST_TAU, SMALLEST_TAU
-from gradmill_protocol.work import Estimate
+from gradmill_engine.interface import Context, Findings, Learner, Tensors
+from gradmill_engine.reductions.annotated import Annotated, extremes_of
+from gradmill_engine.reductions.moments import ReplicateMoments
+from gradmill_protocol.catalog.options import LARGEST_TAU, SMALLEST_TAU
+from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.layout import CHOICES, Layout
 
 InitialWeights: TypeAlias = Callable[[Layout], Tensor]
 Control: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

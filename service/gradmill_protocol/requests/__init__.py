@@ -1,0 +1,1 @@
+"""Request bodies as callers write them. `validation` turns these into work."""

@@ -1,0 +1,30 @@
+"""Fields and defaults that several routes share."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from gradmill_protocol.catalog.options import DISTRIBUTION_OPTIONS
+from gradmill_protocol.wire.fields import Model, Numeric, WireMask, named_schema
+
+LARGEST_SEED = 2**53 - 1
+DEFAULT_DEADLINE_S = 300.0
+DEFAULT_JOB_DEADLINE_S = 86_400.0
+Count = Annotated[int, Field(ge=1, le=LARGEST_SEED), Numeric]
+Index = Annotated[int, Field(ge=0, le=LARGEST_SEED), Numeric]
+Positive = Annotated[float, Field(gt=0), Numeric]
+
+
+class PolicyFields(Model):
+    distribution: Annotated[Any, named_schema(DISTRIBUTION_OPTIONS)] = "categorical"
+    action_mask: WireMask = Field(
+        default=None, description="Shaped like `logits`; true is allowed."
+    )
+    sizes: Annotated[list[Count], Field(min_length=1, fail_fast=True)] | None = Field(
+        default=None,
+        description="Categorical variables of different sizes, end to end on the last axis.",
+    )
+    temperature: Positive = Field(default=1.0, description="Samples follow `logits / temperature`.")
+    deadline_s: Positive | None = Field(
+        default=None, description="Seconds until the work stops: 300, or a day for a job."
+    )

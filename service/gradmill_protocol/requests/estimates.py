@@ -1,0 +1,105 @@
+"""The bodies of /v1/estimate, /v1/jobs, /v1/ask and /v1/tell."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
+from gradmill_protocol.requests.common import (
+    Count,
+    Index,
+    PolicyFields,
+    Positive,
+)
+from gradmill_protocol.wire.fields import (
+    Model,
+    Name,
+    Numeric,
+    WireLabels,
+    WireTensor,
+    named_schema,
+)
+
+DEFAULT_SAMPLES = 256
+EstimatorChoice = Annotated[Any, named_schema(ESTIMATOR_OPTIONS)]
+
+
+class Factor(Model):
+    variables: list[Index] = Field(
+        min_length=1, fail_fast=True, description="Numbered in row-major order."
+    )
+    table: WireTensor = Field(description="One axis for each of `variables`.")
+
+
+class RewardTraits(Model):
+    deterministic: bool = Field(
+        default=False,
+        description="The same row always earns the same reward, so repeats are shared.",
+    )
+    differentiable: bool = Field(
+        default=False, description="It can answer `points` with `gradients`."
+    )
+
+
+class Reward(RewardTraits):
+    """Exactly one of `table`, `factors` and `url`."""
+
+    table: WireTensor = Field(
+        default=None,
+        description="Shaped like `logits`, to be summed, or with one axis for each variable.",
+    )
+    joint: bool | None = Field(
+        default=None, description="Whether `table` has one axis for each variable."
+    )
+    factors: Annotated[list[Factor], Field(min_length=1, fail_fast=True)] | None = Field(
+        default=None, description="A sum of tables, each over a few variables."
+    )
+    url: str | None = Field(
+        default=None, max_length=8192, description="A callback to post rows to."
+    )
+    context: Any = Field(default=None, description="Any JSON, handed back in each call.")
+    headers: dict[str, str] = Field(default_factory=dict, description="Sent with each call.")
+    format: Annotated[Literal["json", "msgpack"], Name] = "json"
+    max_rows: Count = Field(default=4096, description="Rows in one call.")
+    timeout_s: Positive = Field(default=60.0, description="Time for one call.")
+    concurrency: Annotated[int, Field(ge=1, le=256), Numeric] = Field(
+        default=1, description="Calls in flight for this request."
+    )
+
+
+class SamplingFields(PolicyFields):
+    logits: WireTensor = Field(description="The parameters of one problem, or of a batch.")
+    batched: bool = Field(default=False, description="The first axis counts independent problems.")
+    estimator: EstimatorChoice = "auto"
+    samples: Count | None = Field(
+        default=None, description="The most reward evaluations for each problem; usually 256."
+    )
+    seed: Index | None = Field(default=None, description="Random unless given.")
+    diagnostics: Annotated[Literal["full", "summary"], Name] = Field(
+        default="full", description="`summary` leaves out `stderr` and `interval`."
+    )
+    state: str | None = Field(
+        default=None, description='"new", or the `state` of the previous reply.'
+    )
+    problem_ids: WireLabels = Field(
+        default=None, description="With `batched` and `state`: one label for each problem."
+    )
+
+
+class EstimateRequest(SamplingFields):
+    reward: Reward
+
+
+class AskRequest(SamplingFields):
+    reward: RewardTraits = RewardTraits()
+
+
+class Answer(Model):
+    rewards: WireTensor = Field(description="One finite number for each row.")
+    gradients: WireTensor = Field(
+        default=None, description="Shaped like `points`, when those were sent."
+    )
+
+
+class TellRequest(Answer):
+    id: str = Field(min_length=1, max_length=256, description="The `id` of the ask.")

@@ -1,0 +1,1 @@
+"""What crosses the network: encodings, tensors, replies, errors and limits."""

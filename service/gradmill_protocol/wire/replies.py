@@ -1,0 +1,149 @@
+"""Reply bodies: the schemas of the OpenAPI document, and the SDK's typed results.
+
+The server writes plain dicts of these shapes. Read back, tensors are numpy arrays in which an
+undefined entry is NaN, and an undefined scalar is None.
+"""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, WithJsonSchema
+
+from gradmill_protocol.wire.fields import tensor_schema
+from gradmill_protocol.wire.tensors import PACKED_DTYPES, Array
+
+
+def _to_array(value: Any) -> Array:
+    if isinstance(value, dict):
+        packed = np.frombuffer(value["data"], PACKED_DTYPES[value["dtype"]])
+        # The copy is writable, as callers expect of an array they were given.
+        return packed.reshape(value["shape"]).copy()
+    array = np.asarray(value)
+    return array.astype(np.float64) if array.dtype == object else array
+
+
+def _to_scalar_or_array(value: Any) -> Any:
+    return _to_array(value) if isinstance(value, list | dict | np.ndarray) else value
+
+
+def _to_lists(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+_AS_LISTS = PlainSerializer(_to_lists, when_used="json")
+_NUMBERS = WithJsonSchema(tensor_schema("number"))
+_NUMBERS_OR_NULLS = WithJsonSchema(tensor_schema("number", "null"))
+
+Tensor = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, _NUMBERS]
+Errors = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, _NUMBERS_OR_NULLS]
+PerProblem = Annotated[Any, PlainValidator(_to_scalar_or_array), _AS_LISTS, _NUMBERS_OR_NULLS]
+Status = Literal["exact", "ok", "unresolved"]
+JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class Problem(BaseModel):
+    """An RFC 9457 problem document."""
+
+    type: str
+    title: str
+    status: int
+    code: str = Field(description="Stable, for programs.")
+    detail: str = Field(description="The field, the place and the hint, for people.")
+
+
+class Diagnostics(BaseModel):
+    """The first four hold one value for each problem: a scalar, or a vector when `batched`."""
+
+    status: Status | list[Status]
+    evaluations: PerProblem = Field(description="Reward evaluations spent.")
+    variance: PerProblem = Field(description="Of the gradient, summed over its entries.")
+    snr: PerProblem = Field(description="Squared length, corrected for noise, over `variance`.")
+    details: dict[str, Any] = Field(description="What is particular to the estimator.")
+    stderr: Errors | None = Field(default=None, description="The standard error of each entry.")
+    interval: Errors | None = Field(
+        default=None, description="Half-width of each entry's 95% interval."
+    )
+
+
+class EstimateReply(BaseModel):
+    gradient: Tensor = Field(description="d E[reward] / d logits, shaped like `logits`.")
+    expected_reward: PerProblem
+    estimator: str = Field(description="The estimator that ran.")
+    unbiased: bool = Field(description="Whether its mean is the true gradient.")
+    seed: int
+    diagnostics: Diagnostics
+    state: str | None = Field(default=None, description="Send it with the next step of this run.")
+
+
+class RewardCall(BaseModel):
+    """Rows that need a reward: what a callback receives."""
+
+    id: str
+    context: Any = None
+    problems: Tensor = Field(description="The batch index of each row.")
+    samples: Tensor | None = Field(default=None, description="One sample for each row.")
+    points: Tensor | None = Field(
+        default=None, description="In place of `samples`, when gradients are due."
+    )
+    weights: Tensor = Field(description="Weight x reward sums to a problem's expected reward.")
+
+
+class AskReply(RewardCall):
+    expires_at: datetime
+
+
+class RolloutDiagnostics(BaseModel):
+    return_variance: float | None
+    advantage_variance: float | None
+    no_signal_share: float = Field(description="The share of groups whose returns are all equal.")
+    effective_sample_size: float
+
+
+class RolloutsReply(BaseModel):
+    advantages: Tensor = Field(description="Shaped like `rewards`.")
+    gradient: Tensor | None = Field(
+        default=None, description="Shaped like `logits`, when those were sent."
+    )
+    unbiased: bool
+    diagnostics: RolloutDiagnostics
+
+
+class JobReply(BaseModel):
+    id: str
+    status: JobStatus
+    durable: bool = Field(description="Whether the job outlives the API process.")
+    progress: float = Field(default=0.0, ge=0, le=1)
+    result: EstimateReply | None = None
+    error: Problem | None = None
+
+
+class ComparedEstimator(BaseModel):
+    """Figures of one estimate, summed over its entries and averaged over the problems."""
+
+    estimator: str
+    options: dict[str, Any]
+    unbiased: bool
+    variance: float
+    bias: float | None = Field(description="Length of the mean error, corrected for noise.")
+    mse: float | None
+    evaluations: float
+    seconds: float
+
+
+class CompareReply(BaseModel):
+    results: list[ComparedEstimator] = Field(description="Best first.")
+    seed: int
+
+
+class EstimatorInfo(BaseModel):
+    name: str
+    unbiased: bool
+    needs_gradients: list[str] = Field(description="The distributions for which it does.")
+    distributions: list[str]
+    options: dict[str, Any] = Field(description="Each option, with its default.")
+    paper: str | None
+
+
+class EstimatorsReply(BaseModel):
+    estimators: list[EstimatorInfo]

@@ -1,0 +1,210 @@
+"""Tensors on the wire: nested lists, or packed bytes. Both become numpy arrays in one step."""
+
+import math
+import struct
+from functools import cache
+from itertools import chain
+from types import NoneType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.limits import Limits
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+# Squares of rewards are summed over millions of rows, and must stay inside float64.
+LARGEST_VALUE = 1e100
+
+PACKED_DTYPES = {
+    "float16": "<f2",
+    "bfloat16": "<u2",
+    "float32": "<f4",
+    "float64": "<f8",
+    "int32": "<i4",
+    "int64": "<i8",
+    "uint8": "u1",
+    "bool": "u1",
+}
+_KIND_NAMES = {bool: "a boolean", NoneType: "null", str: "text", dict: "an object", list: "a list"}
+_NUMBER_KINDS = frozenset({float, int})
+
+
+def place(field: str, shape: tuple[int, ...], flat_index: int) -> str:
+    """Name one element, as in `logits[3][0]`."""
+    return field + "".join(f"[{index}]" for index in np.unravel_index(flat_index, shape))
+
+
+def first_place(field: str, faults: Array) -> str:
+    return place(field, faults.shape, int(faults.argmax()))
+
+
+def pack_tensor(array: Array) -> dict[str, Any]:
+    name, little_endian = _on_the_wire(array.dtype)
+    data = np.ascontiguousarray(array, little_endian).data
+    return {"dtype": name, "shape": array.shape, "data": data}
+
+
+@cache
+def _on_the_wire(dtype: np.dtype[Any]) -> tuple[str, np.dtype[Any]]:
+    """Cached, because numpy works out a dtype's name in Python."""
+    return dtype.name, dtype.newbyteorder("<")
+
+
+def read_tensor(
+    value: object,
+    field: str,
+    limits: Limits,
+    *,
+    booleans: bool = False,
+    nulls: bool = False,
+    ragged_hint: str = "Give every row the same length.",
+    null_hint: str = "Send a number.",
+) -> Array:
+    """Read a tensor. Lists become float64, with null as NaN where `nulls` allows it."""
+    if isinstance(value, dict):
+        array = _unpack(value, field, limits)
+        if array.dtype == np.bool_ and not booleans:
+            raise InvalidRequest(f"{field} is packed as bool. Send numbers.")
+        return array
+    shape, items = _flatten(value, field, limits, ragged_hint)
+    if (numbers := _plain_numbers(items)) is not None:
+        return numbers.reshape(shape)
+    allowed = _NUMBER_KINDS | {bool if booleans else float, NoneType if nulls else float}
+    if not set(map(type, items)) <= allowed:
+        index, item = next((i, x) for i, x in enumerate(items) if type(x) not in allowed)
+        if type(item) is dict:
+            raise _object_for_list(place(field, shape, index))
+        hint = null_hint if item is None else "Send a number."
+        raise InvalidRequest(f"{place(field, shape, index)} is {_kind_name(item)}. {hint}")
+    try:
+        return np.array(items, dtype=np.float64).reshape(shape)
+    except OverflowError:
+        raise InvalidRequest(f"{field} holds an integer too large for float64.") from None
+
+
+def read_finite(value: object, field: str, limits: Limits) -> Array:
+    """Read a tensor of ordinary numbers, such as rewards, as float32 or float64."""
+    return require_finite(as_floats(read_tensor(value, field, limits)), field)
+
+
+def as_floats(array: Array) -> Array:
+    return array if array.dtype.kind == "f" else array.astype(np.float64)
+
+
+def require_finite(array: Array, field: str) -> Array:
+    # A NaN fails both comparisons, and two reductions allocate nothing.
+    if float(array.min()) >= -LARGEST_VALUE and float(array.max()) <= LARGEST_VALUE:
+        return array
+    faults = ~(np.abs(array, dtype=np.float64) <= LARGEST_VALUE)
+    raise InvalidRequest(
+        f"{first_place(field, faults)} is {describe(array[faults][0])}. "
+        f"Send finite numbers no larger than {LARGEST_VALUE:g}."
+    )
+
+
+def require_shape(array: Array, shape: tuple[int, ...], field: str, reason: str) -> Array:
+    if array.shape != shape:
+        raise InvalidRequest(
+            f"{field} has shape {list(array.shape)} but needs {list(shape)}: {reason}."
+        )
+    return array
+
+
+def describe(number: float) -> str:
+    if math.isnan(number):
+        return "NaN or null"
+    return f"{number:g}".replace("inf", "Infinity")
+
+
+def _kind_name(item: object) -> str:
+    return _KIND_NAMES.get(type(item), "a number" if type(item) in _NUMBER_KINDS else "binary data")
+
+
+def _flatten(
+    value: object, field: str, limits: Limits, ragged_hint: str
+) -> tuple[tuple[int, ...], list[Any]]:
+    """Peel one axis at a time, so that the work on each element stays in C."""
+    shape: tuple[int, ...] = ()
+    items: list[Any] = [value]
+    while type(items[0]) is list:
+        length = len(items[0])
+        if set(map(type, items)) != {list} or set(map(len, items)) != {length}:
+            index, odd = next(
+                (i, x) for i, x in enumerate(items) if type(x) is not list or len(x) != length
+            )
+            found = f"has length {len(odd)}" if type(odd) is list else f"is {_kind_name(odd)}"
+            raise InvalidRequest(
+                f"{place(field, shape, index)} {found}, but {place(field, shape, 0)} is a list "
+                f"of {length}. {ragged_hint}"
+            )
+        if length == 0:
+            raise InvalidRequest(f"{place(field, shape, 0)} is empty. Send at least one number.")
+        shape += (length,)
+        _check_size(shape, field, limits)
+        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+    return shape, items
+
+
+def _plain_numbers(items: list[Any]) -> Array | None:
+    """The usual case, without looking at each item's type. None when that is needed."""
+    # The SDK's lists may hold tensors, which struct would take for numbers.
+    if type(items[0]) not in _NUMBER_KINDS:
+        return None
+    try:
+        numbers = np.frombuffer(struct.pack(f"{len(items)}d", *items))
+    except (struct.error, OverflowError):
+        return None
+    # A boolean has become 0 or 1.
+    doubtful = np.flatnonzero((numbers == 0) | (numbers == 1)).tolist()
+    return None if bool in set(map(type, map(items.__getitem__, doubtful))) else numbers
+
+
+def _object_for_list(where: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{where} is an object, where a list is expected. In JavaScript, convert a typed array "
+        "with Array.from(). A packed tensor has exactly dtype, shape and data."
+    )
+
+
+def _check_size(shape: tuple[int, ...], field: str, limits: Limits) -> None:
+    limits.check("max_depth", len(shape), f"Axes of {field}", "Flatten it.")
+    # Capped so that an absurd shape still formats as a float.
+    elements = min(math.prod(shape), 10**30)
+    limits.check("max_elements", elements, f"Elements of {field}", "Split the request.")
+
+
+def _unpack(packed: dict[Any, Any], field: str, limits: Limits) -> Array:
+    if packed.keys() != {"dtype", "shape", "data"}:
+        raise _object_for_list(field)
+    name, sizes, data = str(packed["dtype"]).lower(), packed["shape"], packed["data"]
+    if name not in PACKED_DTYPES:
+        raise InvalidRequest(f"{field}.dtype must be one of {', '.join(PACKED_DTYPES)}.")
+    if not isinstance(data, bytes):
+        raise InvalidRequest(
+            f"{field}.data must be msgpack binary. In JSON, send the tensor as nested lists."
+        )
+    if not isinstance(sizes, list) or not all(_is_size(size) for size in sizes[:64]):
+        raise InvalidRequest(f"{field}.shape must be a list of whole numbers, each at least 1.")
+    limits.check("max_depth", len(sizes), f"Axes of {field}", "Flatten it.")
+    shape = tuple(map(int, sizes))
+    _check_size(shape, field, limits)
+    dtype = np.dtype(PACKED_DTYPES[name])
+    if len(data) != (needed := math.prod(shape) * dtype.itemsize):
+        raise InvalidRequest(
+            f"{field}.data has {len(data):,} bytes, but {name} of shape {list(shape)} "
+            f"needs {needed:,}."
+        )
+    array: Array = np.frombuffer(data, dtype)
+    if name == "bfloat16":
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    elif name == "float16":
+        array = array.astype(np.float32)
+    elif name == "bool":
+        array = array != 0
+    return array.reshape(shape)
+
+
+def _is_size(size: Any) -> bool:
+    return type(size) in _NUMBER_KINDS and 1 <= size < 2**63 and size == int(size)

@@ -1,0 +1,1 @@
+"""Validated work, and the versioned format in which it is stored."""

@@ -1,0 +1,86 @@
+"""Validated estimates, asks and tells. These structs are stored: see `stored`."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from gradmill_protocol.work.layout import Policy
+from gradmill_protocol.work.state import State
+
+
+class FactorGroup(Struct):
+    """Tables of one shape. `variables` is [factors, len(sizes)], and `tables` is
+    [problems, factors, product of sizes], row-major."""
+
+    sizes: tuple[int, ...]
+    variables: np.ndarray
+    tables: np.ndarray
+
+
+class Tables(Struct, tag="tables"):
+    """A sum of tables. `separable` says that there is one group, in which factor d reads
+    variable d alone."""
+
+    groups: list[FactorGroup]
+    separable: bool = False
+
+    @property
+    def deterministic(self) -> bool:
+        return True
+
+    @property
+    def differentiable(self) -> bool:
+        return True
+
+
+class ExternalReward(Struct, tag="caller"):
+    """A reward that the caller computes between `ask` and `tell`."""
+
+    deterministic: bool = False
+    differentiable: bool = False
+
+
+class Callback(ExternalReward, tag="callback", kw_only=True):
+    url: str
+    context: Any
+    headers: dict[str, str]
+    media_type: str
+    max_rows: int
+    timeout_s: float
+    concurrency: int
+
+    def __repr__(self) -> str:
+        # The URL, the headers and the context may all hold secrets.
+        return "Callback(...)"
+
+
+class Estimate(Struct, tag="estimate"):
+    policy: Policy
+    reward: Tables | ExternalReward | Callback
+    estimator: str
+    options: dict[str, Any]
+    samples: int
+    seed: int
+    batched: bool
+    full_diagnostics: bool
+    deadline_s: float
+    state: State | None = None
+    problem_ids: list[str] | None = None
+
+
+class Ask(Struct, tag="ask"):
+    estimate: Estimate
+
+    @property
+    def deadline_s(self) -> float:
+        return self.estimate.deadline_s
+
+
+class Tell(Struct, tag="tell"):
+    """Answers to an ask: `rewards` is [rows], and `gradients` is [rows, *point_shape]."""
+
+    id: str
+    rewards: np.ndarray
+    gradients: np.ndarray | None
+    deadline_s: float

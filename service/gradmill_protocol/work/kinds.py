@@ -1,0 +1,9 @@
+"""Every kind of work that travels from a route through the queue to the engine."""
+
+from typing import TypeAlias
+
+from gradmill_protocol.work.compare import Compare
+from gradmill_protocol.work.estimates import Ask, Estimate, Tell
+from gradmill_protocol.work.rollouts import Rollouts
+
+Work: TypeAlias = Estimate | Ask | Tell | Compare | Rollouts

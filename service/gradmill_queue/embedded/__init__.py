@@ -1,0 +1,1 @@
+"""The queue of a server that runs its own worker, without Redis."""

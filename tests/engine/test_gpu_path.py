@@ -1,0 +1,47 @@
+"""A GPU keeps its bookkeeping in torch and uses torch's generator. Both run on a CPU too."""
+
+import numpy as np
+import pytest
+
+from gradmill_engine.backend import arrays
+from gradmill_engine.randomness import generators
+from gradmill_engine.runs import schedule
+from tests.conformance.checks import assert_unbiased
+from tests.conformance.problems import PROBLEMS
+from tests.support.engine import from_function, from_tables
+
+TABLES = [p for p in PROBLEMS if p.distribution in ("categorical", "bernoulli")]
+every_problem = pytest.mark.parametrize("problem", TABLES, ids=lambda problem: problem.name)
+
+
+@every_problem
+@pytest.mark.parametrize("block_elements", [16, 2**19])
+@pytest.mark.parametrize(("name", "samples"), [("exact", 200), ("rloo", 20), ("ram", 210)])
+def test_bookkeeping_in_torch_gives_the_same_reply(
+    name, samples, block_elements, problem, monkeypatch
+):
+    monkeypatch.setattr(schedule, "BLOCK_ELEMENTS", block_elements)
+    fields = {"estimator": name, "samples": samples, "seed": 0}
+
+    def figures():
+        replies = [
+            from_tables(problem.with_table(3, **fields)),
+            from_function(problem.with_function(3, **fields), problem.answer),
+        ]
+        return [reply | reply["diagnostics"] for reply in replies]
+
+    in_numpy = figures()
+    monkeypatch.setattr(arrays, "NUMPY_DEVICES", set())
+    for found, expected in zip(figures(), in_numpy, strict=True):
+        assert found["status"] == expected["status"]
+        for key in ("gradient", "expected_reward", "evaluations", "variance"):
+            np.testing.assert_allclose(found[key], expected[key], atol=1e-12)
+        # A square root turns rounding of 1e-16 in a variance of 0 into 1e-8.
+        np.testing.assert_allclose(found["interval"], expected["interval"], atol=1e-7)
+
+
+@every_problem
+def test_torchs_generator_gives_no_bias(problem, monkeypatch):
+    monkeypatch.setattr(generators, "HostGenerator", generators.DeviceGenerator)
+    reply = from_tables(problem.with_table(4000, estimator="rloo", samples=16, seed=0))
+    assert_unbiased(reply["gradient"], problem.gradient)

@@ -1,0 +1,1 @@
+"""Where arithmetic runs: the device, and numpy or torch for small arrays."""

@@ -1,0 +1,69 @@
+"""Drawing categories by inverting a float64 CDF. In float32, long tails are never drawn."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from gradmill_engine.backend.devices import to_host
+from gradmill_engine.randomness.noise import Noise
+from gradmill_protocol.wire.tensors import Array
+
+# Up to here, comparing each draw with every edge is faster than a binary search.
+_FEW_CATEGORIES = 32
+# A cumulative sum is serial, so a long one is taken over the totals of runs this long.
+_RUN = 256
+_MANY_DRAWS = 1024
+_BELOW_ONE = 1 - 2.0**-53
+
+
+def draw_categories(masses: Tensor, noise: Noise, rows: int) -> Tensor:
+    """For masses [B, D, K], `rows` draws in each replicate: int64 [B, R x rows, D]."""
+    _, variables, categories = masses.shape
+    if 1 < categories <= _FEW_CATEGORIES:
+        cumulative = masses.cumsum(-1)
+        draws = noise.count_edges_passed(cumulative[..., :-1] / cumulative[..., -1:], rows)
+        # Each variable's draws lie together in memory, as gathers and scatters want them.
+        return draws.mT.to(torch.int64, memory_format=torch.contiguous_format).mT
+    return invert_cdf(masses, noise.levels(rows, variables).flatten(1, 2))
+
+
+def invert_cdf(masses: Tensor, levels: Tensor) -> Tensor:
+    """The category at each of levels [B, N, D] in [0, 1). One of mass 0 is never returned."""
+    levels = levels.mT
+    if masses.shape[-1] > 4 * _RUN * levels.shape[-1]:
+        return _search_two_levels(masses, levels).mT
+    return _search(masses.cumsum(-1), levels).mT
+
+
+def _search(cumulative: Tensor, levels: Tensor) -> Tensor:
+    if cumulative.is_cpu and levels.numel() >= _MANY_DRAWS:
+        return torch.from_numpy(_bisect(to_host(cumulative), to_host(levels)))
+    return torch.searchsorted(cumulative, (levels * cumulative[..., -1:]).contiguous(), right=True)
+
+
+def _bisect(cumulative: Array, levels: Array) -> Array:
+    """All the searches in step. One at a time, they spend most of it on mispredicted branches."""
+    remaining, edges = cumulative.shape[-1], cumulative.reshape(-1)
+    targets = np.multiply(levels, cumulative[..., -1:], order="C")
+    starts = np.arange(0, edges.size, remaining).repeat(targets.shape[-1])
+    found, flat = starts.copy(), targets.reshape(-1)
+    # The last edge is the total, which no target reaches.
+    while half := remaining // 2:
+        found += (edges[half - 1 :].take(found) <= flat) * half
+        remaining -= half
+    return (found - starts).reshape(targets.shape)
+
+
+def _search_two_levels(masses: Tensor, levels: Tensor) -> Tensor:
+    categories = masses.shape[-1]
+    whole = categories - categories % _RUN
+    runs = masses[..., :whole].unflatten(-1, (-1, _RUN)).sum(-1)
+    cumulative = torch.cat([runs, masses[..., whole:].sum(-1, keepdim=True)], -1).cumsum(-1)
+    run = _search(cumulative, levels)
+    start = pad(cumulative, (1, 0)).gather(-1, run)
+    within = (levels * cumulative[..., -1:] - start) / (cumulative.gather(-1, run) - start)
+    members = run[..., None] * _RUN + torch.arange(_RUN, device=masses.device)
+    inner = masses.gather(-1, members.clamp(max=categories - 1).flatten(2)).view(members.shape)
+    inner = inner.masked_fill_(members >= categories, 0.0).cumsum(-1)
+    return run * _RUN + _search(inner, within.clamp_(0, _BELOW_ONE)[..., None])[..., 0]

@@ -1,0 +1,76 @@
+"""Sampling joint outcomes without replacement: Gumbel-top-k, run as a race.
+
+Outcome x arrives at time E_x / p(x), with E exponential, and the first k arrivals are the sample
+(Kool, van Hoof and Welling 2019, arXiv:1903.06059). A beam over the variables finds them in
+O(D k K), without listing the outcomes.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.randomness.noise import Noise
+
+
+@dataclass(frozen=True, slots=True)
+class Race:
+    """The first k arrivals of each replicate, in order. Once the support runs out, the rest have
+    log-probability -inf, and their samples mean nothing."""
+
+    samples: Tensor
+    """[B, R, k, D]."""
+    log_probs: Tensor
+    """[B, R, k]."""
+    log_cutoff: Tensor
+    """[B, R]: the log of the time of arrival k + 1, or inf when there is none."""
+    log_mass_outside: Tensor
+    """[B, R], summed from the outcomes left out, so that it is right when it is tiny."""
+
+
+def run_race(log_probs: Tensor, noise: Noise, k: int) -> Race:
+    """Race the outcomes of variables with `log_probs` [B, D, K]."""
+    categories = log_probs.shape[-1]
+    times = noise.exponential(1).log_()
+    prefixes = torch.zeros_like(times)
+    outside = torch.full_like(times[..., 0], -torch.inf)
+    picks = []
+    for variable in log_probs.unbind(1):
+        children = prefixes[..., None] + variable[:, None, None]
+        waits = noise.exponential(prefixes.shape[-1], categories).log_().sub_(children)
+        kept = min(k + 1, prefixes.shape[-1] * categories)
+        if prefixes.shape[-1] == 1:
+            # One prefix's children arrive in the order of their waits, so few need a time.
+            waits, pick = waits[:, :, 0].topk(kept, largest=False)
+            times = _arrivals(times, waits[:, :, None])
+        else:
+            times, pick = _arrivals(times, waits).topk(kept, largest=False)
+        children = children.flatten(2)
+        prefixes = children.gather(2, pick)
+        outside = torch.logaddexp(outside, children.scatter(2, pick, -torch.inf).logsumexp(2))
+        picks.append(pick)
+    samples = trace_back(picks, categories)
+    if (missing := k + 1 - times.shape[-1]) > 0:
+        times = torch.nn.functional.pad(times, (0, missing), value=torch.inf)
+        prefixes = torch.nn.functional.pad(prefixes, (0, missing), value=-torch.inf)
+        samples = torch.nn.functional.pad(samples, (0, 0, 0, missing))
+    outside = torch.logaddexp(outside, prefixes[..., k])
+    return Race(samples[:, :, :k], prefixes[..., :k], times[..., k], outside)
+
+
+def _arrivals(times: Tensor, waits: Tensor) -> Tensor:
+    """Exponential waits have no memory: after the first child, which arrives when its prefix does,
+    each other child waits for as much longer as it had drawn. All are logarithms."""
+    delays = waits + torch.log(-torch.expm1(waits.amin(-1, keepdim=True) - waits))
+    delays = torch.where(waits < torch.inf, delays, torch.inf)
+    return torch.logaddexp(times[..., None], delays).flatten(2)
+
+
+def trace_back(picks: list[Tensor], categories: int) -> Tensor:
+    """Rebuild a beam's outcomes [..., D] from each step's picks among prefixes x categories."""
+    columns, parents = [], None
+    for pick in reversed(picks):
+        pick = pick if parents is None else pick.gather(-1, parents)
+        columns.append(pick % categories)
+        parents = pick // categories
+    return torch.stack(columns[::-1], -1)

@@ -1,0 +1,70 @@
+"""The method behind each name in the catalog."""
+
+from gradmill_engine.estimators import (
+    ar,
+    arm,
+    arms,
+    ars,
+    arsm,
+    auto,
+    disarm,
+    double_cv,
+    exact,
+    go,
+    gumbel_rao,
+    gumbel_softmax,
+    lax,
+    muprop,
+    pathwise,
+    ram,
+    rebar,
+    reinforce,
+    reinmax,
+    relax,
+    rloo,
+    rodeo,
+    st_gumbel,
+    straight_through,
+    sum_and_sample,
+    ugc,
+    unordered_set,
+    vimco,
+)
+from gradmill_engine.interface import Chooser, Estimator
+from gradmill_protocol.work.estimates import Estimate
+
+ESTIMATORS: dict[str, Estimator | Chooser] = {
+    "auto": auto.choose,
+    "exact": exact.ESTIMATOR,
+    "reinforce": reinforce.ESTIMATOR,
+    "rloo": rloo.ESTIMATOR,
+    "arm": arm.ESTIMATOR,
+    "disarm": disarm.ESTIMATOR,
+    "arms": arms.ESTIMATOR,
+    "ugc": ugc.ESTIMATOR,
+    "ar": ar.ESTIMATOR,
+    "ars": ars.ESTIMATOR,
+    "arsm": arsm.ESTIMATOR,
+    "ram": ram.ESTIMATOR,
+    "go": go.choose,
+    "sum_and_sample": sum_and_sample.choose,
+    "unordered_set": unordered_set.choose,
+    "vimco": vimco.ESTIMATOR,
+    "lax": lax.ESTIMATOR,
+    "relax": relax.ESTIMATOR,
+    "rebar": rebar.ESTIMATOR,
+    "muprop": muprop.ESTIMATOR,
+    "double_cv": double_cv.ESTIMATOR,
+    "rodeo": rodeo.ESTIMATOR,
+    "gumbel_softmax": gumbel_softmax.choose,
+    "st_gumbel": st_gumbel.ESTIMATOR,
+    "gumbel_rao": gumbel_rao.ESTIMATOR,
+    "straight_through": straight_through.ESTIMATOR,
+    "reinmax": reinmax.ESTIMATOR,
+    "pathwise": pathwise.ESTIMATOR,
+}
+
+
+def choose_estimator(estimate: Estimate) -> Estimator:
+    registered = ESTIMATORS[estimate.estimator]
+    return registered if isinstance(registered, Estimator) else registered(estimate)

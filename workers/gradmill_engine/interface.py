@@ -1,0 +1,162 @@
+"""What an estimator is: `ask` chooses the rows that need a reward, and `tell` uses the rewards.
+
+Shapes: B problems, R replicates in this chunk, N rows of each problem, D variables, K categories,
+and E for `Layout.engine_shape`. Floats are float64. Gradients are taken with respect to the
+tempered logits; the run divides by the temperature.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self, TypeAlias
+
+from torch import Tensor
+
+from gradmill_engine.randomness.noise import Noise
+from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.layout import Layout
+
+Tensors: TypeAlias = dict[str, Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """How each problem's budget is spent."""
+
+    replicates: int
+    rows: int
+    """In one replicate."""
+    elements: int
+    """Held in memory for one replicate. It shapes the blocks of noise, so it must not depend on
+    the kind of reward."""
+    shared_rows: int = 0
+    """Leading rows that every chunk lists, and only the first has evaluated. Later they weigh 0."""
+    divisible: bool = True
+    """Whether a problem's replicates may be spread over chunks."""
+
+    def problem_elements(self, parameters: int) -> int:
+        return self.replicates * self.elements + parameters
+
+
+def plan_from_catalog(estimate: Estimate, name: str | None = None) -> Plan:
+    spec = CATALOG[name or estimate.estimator]
+    cost = spec.cost(estimate.policy, estimate.options)
+    return Plan(
+        cost.replicates(estimate.samples),
+        cost.rows,
+        cost.elements,
+        cost.shared_rows,
+        not spec.without_replacement,
+    )
+
+
+@dataclass(slots=True)
+class Context:
+    """One chunk of a request. `ask` and `tell` get equal contexts, perhaps on other machines."""
+
+    distribution: Any
+    """One of those in the catalog spec, for this chunk's B problems."""
+    options: Mapping[str, Any]
+    plan: Plan
+    first_problem: int
+    first_replicate: int
+    replicates: int
+    """R."""
+    samples: int
+    deterministic: bool
+    learned: Tensors
+    """What was learned before this request, or the learner's initial values."""
+    learning: bool
+    """Whether the request has a `state`, so that lessons are wanted."""
+    labels: list[str] | None
+    """The problems' labels: [""] when not batched, and None for a batch without any."""
+
+
+@dataclass(slots=True)
+class Rows:
+    """Replicate by replicate, after any shared rows."""
+
+    samples: Tensor | None
+    """[B, N, D]. Beside `points`, the discrete draws (any number), which the status counts."""
+    weights: Tensor | float
+    """[B, N], or one for all. Over all chunks, weight x reward sums to the expected reward."""
+    points: Tensor | None = None
+    """When gradients are due: [B, N, D, K] for categorical variables, and otherwise [B, N, D]."""
+    live: Tensor | None = None
+    """[B, N]. Rows that are not live must weigh 0; they go unevaluated, and earn 0."""
+    memo: Tensors = field(default_factory=dict)
+    """Whatever else `tell` needs. Detached, because it may be stored."""
+
+
+@dataclass(slots=True)
+class Answers:
+    rewards: Tensor
+    """[B, N]."""
+    gradients: Tensor | None = None
+    """Shaped like the points."""
+
+
+@dataclass(slots=True)
+class Summary:
+    """The finished estimate for B problems."""
+
+    gradient: Tensor
+    """[B, *E]."""
+    variance: Tensor | None
+    """Of each entry of the gradient; None when there is no error bar, or no error."""
+    degrees: int = 0
+    """Of freedom of that variance."""
+    categories: Tensor | None = None
+    """If given, the two above are sparse: entry [b, d, i] adds to category [b, d, i]."""
+    exact: Tensor | bool = False
+    """[B], or one for all."""
+    unseen_draws: Tensor | float | None = None
+    """[B]. The interval allows for one more draw among this many; by default, the replicates."""
+    unseen_reward: Tensor | None = None
+    """[B] or [B, *E]. How far off that draw's reward may be; by default, the most that was seen."""
+    expected_reward: Tensor | None = None
+    """[B], where there is a better estimate than the weighted sum."""
+    details: Tensors = field(default_factory=dict)
+    """[B] each, for the reply's `details`."""
+
+
+class Moments(Protocol):
+    """What a chunk found, in a form that merges with the other chunks of its problems."""
+
+    def merge(self, later: Self) -> Self: ...
+
+    def summarise(self) -> Summary: ...
+
+
+@dataclass(slots=True)
+class Findings:
+    moments: Moments | Summary
+    """A method whose plan is not divisible may give its summary at once."""
+    lessons: Tensors = field(default_factory=dict)
+    """For the learner. Those with the same name are summed over chunks."""
+
+
+@dataclass(frozen=True)
+class Learner:
+    """Trains between requests, so that each is estimated with what was fixed before its draws."""
+
+    initial: Callable[[Layout, Mapping[str, Any]], Tensors]
+    """On the CPU. A `state` must match these in names, dtypes and shapes; an axis of 0 is free."""
+    learn: Callable[[Tensors, Tensors, Estimate], Tensors]
+    """From what was learned and this request's lessons, to what is learned now."""
+
+
+@dataclass(frozen=True)
+class Estimator:
+    ask: Callable[[Context, Noise], Rows]
+    tell: Callable[[Context, Rows, Answers], Findings]
+    plan: Callable[[Estimate], Plan] = plan_from_catalog
+    learner: Learner | None = None
+    reported_as: str | None = None
+    """The reply's `estimator`, when that is not the one requested."""
+    label: str | None = None
+    """The reply's `details.method`, for an estimator that has several."""
+
+
+Chooser: TypeAlias = Callable[[Estimate], Estimator]
+"""Picks a method from the request, never from the rewards that it is about to see."""

@@ -1,0 +1,1 @@
+"""Seeded random draws, in blocks that do not depend on the device."""

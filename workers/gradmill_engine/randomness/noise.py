@@ -1,0 +1,77 @@
+"""The only randomness that an estimator may use."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.randomness.blocks import Block, Chunk
+from gradmill_engine.randomness.generators import DeviceGenerator, open_generator
+
+# Half the spacing of 53-bit uniforms: it stands in for 0, whose logarithm is not finite.
+_SMALLEST_UNIFORM = 2.0**-54
+
+
+class Noise:
+    """float64 draws shaped [problems, replicates, *tail], each block from its own generator.
+
+    The tail must follow from the request's layout and plan, never from the values in a chunk:
+    otherwise a seeded result would depend on the chunk's size, or on the jobs fused with it.
+    """
+
+    def __init__(self, chunk: Chunk, step: int, device: torch.device) -> None:
+        self.replicates = chunk.replicates
+        self._blocks = chunk.blocks
+        self._generators = [open_generator(b.seed, step, b.index, device) for b in chunk.blocks]
+        self._joining_axis = int(chunk.blocks[0].replicates < chunk.replicates)
+
+    def uniform(self, *tail: int) -> Tensor:
+        """Strictly inside (0, 1)."""
+        return self.levels(*tail).clamp_(min=_SMALLEST_UNIFORM)
+
+    def levels(self, *tail: int) -> Tensor:
+        """Uniform in [0, 1), for inverting a CDF."""
+
+        def draw(generator: DeviceGenerator, block: Block) -> Tensor:
+            problems = block.problems.stop - block.problems.start
+            return generator.uniform((problems, block.replicates, *tail))
+
+        return self._join(draw)
+
+    def exponential(self, *tail: int) -> Tensor:
+        return self.uniform(*tail).log_().neg_()
+
+    def gumbel(self, *tail: int) -> Tensor:
+        return self.exponential(*tail).log_().neg_()
+
+    def logistic(self, *tail: int) -> Tensor:
+        uniform = self.uniform(*tail)
+        return uniform.log() - torch.log1p(-uniform)
+
+    def normal(self, *tail: int) -> Tensor:
+        return torch.special.ndtri(self.uniform(*tail))  # type: ignore[no-any-return]
+
+    def count_edges_passed(self, edges: Tensor, rows: int) -> Tensor:
+        """Invert short CDFs: for edges [B, D, under 256], integers [B, replicates x rows, D]."""
+        return self._join(
+            lambda generator, block: generator.count_edges_passed(
+                edges[block.problems], block.replicates * rows
+            )
+        )
+
+    def sample_with(self, sampler: Callable[..., Tensor], *parameters: Tensor) -> Tensor:
+        """Call a torch sampler, such as `torch.poisson`, on [B, replicates, ...] parameters."""
+        sizes = [
+            block.replicates if self._joining_axis else block.problems.stop - block.problems.start
+            for block in self._blocks
+        ]
+        parts = iter(zip(*(p.split(sizes, self._joining_axis) for p in parameters), strict=True))
+        return self._join(
+            lambda generator, _: sampler(
+                *(part.contiguous() for part in next(parts)), generator=generator.for_torch
+            )
+        )
+
+    def _join(self, draw: Callable[[DeviceGenerator, Block], Tensor]) -> Tensor:
+        parts = list(map(draw, self._generators, self._blocks))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, self._joining_axis)

@@ -1,0 +1,1 @@
+"""Means and variances of gradients, in forms that merge across chunks."""

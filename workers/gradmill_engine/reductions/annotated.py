@@ -1,0 +1,43 @@
+"""Moments that carry more to their summary than a mean and a variance."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.interface import Summary, Tensors
+from gradmill_engine.reductions.moments import ReplicateMoments
+
+
+def extremes_of(rewards: Tensor, multipliers: Tensor) -> Tensor:
+    """[3, B], from rewards [B, R] and what multiplies each score once baselines are off."""
+    return torch.stack([rewards, -rewards, multipliers.abs()]).amax(2)
+
+
+@dataclass(slots=True)
+class Annotated:
+    moments: ReplicateMoments
+    means: Tensors = field(default_factory=dict)
+    """[B] each: details that are averaged over the replicates of all chunks."""
+    unseen_draws: Tensor | float | None = None
+    """As in `Summary`, and the same in every chunk."""
+    extremes: Tensor | None = None
+    """From `extremes_of`, where the baseline may be far from the rewards. An outcome that was never
+    drawn would then move the estimate by much more than their spread."""
+
+    def merge(self, later: Self) -> Self:
+        moments = self.moments.merge(later.moments)
+        share = later.moments.count / moments.count
+        means = {name: mean.lerp(later.means[name], share) for name, mean in self.means.items()}
+        extremes = None
+        if self.extremes is not None and later.extremes is not None:
+            extremes = torch.maximum(self.extremes, later.extremes)
+        return replace(self, moments=moments, means=means, extremes=extremes)
+
+    def summarise(self) -> Summary:
+        summary = self.moments.summarise()
+        if self.extremes is not None:
+            highest, minus_lowest, multiplier = self.extremes
+            summary.unseen_reward = torch.maximum(highest + minus_lowest, multiplier)
+        return replace(summary, details=self.means, unseen_draws=self.unseen_draws)

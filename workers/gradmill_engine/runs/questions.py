@@ -1,0 +1,110 @@
+"""Rows on their way to a reward outside the engine, and the answers on their way back."""
+
+import numpy as np
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from gradmill_engine.backend.devices import to_device, to_host
+from gradmill_engine.interface import Answers, Rows
+from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.layout import REALS, Policy
+
+_ROW_FIELDS = ("samples", "weights", "points", "live")
+_MEMO_PREFIX = "memo."
+
+
+class Question(Struct):
+    """One chunk's rows as a callback sees them, and in `memo` what is needed to use the answers.
+
+    It holds only arrays, so it can be stored and told to a run in another process.
+    """
+
+    step: int
+    problems: np.ndarray
+    samples: np.ndarray | None
+    points: np.ndarray | None
+    weights: np.ndarray
+    memo: dict[str, np.ndarray]
+
+
+def pose(
+    step: int, rows: Rows, policy: Policy, first_problem: int, skipped: int, merge_repeats: bool
+) -> Question:
+    """List the live rows, but for the first `skipped` of each problem, already answered."""
+    layout, floats = policy.layout, policy.logits.dtype
+    asked = rows.samples if rows.points is None else rows.points
+    assert asked is not None
+    grid = asked.shape[:2]
+    weights = torch.as_tensor(rows.weights, dtype=torch.float64).expand(grid)
+    tensors = {
+        "samples": rows.samples,
+        "weights": weights,
+        "points": rows.points,
+        "live": rows.live,
+    }
+    tensors |= {_MEMO_PREFIX + name: tensor for name, tensor in rows.memo.items()}
+    memo = {name: to_host(tensor) for name, tensor in tensors.items() if tensor is not None}
+    wanted = memo["live"].copy() if "live" in memo else np.ones(grid, bool)
+    wanted[:, :skipped] = False
+    problems = np.nonzero(wanted)[0]
+    discrete = rows.points is None and layout.distribution not in REALS
+    values = memo["samples" if rows.points is None else "points"][wanted]
+    values = values.astype(np.int32 if discrete else floats, copy=False)
+    if layout.distribution == "gamma":
+        # The rare sample that underflows must still be positive.
+        values = np.maximum(values, np.finfo(floats).tiny)
+    answer_of, row_weights = np.arange(len(values)), memo["weights"][wanted]
+    if merge_repeats and len(values):
+        firsts, answer_of = _find_repeats(problems, values)
+        problems, values = problems[firsts], values[firsts]
+        row_weights = np.bincount(answer_of, row_weights)
+    # Which answer each row gets; -1 for none.
+    memo["answer_of"] = np.full(grid, -1)
+    memo["answer_of"][wanted] = answer_of
+    memo["evaluations"] = np.bincount(problems, minlength=grid[0])
+    samples = points = None
+    if rows.points is None:
+        samples = values.reshape(len(values), *layout.sample_shape)
+    else:
+        points = layout.from_engine(values) if layout.sizes else values
+        points = points.reshape(len(values), *layout.point_shape)
+    problems = (problems + first_problem).astype(np.int32)
+    return Question(step, problems, samples, points, row_weights.astype(floats), memo)
+
+
+def recall(
+    question: Question,
+    rewards: Array,
+    gradients: Array | None,
+    policy: Policy,
+    device: torch.device,
+) -> tuple[Rows, Answers, Tensor]:
+    """The rows as `ask` made them, their answers, and each problem's evaluations."""
+    kept = {name: to_device(array, device) for name, array in question.memo.items()}
+    samples, weights, points, live = map(kept.get, _ROW_FIELDS)
+    assert weights is not None
+    memo = {n.removeprefix(_MEMO_PREFIX): t for n, t in kept.items() if n.startswith(_MEMO_PREFIX)}
+
+    def spread(answers: Array) -> Tensor:
+        padded = np.concatenate([answers, np.zeros((1, *answers.shape[1:]))])
+        return to_device(padded[question.memo["answer_of"]], device)
+
+    slopes = None
+    if points is not None:
+        assert gradients is not None
+        if policy.layout.sizes:
+            gradients = policy.layout.to_engine(gradients, 0.0)
+        slopes = spread(gradients.reshape(len(gradients), *points.shape[2:]))
+    rows = Rows(samples, weights, points, live, memo)
+    return rows, Answers(spread(rewards), slopes), kept["evaluations"]
+
+
+def _find_repeats(problems: Array, values: Array) -> tuple[Array, Array]:
+    """The first of each set of equal rows, in their order, and for each row the set it is in."""
+    parts = (problems.astype(np.int32)[:, None], values.reshape(len(values), -1))
+    keys = np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], axis=1)
+    whole_rows = keys.view(f"V{keys.shape[1]}")[:, 0]
+    _, firsts, sets = np.unique(whole_rows, return_index=True, return_inverse=True)
+    order = firsts.argsort()
+    return firsts[order], order.argsort()[sets]

@@ -1,0 +1,137 @@
+"""Table rewards: their values, their multilinear extension, and their exact gradient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradmill_engine.backend.arrays import as_tensor, flat_indices, library_of, light
+from gradmill_engine.backend.devices import to_device
+from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.interface import Answers, Rows, Summary
+from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.estimates import Tables
+
+
+@dataclass(slots=True)
+class _Group:
+    sizes: tuple[int, ...]
+    variables: Tensor
+    tables: Tensor
+
+    def entries(self, samples: Tensor) -> Tensor:
+        """Each factor's entry at int64 samples [B, D, N]: [B, F, N]."""
+        index = samples[:, self.variables[:, 0]]
+        for axis, size in enumerate(self.sizes[1:], 1):
+            index = index.mul_(size).add_(samples[:, self.variables[:, axis]])
+        return self.tables.gather(2, index).double()
+
+    def contract(self, tables: Tensor, points: Tensor, slopes: Tensor) -> Tensor:
+        """Return the extension's value at points [B, N, D, K], and add its gradient to `slopes`."""
+        vectors = [points[:, :, self.variables[:, a], :k] for a, k in enumerate(self.sizes)]
+        # Contract the last axis again and again, then walk back out for each axis's gradient.
+        remaining, stages = tables[:, None], []
+        for vector in reversed(vectors):
+            stages.append(remaining.unflatten(-1, (-1, vector.shape[-1])))
+            remaining = (stages[-1] @ vector[..., None])[..., 0]
+        leading = torch.ones_like(remaining)
+        for axis, (vector, stage) in enumerate(zip(vectors, reversed(stages), strict=True)):
+            slope = (leading[..., None, :] @ stage)[..., 0, :]
+            slopes[..., : vector.shape[-1]].index_add_(2, self.variables[:, axis], slope)
+            if axis + 1 < len(vectors):
+                leading = (leading[..., None] * vector[..., None, :]).flatten(-2)
+        return remaining.sum((2, 3))
+
+
+def join_answers(parts: list[Answers], live: Tensor | None) -> Answers:
+    rewards, gradients = parts[0].rewards, parts[0].gradients
+    if len(parts) > 1:
+        rewards = torch.cat([part.rewards for part in parts], 1)
+        slopes = [part.gradients for part in parts if part.gradients is not None]
+        gradients = torch.cat(slopes, 1) if slopes else None
+    return Answers(rewards if live is None else rewards.masked_fill(~live, 0.0), gradients)
+
+
+class TableReward:
+    """The tables of one chunk's problems."""
+
+    def __init__(
+        self, reward: Tables, problems: slice, distribution: Categorical | Bernoulli
+    ) -> None:
+        device = distribution.device
+        self._distribution, self._separable = distribution, reward.separable
+        self._groups = [
+            _Group(g.sizes, to_device(g.variables, device), to_device(g.tables[problems], device))
+            for g in reward.groups
+        ]
+
+    def answer(self, rows: Rows, part: int, parts: int) -> Answers:
+        """Evaluate one of `parts` equal runs of each problem's rows."""
+        asked = rows.samples if rows.points is None else rows.points
+        assert asked is not None
+        if parts > 1:
+            count = asked.shape[1]
+            asked = asked[:, count * part // parts : count * (part + 1) // parts]
+        return Answers(self._at_samples(asked)) if rows.points is None else self._at_points(asked)
+
+    def solve(self) -> tuple[Summary, Tensor]:
+        """The exact gradient, J(p) times the expected reward given each variable's value, and the
+        expected reward."""
+        categorical = self._distribution.as_categorical()
+        mode = categorical.mode[..., None]
+        slopes = torch.zeros_like(categorical.probs)[:, None]
+        expected = slopes.new_zeros(len(slopes))
+        for group in self._groups:
+            # Less its entry at the mode, a table with a large offset keeps its digits.
+            at_mode = group.entries(mode)
+            centred = group.tables.double() - at_mode
+            if self._separable:
+                slopes, value = centred[:, None], (centred * categorical.probs).sum((1, 2))
+            else:
+                value = group.contract(centred, categorical.probs[:, None], slopes)[:, 0]
+            expected += value + at_mode.sum((1, 2))
+        gradient = self._distribution.from_categorical(categorical.through_softmax(slopes[:, 0]))
+        return Summary(gradient, None, exact=True), expected
+
+    def _at_samples(self, samples: Tensor) -> Tensor:
+        if not self._separable:
+            by_variable = samples.long().mT
+            return torch.stack([g.entries(by_variable).sum(1) for g in self._groups]).sum(0)
+        tables = self._groups[0].tables
+        if isinstance(self._distribution, Categorical):
+            indices = flat_indices(light(samples).swapaxes(1, 2), tables.shape[-1])
+            entries = light(tables).take(indices)
+            library = library_of(entries)
+            entries = library.asarray(entries, dtype=library.float64)
+            return as_tensor(entries.sum(1) if entries.shape[1] > 1 else entries[:, 0])
+        entries = light(tables.double())
+        off, on = entries[..., 0], entries[..., 1]
+        start = off
+        # A huge entry that is never drawn must cost no digits, so such a table is counted from
+        # the mode. A GPU always does that, since it would have to wait for the check.
+        if isinstance(entries, Tensor) or _has_dominant_entries(off, on):
+            mode = self._distribution.mode
+            start = library_of(entries).where(light(mode) > 0, on, off)
+            samples = samples - mode[:, None]
+        gains = torch.bmm(as_tensor((on - off)[:, None]), samples.mT)
+        return as_tensor(light(gains)[:, 0] + start.sum(1)[:, None])
+
+    def _at_points(self, points: Tensor) -> Answers:
+        binary = isinstance(self._distribution, Bernoulli)
+        if binary:
+            points = torch.stack([1 - points, points], -1)
+        if self._separable:
+            slopes = self._groups[0].tables.double()[:, None].expand_as(points)
+            rewards = (slopes * points).sum((2, 3))
+        else:
+            slopes = torch.zeros_like(points)
+            values = [g.contract(g.tables.double(), points, slopes) for g in self._groups]
+            rewards = torch.stack(values).sum(0)
+        return Answers(rewards, slopes[..., 1] - slopes[..., 0] if binary else slopes)
+
+
+def _has_dominant_entries(off: Array, on: Array) -> bool:
+    """Whether adding the rewards of 0, to take them off again, could lose over three digits."""
+    added = np.abs(off)
+    return bool((added.sum(1) > 1e3 * np.minimum(added, np.abs(on)).sum(1)).any())

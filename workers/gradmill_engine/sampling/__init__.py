@@ -1,1 +1,0 @@
-"""Ways to draw categorical outcomes, shared by distributions and estimators."""

@@ -1,0 +1,1 @@
+"""Regression models of a reward, fitted to the rows evaluated so far."""

@@ -1,0 +1,1 @@
+"""Running one job, whatever its kind."""

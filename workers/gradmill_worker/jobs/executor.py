@@ -1,0 +1,106 @@
+"""From jobs to outcomes. Whatever goes wrong here fails one job and nothing else."""
+
+import asyncio
+import time
+from functools import partial
+from typing import cast
+
+import structlog
+
+from gradmill_engine import Comparison
+from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
+from gradmill_protocol.work.compare import Compare
+from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
+from gradmill_protocol.work.rollouts import Rollouts
+from gradmill_queue import refusals
+from gradmill_queue.interface import Feed
+from gradmill_queue.jobs import Outcome, Reply
+from gradmill_worker import metrics
+from gradmill_worker.callbacks.client import RewardClient
+from gradmill_worker.callbacks.pipeline import Pipeline
+from gradmill_worker.compute import Compute, is_out_of_memory
+from gradmill_worker.jobs import asks
+from gradmill_worker.jobs.handle import JobHandle
+from gradmill_worker.jobs.stepping import run_rollouts, run_tables
+
+log = structlog.get_logger()
+
+
+class JobExecutor:
+    def __init__(self, compute: Compute, client: RewardClient, feed: Feed) -> None:
+        self.compute = compute
+        self._client = client
+        self._feed = feed
+
+    async def execute(self, handles: list[JobHandle]) -> list[Outcome]:
+        """One job, or several with the same fuse key."""
+        if len(handles) > 1:
+            try:
+                return await self._fused(handles)
+            except Exception as error:
+                log.warning("fused batch split", jobs=len(handles), reason=type(error).__name__)
+        return [await self._alone(handle) for handle in handles]
+
+    def failure(self, handle: JobHandle, error: Exception) -> Outcome:
+        if is_out_of_memory(error):
+            error = LimitExceeded(
+                "The worker ran out of memory on this request. Split the batch.",
+                code="out_of_memory",
+            )
+        elif not isinstance(error, GradmillError):
+            log.error("job crashed", exc_info=error, **handle.labels)
+            self.compute.in_doubt.set()
+            error = GradmillError("The worker met an internal error, and has logged it.")
+        # A copy, since an outcome may be kept for a day and a traceback holds on to tensors.
+        return Outcome(error=GradmillError.from_problem(error.to_problem()), timings=handle.timings)
+
+    async def _fused(self, handles: list[JobHandle]) -> list[Outcome]:
+        estimates = [cast(Estimate, handle.job.work) for handle in handles]
+        replies = await run_tables(estimates, self.compute, handles[0])
+        metrics.FUSED_JOBS.inc(len(handles))
+        for handle, reply in zip(handles, replies, strict=True):
+            handle.timings.compute = handles[0].timings.compute
+            metrics.count_evaluations(reply)
+        return [Outcome(reply=r, timings=m.timings) for m, r in zip(handles, replies, strict=True)]
+
+    async def _alone(self, handle: JobHandle) -> Outcome:
+        # The queue stops an overdue job. This is for when the queue cannot be reached.
+        deadline = asyncio.timeout(handle.job.deadline_s)
+        try:
+            async with deadline:
+                return Outcome(reply=await self._reply(handle), timings=handle.timings)
+        except Exception as error:
+            return self.failure(handle, refusals.overdue() if deadline.expired() else error)
+
+    async def _reply(self, handle: JobHandle) -> Reply:
+        match work := handle.job.work:
+            case Estimate():
+                return await self._estimate(work, handle)
+            case Ask():
+                return await asks.ask(work, self._feed, self.compute, handle)
+            case Tell():
+                return await asks.tell(work, self._feed, self.compute, handle)
+            case Compare():
+                return await self._compare(work, handle)
+            case Rollouts():
+                return await run_rollouts(work, self.compute, handle)
+
+    async def _estimate(self, estimate: Estimate, handle: JobHandle) -> Reply:
+        if isinstance(estimate.reward, Callback):
+            reply = await Pipeline(estimate.reward, self._client, self.compute, handle).run(
+                estimate
+            )
+        else:
+            (reply,) = await run_tables([estimate], self.compute, handle)
+        metrics.count_evaluations(reply)
+        return reply
+
+    async def _compare(self, compare: Compare, handle: JobHandle) -> Reply:
+        comparison = await self.compute.run(handle, partial(Comparison, compare))
+        while estimate := await self.compute.run(handle, comparison.next_estimate):
+            started, queued = time.perf_counter(), handle.timings.queue
+            reply = await self._estimate(estimate, handle)
+            # Waiting behind other jobs is no cost of this estimator's.
+            seconds = time.perf_counter() - started - (handle.timings.queue - queued)
+            await self.compute.run(handle, partial(comparison.record, reply, seconds))
+        return await self.compute.run(handle, comparison.reply)

@@ -1,0 +1,39 @@
+"""One job's account while it runs: its timings, its progress and its count of calls."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradmill_queue.jobs import Delivery, Timings
+
+
+class JobHandle:
+    def __init__(self, delivery: Delivery) -> None:
+        self.delivery = delivery
+        self.job = delivery.job
+        # Across machines this is only as good as their clocks.
+        self.timings = Timings(queue=max(0.0, time.time() - self.job.submitted_at))
+        self.call_numbers = itertools.count()
+        self._calls_in_flight = 0
+        self._calling_since = 0.0
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"job_id": self.job.id, "request_id": self.job.request_id}
+
+    def report(self, done: float) -> None:
+        self.delivery.progress = done
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Counts the time with any call in flight, so that overlapping calls count once."""
+        if not self._calls_in_flight:
+            self._calling_since = time.perf_counter()
+        self._calls_in_flight += 1
+        try:
+            yield
+        finally:
+            self._calls_in_flight -= 1
+            if not self._calls_in_flight:
+                self.timings.callback += time.perf_counter() - self._calling_since

@@ -1,0 +1,99 @@
+"""Rows on their way to a reward, and rewards on their way back, cut to any length."""
+
+import hashlib
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradmill_engine import Question
+from gradmill_protocol.wire.answers import Expected
+from gradmill_protocol.wire.tensors import Array
+
+
+class Answer(NamedTuple):
+    rewards: Array
+    gradients: Array | None
+
+
+@dataclass(frozen=True, slots=True)
+class RowBatch:
+    problems: Array
+    values: Array
+    """The samples, or the points when `with_gradients`."""
+    weights: Array
+    with_gradients: bool
+
+    def __len__(self) -> int:
+        return len(self.problems)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.values.itemsize * math.prod(self.values.shape[1:])
+
+    @property
+    def expected(self) -> Expected:
+        return Expected(len(self), self.values.shape[1:] if self.with_gradients else None)
+
+    def digest(self) -> str:
+        return digest_of(self.problems, self.values)[:16]
+
+    def document(self, call_id: str, context: Any) -> dict[str, Any]:
+        return {
+            "id": call_id,
+            "context": context,
+            "problems": self.problems,
+            "points" if self.with_gradients else "samples": self.values,
+            "weights": self.weights,
+        }
+
+
+def rows_of(questions: Sequence[Question]) -> RowBatch:
+    with_gradients = questions[0].points is not None
+    pieces = [(q.problems, q.points if with_gradients else q.samples, q.weights) for q in questions]
+    problems, values, weights = _join(pieces)
+    return RowBatch(problems, values, weights, with_gradients)
+
+
+def _join(pieces: Sequence[tuple[Any, ...]]) -> tuple[Array, ...]:
+    return pieces[0] if len(pieces) == 1 else tuple(map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def digest_of(*arrays: Array | None) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        if array is not None:
+            digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+class Spool:
+    """Parallel arrays, first in, first out: added in pieces of one length, taken in another."""
+
+    def __init__(self) -> None:
+        self._pieces: deque[tuple[Array, ...]] = deque()
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def add(self, *columns: Array) -> None:
+        if count := len(columns[0]):
+            self._pieces.append(columns)
+            self._length += count
+
+    def take(self, count: int) -> tuple[Array, ...]:
+        """The oldest `count` rows, of which there must be at least one."""
+        self._length -= count
+        taken = []
+        while count:
+            piece = self._pieces.popleft()
+            if len(piece[0]) > count:
+                self._pieces.appendleft(tuple(column[count:] for column in piece))
+                piece = tuple(column[:count] for column in piece)
+            taken.append(piece)
+            count -= len(piece[0])
+        return _join(taken)
