@@ -5,6 +5,7 @@ Each gives `reward(x)` for integer rows `[..., D]`, and `conditional(p)`: for pr
 """
 
 from dataclasses import dataclass
+from string import ascii_lowercase
 from typing import Protocol
 
 import numpy as np
@@ -38,7 +39,7 @@ class Tables:
         lift = np.zeros_like(p)
         expected = np.full(p.shape[:-2], self.constant)
         for scope, table in zip(self.scopes, self.tables, strict=True):
-            axes = "abcd"[: len(scope)]
+            axes = ascii_lowercase[: len(scope)]
             for kept, variable in zip(axes, scope, strict=True):
                 others = [(a, v) for a, v in zip(axes, scope, strict=True) if a != kept]
                 formula = ",".join([axes, *(f"...{a}" for a, _ in others)]) + f"->...{kept}"
