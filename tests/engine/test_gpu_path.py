@@ -1,9 +1,11 @@
 """A GPU keeps its bookkeeping in torch and uses torch's generator. Both run on a CPU too."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from gradmill_engine.backend import arrays
+from gradmill_engine.backend import choice
 from gradmill_engine.randomness import generators
 from gradmill_engine.runs import schedule
 from tests.conformance.checks import assert_unbiased
@@ -31,7 +33,7 @@ def test_bookkeeping_in_torch_gives_the_same_reply(
         return [reply | reply["diagnostics"] for reply in replies]
 
     in_numpy = figures()
-    monkeypatch.setattr(arrays, "NUMPY_DEVICES", set())
+    monkeypatch.setattr(choice, "CPU_BACKEND", replace(choice.CPU_BACKEND, xp=choice.TORCH))
     for found, expected in zip(figures(), in_numpy, strict=True):
         assert found["status"] == expected["status"]
         for key in ("gradient", "expected_reward", "evaluations", "variance"):

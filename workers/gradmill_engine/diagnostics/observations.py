@@ -5,89 +5,108 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import Light, as_tensor, library_of, light
+from gradmill_engine.backend.arrays import BackendArray, as_tensor, sort_rows
+from gradmill_engine.backend.choice import Backend
+from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.interface import Rows
-from gradmill_protocol.work.layout import REALS, Layout
+from gradmill_protocol.work.layout import REALS
 
 ENOUGH_DISTINCT = 8
 
 _NO_SAMPLE = torch.iinfo(torch.int64).max
 # Hashing this many rows usually finds enough distinct ones, and spares hashing the rest.
-_GLANCE_ROWS = 2 * ENOUGH_DISTINCT
-_WORTH_A_GLANCE = 4096
+_LEADING_ROWS = 2 * ENOUGH_DISTINCT
+_MANY_VALUES = 4096
 
 
 @dataclass(slots=True)
 class Observations:
     """For the B problems of a chunk, and merged over their chunks."""
 
-    expected: Light
+    backend: Backend
+    expected: BackendArray
     """The weighted sum of rewards."""
-    lowest: Light
-    highest: Light
-    evaluations: Light | int
-    samples: Light | int
+    lowest: BackendArray
+    highest: BackendArray
+    evaluations: BackendArray | int
+    samples: BackendArray | int
     """Hashes [B, N] of samples, or for all problems a number that are known to be distinct."""
 
     @classmethod
-    def of(cls, rows: Rows, rewards: Tensor, evaluations: Tensor | None, layout: Layout) -> Self:
+    def of(
+        cls, rows: Rows, rewards: Tensor, evaluations: Tensor | None, distribution: Distribution
+    ) -> Self:
         """`evaluations` [B] is given where it differs from the number of live rows."""
-        low = high = values = light(rewards)
-        library, spent = library_of(values), values.shape[1]
-        live = None if rows.live is None else light(rows.live)
+        backend, layout = distribution.backend, distribution.layout
+        low = high = values = backend.view(rewards)
+        xp = backend.xp
+        spent: BackendArray | int = values.shape[1]
+        live = None if rows.live is None else backend.view(rows.live)
         if live is not None:
             low, high = (
-                library.where(live, values, math.inf),
-                library.where(live, values, -math.inf),
+                xp.where(live, values, math.inf),
+                xp.where(live, values, -math.inf),
             )
             spent = live.sum(1)
         # Real-valued rows never repeat.
-        samples = values.shape[1]
+        samples: BackendArray | int = values.shape[1]
         if rows.samples is not None and layout.distribution not in REALS:
             binary = layout.distribution == "bernoulli"
-            samples = _identify(rows.samples, live if rows.points is None else None, binary)
-        weights = light(rows.weights) if isinstance(rows.weights, Tensor) else rows.weights
-        spent = spent if evaluations is None else light(evaluations)
+            samples = _identify(
+                rows.samples, live if rows.points is None else None, binary, backend
+            )
+        weights = backend.view(rows.weights) if isinstance(rows.weights, Tensor) else rows.weights
+        spent = spent if evaluations is None else backend.view(evaluations)
         expected = (values * weights).sum(1)
-        return cls(expected, library.amin(low, 1), library.amax(high, 1), spent, samples)
+        return cls(backend, expected, xp.amin(low, 1), xp.amax(high, 1), spent, samples)
+
+    @classmethod
+    def without_rows(cls, expected: Tensor, backend: Backend) -> Self:
+        """For an answer in closed form."""
+        mean = backend.view(expected)
+        return cls(backend, mean, mean, mean, evaluations=0, samples=ENOUGH_DISTINCT)
 
     def merge(self, later: Self) -> Self:
-        library, both = library_of(self.expected), (self.samples, later.samples)
-        if known := [count for count in both if isinstance(count, int)]:
-            samples = sum(known)
+        backend, xp = self.backend, self.backend.xp
+        samples: BackendArray | int
+        if isinstance(self.samples, int) or isinstance(later.samples, int):
+            samples = sum(n for n in (self.samples, later.samples) if isinstance(n, int))
         else:
-            samples = light(_a_few_distinct(as_tensor(library.concatenate(both, 1))))
+            samples = backend.view(
+                _a_few_distinct(as_tensor(xp.concatenate([self.samples, later.samples], 1)))
+            )
         return type(self)(
+            backend,
             self.expected + later.expected,
-            library.minimum(self.lowest, later.lowest),
-            library.maximum(self.highest, later.highest),
+            xp.minimum(self.lowest, later.lowest),
+            xp.maximum(self.highest, later.highest),
             self.evaluations + later.evaluations,
             samples,
         )
 
-    def distinct(self) -> Light | int:
+    def distinct(self) -> BackendArray | int:
         """How many different samples were seen: right up to ENOUGH_DISTINCT."""
         return self.samples if isinstance(self.samples, int) else _count_distinct(self.samples)
 
 
-def _identify(samples: Tensor, live: Light | None, binary: bool) -> Light | int:
+def _identify(
+    samples: Tensor, live: BackendArray | None, binary: bool, backend: Backend
+) -> BackendArray | int:
     # Only on a CPU: looking at the outcome would make CUDA wait.
-    worth_a_glance = samples.is_cpu and live is None and samples.numel() >= _WORTH_A_GLANCE
-    if worth_a_glance and (
-        _count_distinct(_hash(samples, _GLANCE_ROWS, binary)).min() >= ENOUGH_DISTINCT
-    ):
-        return ENOUGH_DISTINCT
-    hashes = _hash(samples, None, binary)
-    return hashes if live is None else library_of(hashes).where(live, hashes, _NO_SAMPLE)
+    if backend.on_host and live is None and samples.numel() >= _MANY_VALUES:
+        leading = _hash(samples, _LEADING_ROWS, binary, backend)
+        if _count_distinct(leading).min() >= ENOUGH_DISTINCT:
+            return ENOUGH_DISTINCT
+    hashes = _hash(samples, None, binary, backend)
+    return hashes if live is None else backend.xp.where(live, hashes, _NO_SAMPLE)
 
 
-def _count_distinct(hashes: Light) -> Light:
-    ordered: Light = hashes.sort(dim=1).values if isinstance(hashes, Tensor) else np.sort(hashes)
-    return (ordered[:, 1:] != ordered[:, :-1]).sum(1) + (ordered[:, -1] != _NO_SAMPLE)
+def _count_distinct(hashes: BackendArray) -> BackendArray:
+    ordered = sort_rows(hashes)
+    return (ordered[:, 1:] != ordered[:, :-1]).sum(1) + (ordered[:, -1] < _NO_SAMPLE)
 
 
 def _a_few_distinct(hashes: Tensor) -> Tensor:
@@ -96,16 +115,16 @@ def _a_few_distinct(hashes: Tensor) -> Tensor:
     return ordered.topk(min(ENOUGH_DISTINCT, ordered.shape[1]), largest=False).values
 
 
-def _hash(samples: Tensor, rows: int | None, binary: bool) -> Light:
+def _hash(samples: Tensor, rows: int | None, binary: bool, backend: Backend) -> BackendArray:
     """int64, for the first `rows`. A collision is rare, and only makes the status more cautious."""
     problems, _, variables = samples.shape
     if binary and samples.is_floating_point():
         multipliers = _multipliers(variables, samples.device, torch.float64).expand(problems, 1, -1)
-        return light(torch.bmm(multipliers, samples[:, :rows].mT)[:, 0].long())
-    values = light(samples.long())[:, :rows]
+        return backend.view(torch.bmm(multipliers, samples[:, :rows].mT)[:, 0].long())
+    values = backend.view(samples.long())[:, :rows]
     if variables == 1:
         return values[..., 0]
-    return (values * light(_multipliers(variables, samples.device, torch.int64))).sum(-1)
+    return (values * backend.view(_multipliers(variables, samples.device, torch.int64))).sum(-1)
 
 
 @lru_cache(maxsize=8)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import Light, add_at, empty, flat_indices, light
+from gradmill_engine.backend.arrays import add_at, as_numpy
+from gradmill_engine.backend.choice import Backend
 from gradmill_engine.backend.devices import to_host
 from gradmill_engine.diagnostics.intervals import half_widths
 from gradmill_engine.diagnostics.observations import ENOUGH_DISTINCT, Observations
@@ -23,12 +24,12 @@ _LARGEST = {4: float(np.finfo(np.float32).max), 8: float(np.finfo(np.float64).ma
 
 
 class Results:
-    def __init__(self, policy: Policy, full_diagnostics: bool, device: torch.device) -> None:
-        self._policy = policy
-        self._figures = empty((7, policy.problems), "float64", device)
+    def __init__(self, policy: Policy, full_diagnostics: bool, backend: Backend) -> None:
+        self._policy, self._backend = policy, backend
+        self._figures = backend.empty((7, policy.problems))
         dtype = "float32" if policy.logits.itemsize == 4 else "float64"
         names = ("gradient", "stderr", "interval") if full_diagnostics else ("gradient",)
-        self._tensors = {name: empty(policy.logits.shape, dtype, device) for name in names}
+        self._tensors = {name: backend.empty(policy.logits.shape, dtype) for name in names}
         self._details: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(
@@ -40,18 +41,19 @@ class Results:
         replicates: int,
     ) -> None:
         """Take the next problems, in order. Nothing here waits for the device."""
+        view = self._backend.view
         if summary.expected_reward is not None:
-            observed.expected = light(summary.expected_reward)
-        gradient, exact = light(summary.gradient), summary.exact
+            observed.expected = view(summary.expected_reward)
+        gradient, exact = view(summary.gradient), summary.exact
         axes = tuple(range(1, gradient.ndim))
         figures = (
             observed.expected,
             (gradient * gradient).sum(axes),
-            math.nan if summary.variance is None else light(summary.variance).sum(axes),
+            math.nan if summary.variance is None else view(summary.variance).sum(axes),
             observed.highest - observed.lowest,
             observed.evaluations,
             observed.distinct(),
-            light(exact) if isinstance(exact, Tensor) else exact,
+            view(exact) if isinstance(exact, Tensor) else exact,
         )
         for row, figure in enumerate(figures):
             self._figures[row, problems] = figure
@@ -70,7 +72,7 @@ class Results:
     def finish(self) -> dict[str, Array]:
         """Everything that has one row for each problem, on the host."""
         policy = self._policy
-        expected, length, variance, spread, spent, distinct, solved = _on_host(self._figures)
+        expected, length, variance, spread, spent, distinct, solved = as_numpy(self._figures)
         exact = solved > 0
         unresolved = np.isnan(variance) | (spread <= 0) | self._too_few_seen(distinct)
         unresolved &= ~exact
@@ -89,7 +91,7 @@ class Results:
             "snr": snr.astype(dtype),
         }
         for name, tensor in self._tensors.items():
-            array = _on_host(tensor)
+            array = as_numpy(tensor)
             if name != "gradient":
                 array[exact], array[unresolved] = 0.0, np.nan
             columns[name] = policy.layout.from_engine(array)
@@ -101,14 +103,15 @@ class Results:
     def _write(
         self, name: str, problems: slice, values: Tensor, categories: Tensor | None = None
     ) -> None:
-        target, source = self._tensors[name][problems], light(values)
+        backend = self._backend
+        target, source = self._tensors[name][problems], backend.view(values)
         if self._policy.temperature != 1:
             source = source / self._policy.temperature
         if categories is None:
             target[...] = source
         else:
             target[...] = 0
-            add_at(target, flat_indices(light(categories), target.shape[-1]), source)
+            add_at(target, backend.flat_indices(backend.view(categories), target.shape[-1]), source)
 
     def _too_few_seen(self, distinct: Array) -> Array:
         """Fewer than ENOUGH_DISTINCT samples, while some allowed outcome went unseen."""
@@ -119,10 +122,6 @@ class Results:
             with np.errstate(over="ignore"):
                 few[few] = distinct[few] < doubtful.allowed_counts().prod(-1)
         return few
-
-
-def _on_host(array: Light) -> Array:
-    return to_host(array) if isinstance(array, Tensor) else array
 
 
 def _require_representable(

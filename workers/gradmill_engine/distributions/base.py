@@ -3,12 +3,17 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from gradmill_engine.backend.arrays import BackendArray
+from gradmill_engine.backend.choice import backend_for
 from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.work.layout import Layout
+
+_Values = TypeVar("_Values", Tensor, BackendArray)
 
 
 @dataclass(slots=True)
@@ -28,9 +33,9 @@ def per_row(parameter: Tensor, axes: int) -> Tensor:
     return parameter[(slice(None), *(None,) * axes)]
 
 
-def per_entry(values: Tensor, like: Tensor) -> Tensor:
+def per_entry(values: _Values, like: _Values) -> _Values:
     """Append axes, so that one value for each problem or row broadcasts over `like`."""
-    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+    return values.reshape(*values.shape, *(1,) * (like.ndim - values.ndim))
 
 
 class Distribution(ABC):
@@ -42,6 +47,7 @@ class Distribution(ABC):
     def __init__(self, logits: Tensor, layout: Layout, temperature: float = 1.0) -> None:
         self.layout = layout
         self.device = logits.device
+        self.backend = backend_for(logits.device)
         self.problems = logits.shape[0]
         self._given, self._temperature = logits, temperature
 

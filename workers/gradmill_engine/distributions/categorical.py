@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import add_at, as_tensor, empty, flat_indices, library_of, light
+from gradmill_engine.backend.arrays import add_at, as_tensor
 from gradmill_engine.distributions.base import Distribution, PowerSums, per_row
 from gradmill_engine.distributions.inverse_cdf import draw_categories
 from gradmill_engine.randomness.noise import Noise
@@ -123,14 +123,15 @@ class Categorical(Distribution):
             return PowerSums(self._totals(samples, weights), None)
         # Rows that drew the same category agree on one of their numbers as its slot. Only the
         # entries that were written are read, so the scratch tensor needs no clearing.
-        categories, powers = light(samples).swapaxes(1, 2), light(weights).swapaxes(0, 1)
-        library, place = library_of(powers), powers.device
-        entries = flat_indices(categories, self._given.shape[-1])
-        scratch = empty((self._given.numel(),), "int32", self.device)
-        numbers = library.arange(samples.numel(), dtype=library.int32, device=place)
-        scratch[entries] = numbers.reshape(entries.shape)
-        sums = library.zeros((len(powers), *entries.shape), dtype=powers.dtype, device=place)
-        slots = library.asarray(scratch.take(entries), dtype=library.int64)
+        backend = self.backend
+        categories = backend.view(samples).swapaxes(1, 2)
+        powers = backend.view(weights).swapaxes(0, 1)
+        entries = backend.flat_indices(categories, self._given.shape[-1])
+        scratch = backend.empty((self._given.numel(),), "int32")
+        numbers = backend.arange(samples.numel(), dtype="int32")
+        scratch[entries] = numbers.reshape(*entries.shape)
+        sums = backend.zeros((len(powers), *entries.shape))
+        slots = backend.astype(scratch.take(entries), "int64")
         if entries.shape[1] > 1:
             powers = sums + powers[:, :, None]
         for power in range(len(powers)):

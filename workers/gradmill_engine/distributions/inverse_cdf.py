@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradmill_engine.backend.choice import backend_for
 from gradmill_engine.backend.devices import to_host
 from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.wire.tensors import Array
@@ -37,7 +38,7 @@ def invert_cdf(masses: Tensor, levels: Tensor) -> Tensor:
 
 
 def _search(cumulative: Tensor, levels: Tensor) -> Tensor:
-    if cumulative.is_cpu and levels.numel() >= _MANY_DRAWS:
+    if backend_for(cumulative.device).on_host and levels.numel() >= _MANY_DRAWS:
         return torch.from_numpy(_bisect(to_host(cumulative), to_host(levels)))
     return torch.searchsorted(cumulative, (levels * cumulative[..., -1:]).contiguous(), right=True)
 

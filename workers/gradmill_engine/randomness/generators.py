@@ -10,7 +10,7 @@ import torch
 from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
-from gradmill_engine.backend.devices import CPU
+from gradmill_engine.backend.choice import Backend
 
 _WORTH_COARSE_DRAWS = 1024
 
@@ -76,6 +76,6 @@ class HostGenerator(DeviceGenerator):
         return torch.from_numpy(passed.reshape(draws, problems, variables).swapaxes(0, 1))
 
 
-def open_generator(seed: int, step: int, index: int, device: torch.device) -> DeviceGenerator:
-    kind = HostGenerator if device == CPU else DeviceGenerator
-    return kind(seed, step, index, device)
+def open_generator(seed: int, step: int, index: int, backend: Backend) -> DeviceGenerator:
+    kind = HostGenerator if backend.on_host else DeviceGenerator
+    return kind(seed, step, index, backend.device)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gradmill_engine.backend.choice import backend_for
 from gradmill_engine.randomness.blocks import Block, Chunk
 from gradmill_engine.randomness.generators import DeviceGenerator, open_generator
 
@@ -22,7 +23,8 @@ class Noise:
     def __init__(self, chunk: Chunk, step: int, device: torch.device) -> None:
         self.replicates = chunk.replicates
         self._blocks = chunk.blocks
-        self._generators = [open_generator(b.seed, step, b.index, device) for b in chunk.blocks]
+        backend = backend_for(device)
+        self._generators = [open_generator(b.seed, step, b.index, backend) for b in chunk.blocks]
         self._joining_axis = int(chunk.blocks[0].replicates < chunk.replicates)
 
     def uniform(self, *tail: int) -> Tensor:

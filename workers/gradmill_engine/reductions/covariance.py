@@ -10,7 +10,7 @@ from typing import Self
 
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import Light, as_tensor, empty, light
+from gradmill_engine.backend.arrays import BackendArray, as_tensor
 from gradmill_engine.distributions.base import Distribution, per_entry
 from gradmill_engine.interface import Summary
 
@@ -18,13 +18,13 @@ from gradmill_engine.interface import Summary
 @dataclass(slots=True)
 class Covariance:
     count: int
-    mean_reward: Light
+    mean_reward: BackendArray
     """[B]."""
-    reward_squares: Light
+    reward_squares: BackendArray
     """Σ a²: [B]."""
-    linear: Light
+    linear: BackendArray
     """Σ t, Σ a t and Σ a² t: [B, 3, *E]."""
-    quadratic: Light | None
+    quadratic: BackendArray | None
     """The same for t², where that differs."""
     categories: Tensor | None
 
@@ -33,8 +33,9 @@ class Covariance:
         cls, distribution: Distribution, samples: Tensor, rewards: Tensor, *, whole: bool
     ) -> Self:
         """`whole` says that no other chunk will be merged in."""
-        values, (problems, count) = light(rewards), rewards.shape
-        powers = empty((problems, 3, count), "float64", rewards.device)
+        view = distribution.backend.view
+        values, (problems, count) = view(rewards), rewards.shape
+        powers = distribution.backend.empty((problems, 3, count))
         # Taking off one reward first makes equal rewards cancel exactly.
         centred = values - values[:, :1]
         offset = centred.sum(1) / count
@@ -42,24 +43,27 @@ class Covariance:
         squares = centred * centred
         powers[:, 0], powers[:, 1], powers[:, 2] = 1.0, centred, squares
         sums = distribution.power_sums(samples, as_tensor(powers), sparse=whole)
-        quadratic = None if sums.quadratic is None else light(sums.quadratic)
+        quadratic = None if sums.quadratic is None else view(sums.quadratic)
         mean = values[:, 0] + offset
-        return cls(count, mean, squares.sum(1), light(sums.linear), quadratic, sums.categories)
+        return cls(count, mean, squares.sum(1), view(sums.linear), quadratic, sums.categories)
 
     def merge(self, later: Self) -> Self:
         count, step = self.count + later.count, later.mean_reward - self.mean_reward
         shifts = step * (-later.count / count), step * (self.count / count)
 
-        def add(mine: Light, theirs: Light) -> Light:
+        def add(mine: BackendArray, theirs: BackendArray) -> BackendArray:
             return _recentre(mine, shifts[0]) + _recentre(theirs, shifts[1])
 
+        quadratic = None
+        if self.quadratic is not None and later.quadratic is not None:
+            quadratic = add(self.quadratic, later.quadratic)
         between = step * step * (self.count * later.count / count)
         return type(self)(
             count,
             self.mean_reward - shifts[0],
             self.reward_squares + later.reward_squares + between,
             add(self.linear, later.linear),
-            None if self.quadratic is None else add(self.quadratic, later.quadratic),
+            quadratic,
             None,
         )
 
@@ -81,7 +85,7 @@ class Covariance:
         return Summary(gradient, as_tensor(variance), n - 1, self.categories)
 
 
-def _recentre(sums: Light, shift: Light) -> Light:
+def _recentre(sums: BackendArray, shift: BackendArray) -> BackendArray:
     """Turn sums weighted by 1, a and a² into those for a + shift, in place."""
     plain, once, twice = sums[:, 0], sums[:, 1], sums[:, 2]
     shift = per_entry(shift, plain)

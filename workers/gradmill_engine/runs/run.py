@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import light
-from gradmill_engine.diagnostics.observations import ENOUGH_DISTINCT, Observations
+from gradmill_engine.backend.choice import backend_for
+from gradmill_engine.diagnostics.observations import Observations
 from gradmill_engine.diagnostics.replies import build_reply
 from gradmill_engine.diagnostics.results import Results
 from gradmill_engine.distributions import open_distribution
@@ -44,6 +44,7 @@ class Run:
         blocks_per_chunk: int | None = None,
     ) -> None:
         self._estimates, self._device = estimates, device
+        self._backend = backend_for(device)
         self._estimate = estimate = estimates[0] if len(estimates) == 1 else fuse(estimates)
         self._estimator = choose_estimator(estimates[0])
         self._plan = self._estimator.plan(estimates[0])
@@ -55,7 +56,7 @@ class Run:
         self._evaluating: tuple[Rows, list[Answers]] | None = None
         self._told = 0
         self._learning = Learning(self._estimator.learner, estimate, device)
-        self._results = Results(estimate.policy, estimate.full_diagnostics, device)
+        self._results = Results(estimate.policy, estimate.full_diagnostics, self._backend)
         self._opened: tuple[slice, Distribution, TableReward | None] | None = None
         self._moments: Moments | None = None
         self._observed: Observations | None = None
@@ -70,8 +71,7 @@ class Run:
         assert tables is not None
         if answers_in_closed_form(self._estimate.estimator, self._estimate.reward):
             summary, value = tables.solve()
-            mean = light(value)
-            observed = Observations(mean, mean, mean, evaluations=0, samples=ENOUGH_DISTINCT)
+            observed = Observations.without_rows(value, self._backend)
             self._results.add(chunk.problems, summary, observed, context.distribution, 1)
             self._told += 1
             return
@@ -172,7 +172,7 @@ class Run:
         answers: Answers,
         evaluations: Tensor | None,
     ) -> None:
-        observed = Observations.of(rows, answers.rewards, evaluations, self._estimate.policy.layout)
+        observed = Observations.of(rows, answers.rewards, evaluations, context.distribution)
         self._observed = observed = self._observed.merge(observed) if self._observed else observed
         findings = self._estimator.tell(context, rows, answers)
         self._learning.take(findings.lessons)

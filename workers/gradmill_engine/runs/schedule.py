@@ -7,7 +7,7 @@ suits the device, never changes a draw.
 
 import torch
 
-from gradmill_engine.backend.devices import CPU
+from gradmill_engine.backend.choice import backend_for
 from gradmill_engine.interface import Plan
 from gradmill_engine.randomness.blocks import Block, Chunk
 
@@ -82,7 +82,7 @@ class FusedSchedule:
 
 def blocks_that_fit(device: torch.device) -> int:
     """One on a CPU, where a block suits the cache; on CUDA, as many as free memory allows."""
-    if device == CPU:
+    if backend_for(device).on_host:
         return 1
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + cached

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import as_tensor, flat_indices, library_of, light
+from gradmill_engine.backend.arrays import as_numpy, as_tensor
 from gradmill_engine.backend.devices import to_device
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.interface import Answers, Rows, Summary
@@ -98,24 +98,23 @@ class TableReward:
         if not self._separable:
             by_variable = samples.long().mT
             return torch.stack([g.entries(by_variable).sum(1) for g in self._groups]).sum(0)
-        tables = self._groups[0].tables
+        tables, backend = self._groups[0].tables, self._distribution.backend
+        view = backend.view
         if isinstance(self._distribution, Categorical):
-            indices = flat_indices(light(samples).swapaxes(1, 2), tables.shape[-1])
-            entries = light(tables).take(indices)
-            library = library_of(entries)
-            entries = library.asarray(entries, dtype=library.float64)
+            indices = backend.flat_indices(view(samples).swapaxes(1, 2), tables.shape[-1])
+            entries = backend.astype(view(tables).take(indices), "float64")
             return as_tensor(entries.sum(1) if entries.shape[1] > 1 else entries[:, 0])
-        entries = light(tables.double())
+        entries = view(tables.double())
         off, on = entries[..., 0], entries[..., 1]
         start = off
         # A huge entry that is never drawn must cost no digits, so such a table is counted from
         # the mode. A GPU always does that, since it would have to wait for the check.
-        if isinstance(entries, Tensor) or _has_dominant_entries(off, on):
+        if not backend.on_host or _has_dominant_entries(as_numpy(off), as_numpy(on)):
             mode = self._distribution.mode
-            start = library_of(entries).where(light(mode) > 0, on, off)
+            start = backend.xp.where(view(mode) > 0, on, off)
             samples = samples - mode[:, None]
         gains = torch.bmm(as_tensor((on - off)[:, None]), samples.mT)
-        return as_tensor(light(gains)[:, 0] + start.sum(1)[:, None])
+        return as_tensor(view(gains)[:, 0] + start.sum(1)[:, None])
 
     def _at_points(self, points: Tensor) -> Answers:
         binary = isinstance(self._distribution, Bernoulli)

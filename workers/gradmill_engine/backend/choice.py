@@ -1,0 +1,60 @@
+"""The one choice between numpy and torch. Everything that differs by device reads it from here.
+
+On a few thousand numbers, a torch call costs several times what numpy's does, and such calls are
+most of a small request. So on a CPU that bookkeeping runs on numpy views of the tensors. On a GPU
+it stays in torch, where nothing waits for the device.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradmill_engine.backend.arrays import ArrayLibrary, BackendArray
+from gradmill_engine.backend.devices import CPU
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    device: torch.device
+    xp: ArrayLibrary
+    """numpy or torch, under the name that the array API standard gives an array library."""
+    on_host: bool
+    """Whether numpy can read the tensors, and looking at a value costs no wait for a device."""
+
+    def view(self, tensor: Tensor) -> BackendArray:
+        """The same memory, as an array of `xp`."""
+        in_numpy = self.xp is _NUMPY
+        return cast(BackendArray, tensor.numpy(force=tensor.requires_grad) if in_numpy else tensor)
+
+    def empty(self, shape: tuple[int, ...], dtype: str = "float64") -> BackendArray:
+        return self.xp.empty(shape, dtype=getattr(self.xp, dtype), device=self._place)
+
+    def zeros(self, shape: tuple[int, ...], dtype: str = "float64") -> BackendArray:
+        return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self._place)
+
+    def arange(self, stop: int, step: int = 1, dtype: str = "int64") -> BackendArray:
+        return self.xp.arange(0, stop, step, dtype=getattr(self.xp, dtype), device=self._place)
+
+    def astype(self, array: BackendArray, dtype: str) -> BackendArray:
+        return self.xp.asarray(array, dtype=getattr(self.xp, dtype))
+
+    def flat_indices(self, indices: BackendArray, size: int) -> BackendArray:
+        """Turn indices [..., N] into a last axis of `size` into ones into the flattened whole."""
+        leading = indices.shape[:-1]
+        return indices + self.arange(math.prod(leading) * size, size).reshape(*leading, 1)
+
+    @property
+    def _place(self) -> torch.device | None:
+        return None if self.xp is _NUMPY else self.device
+
+
+_NUMPY, TORCH = cast(ArrayLibrary, np), cast(ArrayLibrary, torch)
+CPU_BACKEND = Backend(CPU, _NUMPY, on_host=True)
+
+
+def backend_for(device: torch.device) -> Backend:
+    return CPU_BACKEND if device == CPU else Backend(device, TORCH, on_host=False)
