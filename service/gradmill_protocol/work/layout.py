@@ -1,28 +1,44 @@
 """How a problem's logits and samples are shaped: as the caller sends them, and in the engine."""
 
 import math
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
 from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.families import FAMILIES, Family
 
-CHOICES = ("categorical", "bernoulli")
-COUNTS = ("poisson", "geometric", "binomial", "negative_binomial")
-REALS = ("normal", "gamma")
-DISTRIBUTIONS = (*CHOICES, "ranking", *COUNTS, *REALS)
+DISTRIBUTIONS = tuple(FAMILIES)
+CHOICES = tuple(name for name, family in FAMILIES.items() if family.is_choice)
+COUNTS = tuple(name for name, family in FAMILIES.items() if family.is_count)
+REALS = tuple(name for name, family in FAMILIES.items() if family.is_real)
 
 # A category this far below its variable's best has a probability under 1e-304, so it counts as
 # forbidden: a logit of -1e9 masks as -Infinity does, and no callback is asked about it.
 NEGLIGIBLE_GAP = 700.0
 
 
-class Layout(Struct, frozen=True):
-    """One problem's distribution and shape.
+class Part(NamedTuple):
+    """Variables of one distribution, and where they lie in their problem."""
+
+    layout: "Layout"
+    sent: slice
+    """In the flattened logits as the caller sends them."""
+    logits: slice
+    """In the engine's flattened logits, which may hold padding."""
+    variables: slice
+    """In a sample."""
+
+
+class Layout(Struct, frozen=True, dict=True, omit_defaults=True):
+    """One problem's distribution and shape: a list of `parts`, of which most problems have one.
 
     The engine sees D variables in a row. Its logits are [D, K] for categorical variables (padded
-    to the largest size), [K] for a ranking, [D, 2] for normal and gamma, and otherwise [D].
-    Its samples are always [D]; a ranking counts each of its k places as a variable.
+    to the largest size), [K] for a ranking or a subset, [D, 2] for normal and gamma, and otherwise
+    [D]. Those of a mixed problem are its parts', flattened and end to end. Samples are always [D]:
+    a ranking has a variable for each of its k places, and a subset one for each item.
     """
 
     distribution: str
@@ -30,43 +46,80 @@ class Layout(Struct, frozen=True):
     sizes: tuple[int, ...] | None = None
     k: int | None = None
     total_count: float | None = None
+    members: tuple["Layout", ...] = ()
+    """The layouts that a mixed problem is made of. Read them through `parts`."""
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.distribution]
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self._joined_parts if self.members else _end_to_end((self,))
+
+    @property
+    def discrete(self) -> bool:
+        """Whether two draws can be equal."""
+        return not any(family.is_real for family in self._families)
+
+    @property
+    def has_entropy(self) -> bool:
+        return all(family.has_entropy for family in self._families)
+
+    @property
+    def has_kl(self) -> bool:
+        return all(family.has_kl for family in self._families)
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
-        if self.k is not None:
+        family = self.family
+        if self.members:
+            return (self.parts[-1].variables.stop,)
+        if self.k is not None and family.is_index:
             return (self.k,)
         if self.sizes is not None:
             return (*self.shape[:-1], len(self.sizes))
-        if self.distribution == "categorical" or self.distribution in REALS:
-            return self.shape[:-1]
-        return self.shape
+        return self.shape[:-1] if family.has_category_axis or family.is_real else self.shape
 
     @property
     def point_shape(self) -> tuple[int, ...]:
-        return self.shape if self.distribution == "categorical" else self.sample_shape
+        return self.shape if self.family.has_category_axis else self.sample_shape
 
-    @property
+    @cached_property
     def variables(self) -> int:
         return math.prod(self.sample_shape)
 
-    @property
+    @cached_property
     def categories(self) -> int:
-        """K, for categorical, Bernoulli and ranking variables."""
-        if self.distribution == "bernoulli":
+        """K: the most values that an index or a bit can take."""
+        if self.family.is_bit:
             return 2
         return max(self.sizes) if self.sizes else self.shape[-1]
 
     @property
     def engine_shape(self) -> tuple[int, ...]:
-        if self.distribution == "categorical":
+        if self.members:
+            return (self.parts[-1].logits.stop,)
+        if self.family.has_category_axis:
             return (self.variables, self.categories)
-        if self.distribution in REALS:
-            return (self.variables, 2)
-        return (math.prod(self.shape),)
+        return (self.variables, 2) if self.family.is_real else (math.prod(self.shape),)
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return math.prod(self.engine_shape)
+
+    @property
+    def row_size(self) -> int:
+        """Numbers that drawing and scoring one sample takes."""
+        if self.members:
+            return sum(member.row_size for member in self.members)
+        return self.parameters if self.family.coupled else self.variables
+
+    @property
+    def largest_count(self) -> float:
+        """Of a count variable. Only a binomial's `total_count` is a bound."""
+        bounded = self.distribution == "binomial" and self.total_count
+        return bounded or math.inf
 
     def size_of(self, variable: int) -> int:
         """The number of values of one categorical or Bernoulli variable."""
@@ -74,6 +127,12 @@ class Layout(Struct, frozen=True):
 
     def to_engine(self, array: Array, padding: float) -> Array:
         """Reshape [N, *shape] to [N, *engine_shape]."""
+        if self.members:
+            pieces = (
+                part.layout.to_engine(array[:, part.sent].reshape(-1, *part.layout.shape), padding)
+                for part in self.parts
+            )
+            return np.concatenate([piece.reshape(len(array), -1) for piece in pieces], axis=1)
         if self.sizes is not None:
             padded_shape = (*array.shape[:-1], len(self.sizes), self.categories)
             padded = np.full(padded_shape, padding, array.dtype)
@@ -83,12 +142,33 @@ class Layout(Struct, frozen=True):
 
     def from_engine(self, array: Array) -> Array:
         """Reshape [N, *engine_shape] to [N, *shape]."""
+        if self.members:
+            pieces = (part.layout.from_engine(array[:, part.logits]) for part in self.parts)
+            return np.concatenate([piece.reshape(len(array), -1) for piece in pieces], axis=1)
         if self.sizes is not None:
             array = array.reshape(-1, len(self.sizes), self.categories)[:, self._unpadded()]
         return array.reshape(-1, *self.shape)
 
+    @cached_property
+    def _joined_parts(self) -> tuple[Part, ...]:
+        return _end_to_end(self.members)
+
+    @property
+    def _families(self) -> list[Family]:
+        return [layout.family for layout in self.members or (self,)]
+
     def _unpadded(self) -> Array:
         return np.arange(self.categories) < np.array(self.sizes)[:, None]
+
+
+def _end_to_end(layouts: tuple[Layout, ...]) -> tuple[Part, ...]:
+    parts, starts = [], [0, 0, 0]
+    for layout in layouts:
+        lengths = (math.prod(layout.shape), layout.parameters, layout.variables)
+        stops = [start + length for start, length in zip(starts, lengths, strict=True)]
+        parts.append(Part(layout, *map(slice, starts, stops)))
+        starts = stops
+    return tuple(parts)
 
 
 class Policy(Struct):
@@ -106,24 +186,44 @@ class Policy(Struct):
     def problems(self) -> int:
         return len(self.logits)
 
+    def part(self, part: Part) -> "Policy":
+        """The same problems, with only the variables of one of `layout.parts`."""
+        if not self.layout.members:
+            return self
+        logits = self.logits[:, part.logits].reshape(self.problems, *part.layout.engine_shape)
+        return Policy(part.layout, logits, self.temperature)
+
     def allowed_counts(self) -> Array:
         """[problems, variables]: how many values each variable can take; inf when unbounded."""
-        layout = self.layout
-        if layout.k is not None:
-            items: Array = np.count_nonzero(self.logits > -np.inf, axis=-1)
-            return items[:, None] - np.arange(layout.k, dtype=np.float64)
-        if layout.distribution == "categorical":
+        layout, family = self.layout, self.layout.family
+        if layout.members:
+            return np.concatenate([self.part(part).allowed_counts() for part in layout.parts], 1)
+        if family.coupled and family.is_index:
+            return self.allowed_items()[:, None] - np.arange(layout.variables, dtype=np.float64)
+        if family.has_category_axis:
             with np.errstate(invalid="ignore", over="ignore"):
                 gaps = np.subtract(self.logits, self.logits.max(-1, keepdims=True), dtype=float)
                 allowed = gaps / self.temperature > -NEGLIGIBLE_GAP
             counts: Array = np.count_nonzero(allowed, axis=-1).astype(np.float64)
             return counts
-        count = 2.0 if layout.distribution == "bernoulli" else np.inf
-        if layout.distribution == "binomial" and layout.total_count is not None:
-            count = layout.total_count + 1
+        count = 2.0 if family.is_bit else layout.largest_count + 1
         return np.broadcast_to(np.float64(count), (self.problems, layout.variables))
 
+    def allowed_items(self) -> Array:
+        """[problems]: how many items a ranking or a subset may choose from."""
+        items: Array = np.count_nonzero(self.logits > -np.inf, axis=-1)
+        return items
+
+    @np.errstate(over="ignore")
+    def supports(self) -> Array:
+        """[problems]: how many outcomes each has; inf when unbounded, or past a float's range."""
+        layout = self.layout
+        if layout.members:
+            factors = np.stack([self.part(part).supports() for part in layout.parts], axis=1)
+        else:
+            factors = self.allowed_counts()
+        supports: Array = factors.prod(-1)
+        return supports
+
     def largest_support(self) -> float:
-        """The most outcomes that any of the problems has."""
-        with np.errstate(over="ignore"):
-            return float(self.allowed_counts().prod(-1).max())
+        return float(self.supports().max())

@@ -1,0 +1,63 @@
+"""What is true of each distribution, so that other code asks for a property and not for a name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    values: Literal["index", "bit", "count", "real", "mixed"]
+    """What a variable's value is. Only indices are int64 in the engine; the rest are float64."""
+    coupled: bool = False
+    """The variables compete for one list of items, so they are not independent."""
+    maskable: bool = False
+    """`action_mask`, or a logit of -inf, can forbid a category or an item."""
+    positive: bool = False
+    has_entropy: bool = True
+    """In closed form."""
+    has_kl: bool = True
+    """In closed form."""
+
+    @property
+    def is_index(self) -> bool:
+        return self.values == "index"
+
+    @property
+    def is_bit(self) -> bool:
+        return self.values == "bit"
+
+    @property
+    def is_count(self) -> bool:
+        return self.values == "count"
+
+    @property
+    def is_real(self) -> bool:
+        """Each variable then has two logits."""
+        return self.values == "real"
+
+    @property
+    def is_choice(self) -> bool:
+        """Independent variables with a few values each: what tables and surrogates serve."""
+        return (self.is_index or self.is_bit) and not self.coupled
+
+    @property
+    def has_category_axis(self) -> bool:
+        """Each variable has its own row of logits, one for each category."""
+        return self.is_index and not self.coupled
+
+    @property
+    def sent_as_integers(self) -> bool:
+        return self.values not in ("real", "mixed")
+
+
+FAMILIES = {
+    "categorical": Family("index", maskable=True),
+    "bernoulli": Family("bit"),
+    "ranking": Family("index", coupled=True, maskable=True, has_entropy=False, has_kl=False),
+    "poisson": Family("count", has_entropy=False),
+    "geometric": Family("count"),
+    "binomial": Family("count", has_entropy=False),
+    "negative_binomial": Family("count", has_entropy=False),
+    "normal": Family("real"),
+    "gamma": Family("real", positive=True),
+}
