@@ -14,14 +14,19 @@ from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.validation import read_ask, read_estimate
 from gradmill_protocol.wire.encoding import MSGPACK, decode, encode
 from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.work.estimates import Estimate
 
 CPU = torch.device("cpu")
 _LIMITS = Limits(max_ask_elements=2**30)
 
 
-def ask_and_tell(request: dict[str, Any], answer: Callable[[Question], tuple]) -> dict[str, Any]:
+def validated_ask(request: dict[str, Any]) -> Estimate:
     request = request | {"reward": {"deterministic": True, "differentiable": True}}
-    run = Run([read_ask(_sent(request), _LIMITS).estimate], CPU)
+    return read_ask(_sent(request), _LIMITS).estimate
+
+
+def ask_and_tell(request: dict[str, Any], answer: Callable[[Question], tuple]) -> dict[str, Any]:
+    run = Run([validated_ask(request)], CPU)
     for step in range(run.steps):
         question = run.ask(step)
         run.tell(question, *answer(question))

@@ -6,16 +6,15 @@ import msgspec
 import numpy as np
 
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.validation.budget import answers_in_closed_form, row_cost
-from gradmill_protocol.work.compare import Compare
+from gradmill_protocol.catalog.prices import price_of
+from gradmill_protocol.catalog.workload import answers_in_closed_form, row_cost
 from gradmill_protocol.work.estimates import Ask, Estimate
 from gradmill_protocol.work.kinds import Work
 from gradmill_queue.bounds import Store
 from gradmill_queue.jobs import Lane
 
-# Either takes a CPU core some tenths of a second.
+# Moving and decoding this much takes a CPU core some tenths of a second.
 _LONG_BYTES = 2**25
-_LONG_ELEMENTS = 2**24
 # About what Python spends on holding one small object.
 _OBJECT_BYTES = 32
 
@@ -54,9 +53,7 @@ def elements_of(estimate: Estimate) -> int:
 
 
 def lane_of(work: Work, size: int) -> Lane:
-    if size >= _LONG_BYTES or isinstance(work, Compare):
-        return "long"
-    return "long" if isinstance(work, Estimate) and elements_of(work) >= _LONG_ELEMENTS else "short"
+    return "long" if size >= _LONG_BYTES or price_of(work).long else "short"
 
 
 def destination_of(work: Work, background: bool) -> Store | None:

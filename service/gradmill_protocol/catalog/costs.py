@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gradmill_protocol.wire.errors import LimitExceeded
-from gradmill_protocol.work.layout import COUNTS, REALS, Layout, Policy
+from gradmill_protocol.work.layout import CHOICES, COUNTS, REALS, Layout, Policy
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -20,6 +20,12 @@ HIDDEN_UNITS = 16
 MOST_SEARCHED_VARIABLES = 2**12
 # A window of counts leaves out a mass of at most e^-41 at each end.
 _WINDOW_DEPTH = 41.0
+
+# Nanoseconds of one CPU core for each element. A plain draw of a category is one comparison; most
+# other estimators take logarithms, and a search also sorts.
+_PLAIN_NS, _USUAL_NS, _SLOW_NS = 6.0, 25.0, 70.0
+# A search makes some tens of calls for each variable, however few the problems.
+_SEARCH_SECONDS_PER_VARIABLE = 1e-4
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,10 @@ class Cost:
     least_replicates: int = 1
     shared_elements: int = 0
     """Further numbers, held once for all replicates."""
+    nanoseconds: float = _USUAL_NS
+    """Of one CPU core, for each element."""
+    shared_seconds: float = 0.0
+    """Spent once, for all the problems of a request."""
 
     @property
     def least_samples(self) -> int:
@@ -53,15 +63,15 @@ def row_size(layout: Layout) -> int:
 
 
 def one_draw(policy: Policy, options: Options) -> Cost:
-    return Cost(1, row_size(policy.layout))
+    return _plain_draws(policy.layout, 1)
 
 
 def two_or_more_draws(policy: Policy, options: Options) -> Cost:
-    return Cost(1, row_size(policy.layout), least_replicates=2)
+    return replace(_plain_draws(policy.layout, 1), least_replicates=2)
 
 
 def group_of_draws(policy: Policy, options: Options) -> Cost:
-    return Cost(options["k"], options["k"] * row_size(policy.layout))
+    return _plain_draws(policy.layout, options["k"])
 
 
 def antithetic_pair(policy: Policy, options: Options) -> Cost:
@@ -104,7 +114,7 @@ def beam_and_tail(policy: Policy, options: Options) -> Cost:
     table = variables * (count_window(policy) if counted else policy.layout.categories)
     # A step sorts up to 11 candidates for each row.
     each, least = 2 * variables + 11, options["replicates"] + 1
-    return Cost(1, each, least_replicates=least, shared_elements=table)
+    return _search(variables, each, least, table)
 
 
 def races(policy: Policy, options: Options) -> Cost:
@@ -112,7 +122,7 @@ def races(policy: Policy, options: Options) -> Cost:
     variables, categories = _searched_variables(policy.layout), policy.layout.categories
     replicates = options["replicates"]
     each = (variables - 1) * categories + variables + SET_NODES
-    return Cost(1, each, least_replicates=2 * replicates, shared_elements=replicates * categories)
+    return _search(variables, each, 2 * replicates, replicates * categories)
 
 
 def one_point(policy: Policy, options: Options) -> Cost:
@@ -166,6 +176,22 @@ def count_window(policy: Policy) -> int:
         variance = mean * tail
     reach = np.sqrt(2 * _WINDOW_DEPTH * variance) + _WINDOW_DEPTH * tail
     return int(min((reach + np.minimum(mean, reach)).max() + 3, top + 1))
+
+
+def _plain_draws(layout: Layout, rows: int) -> Cost:
+    rate = _PLAIN_NS if layout.distribution in CHOICES else _SLOW_NS
+    return Cost(rows, rows * row_size(layout), nanoseconds=rate)
+
+
+def _search(variables: int, elements: int, least_rows: int, shared_elements: int) -> Cost:
+    return Cost(
+        1,
+        elements,
+        least_replicates=least_rows,
+        shared_elements=shared_elements,
+        nanoseconds=_SLOW_NS,
+        shared_seconds=variables * _SEARCH_SECONDS_PER_VARIABLE,
+    )
 
 
 def _swaps(layout: Layout, rows: int) -> Cost:

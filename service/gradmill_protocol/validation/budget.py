@@ -1,29 +1,22 @@
 """Whether an estimator suits a request, and what it may spend."""
 
-import math
-
 from gradmill_protocol.catalog.costs import Options
 from gradmill_protocol.catalog.estimators import CATALOG, EstimatorSpec
+from gradmill_protocol.catalog.workload import (
+    answers_in_closed_form,
+    enumerable_support,
+    row_cost,
+    workload_of,
+)
 from gradmill_protocol.requests.estimates import DEFAULT_SAMPLES
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.estimates import Callback, ExternalReward, Tables
 from gradmill_protocol.work.layout import Policy
 
+__all__ = ["answers_in_closed_form", "objection", "row_cost", "settle_samples"]
+
 _REPLICATES_FOR_AN_ERROR_BAR = 8
-
-
-def answers_in_closed_form(estimator: str, reward: Tables | ExternalReward) -> bool:
-    return isinstance(reward, Tables) and estimator in ("auto", "exact")
-
-
-def row_cost(reward: Tables | ExternalReward, with_gradients: bool) -> int:
-    """Numbers read to evaluate one row. A point touches every entry of a table."""
-    if not isinstance(reward, Tables):
-        return 0
-    if with_gradients:
-        return sum(group.tables[0].size for group in reward.groups)
-    return 0 if reward.separable else sum(group.variables.size for group in reward.groups)
 
 
 def objection(
@@ -58,27 +51,23 @@ def settle_samples(
     if requested is None and isinstance(reward, Tables):
         for_error_bar = cost.shared_rows + cost.rows * _REPLICATES_FOR_AN_ERROR_BAR
         samples = max(samples, min(max(for_error_bar, cost.least_samples), limits.max_samples))
-    support = policy.largest_support() if spec.enumerates and reward.deterministic else math.inf
+    support = enumerable_support(spec, policy, reward)
     least = support if spec.name == "exact" else min(cost.least_samples, support)
     if samples < least:
         raise _too_few(spec, samples, least, limits)
-    if samples >= support:
-        rows, held = int(support), policy.layout.variables
-        elements = rows * held
-    else:
-        rows, held, elements = samples, cost.elements, cost.work(samples)
-        if spec.without_replacement:
-            limits.check("max_distinct_samples", samples, f"samples of {spec.name}", "Use `auto`.")
-            held = elements
-    elements += rows * row_cost(reward, policy.layout.distribution in spec.needs_gradients)
+    load = workload_of(spec, options, policy, reward, samples)
+    if load.method == "sampling" and spec.without_replacement:
+        limits.check("max_distinct_samples", samples, f"samples of {spec.name}", "Use `auto`.")
     what = f"Elements in one replicate of {spec.name}"
-    limits.check("max_replicate_elements", held, what, "Use `auto` or `rloo`.")
+    limits.check("max_replicate_elements", load.replicate_elements, what, "Use `auto` or `rloo`.")
     hint = "Lower `samples`, or split the batch."
-    work = policy.problems * (elements + policy.layout.parameters) * repeats
+    work = policy.problems * (load.elements + policy.layout.parameters) * repeats
     limits.check("max_work", work, "Work (problems x samples x row size)", hint)
     if not isinstance(reward, Tables | Callback):
-        limits.check("max_ask_rows", policy.problems * rows, "Rows of an ask", hint)
-        limits.check("max_ask_elements", policy.problems * elements, "Elements of an ask", hint)
+        limits.check("max_ask_rows", policy.problems * load.rows, "Rows of an ask", hint)
+        limits.check(
+            "max_ask_elements", policy.problems * load.elements, "Elements of an ask", hint
+        )
     return samples
 
 

@@ -23,7 +23,7 @@ from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.interface import Answers, Context, Estimator, Findings, Plan, Rows, Summary
 from gradmill_engine.randomness.noise import Noise
-from gradmill_protocol.validation.budget import answers_in_closed_form, row_cost
+from gradmill_protocol.catalog.workload import answers_in_closed_form, row_cost
 from gradmill_protocol.work.estimates import Estimate
 
 

@@ -1,0 +1,136 @@
+"""The time and memory of a piece of work. Lanes, threads, devices and memory budgets read it.
+
+Seconds are those of one CPU core. The rates are fixed, so that every process prices a request
+alike. `python -m benchmarks.estimators --only prices` holds them against this machine.
+"""
+
+from dataclasses import dataclass, replace
+
+from msgspec import structs
+
+from gradmill_protocol.catalog.auto_costs import auto_cost
+from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.catalog.workload import Workload, workload_of
+from gradmill_protocol.work.compare import Compare
+from gradmill_protocol.work.estimates import Ask, Estimate, Tables, Tell
+from gradmill_protocol.work.kinds import Work
+from gradmill_protocol.work.rollouts import Rollouts
+
+# Work up to this long runs on the event loop: the trip to a thread would be a good part of it.
+_BRIEF_SECONDS = 0.008
+# Work from this long queues apart, so that it does not hold up short requests.
+_LONG_SECONDS = 0.1
+
+_SECONDS_PER_REQUEST = 5e-4
+_SECONDS_PER_PARAMETER = 15e-9
+_SECONDS_PER_TABLE_ELEMENT = 5e-9
+# Listing rows for an outside reward, merging their repeats and reading the answers back.
+_SECONDS_PER_LISTED_ROW = 300e-9
+_SECONDS_PER_LISTED_VALUE = 15e-9
+_SECONDS_PER_REWARD_OF_ROLLOUTS = 40e-9
+
+# An element lives in several float64 temporaries at once. Huge replicates are built with fewer.
+_BYTES_PER_CHUNK_ELEMENT = 64
+_BYTES_PER_REPLICATE_ELEMENT = 20
+_BYTES_PER_PARAMETER = 96
+_BYTES_PER_LISTED_ELEMENT = 24
+_CHUNK_ELEMENTS = 2**19
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    seconds: float
+    """Of computing. Waiting for a reward is not counted."""
+    working_bytes: int
+    """Temporaries, held only while a chunk is being computed."""
+    held_bytes: int
+    """The request and its reply, held from start to end."""
+    row_bytes: int = 0
+    """All the rows that go to an outside reward, if they are held at once."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.working_bytes + self.held_bytes + self.row_bytes
+
+    @property
+    def brief(self) -> bool:
+        return self.seconds <= _BRIEF_SECONDS
+
+    @property
+    def long(self) -> bool:
+        return self.seconds >= _LONG_SECONDS
+
+
+def price_of(work: Work) -> Price:
+    """A tell's real price is that of its ask's estimate, which only the stored ask knows."""
+    match work:
+        case Estimate():
+            return _of_estimate(work)
+        case Ask():
+            return _of_estimate(work.estimate, with_fit=False)
+        case Tell():
+            size = work.rewards.nbytes + (0 if work.gradients is None else work.gradients.nbytes)
+            return Price(
+                _SECONDS_PER_REQUEST + work.rewards.size * _SECONDS_PER_LISTED_ROW, 0, size
+            )
+        case Compare():
+            return _of_comparison(work)
+        case Rollouts():
+            return _of_rollouts(work)
+
+
+def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
+    policy, reward, spec = estimate.policy, estimate.reward, CATALOG[estimate.estimator]
+    problems, parameters = policy.problems, policy.layout.parameters
+    load = workload_of(spec, estimate.options, policy, reward, estimate.samples)
+    each = (
+        load.seconds
+        + parameters * _SECONDS_PER_PARAMETER
+        + load.table_elements * _SECONDS_PER_TABLE_ELEMENT
+    )
+    seconds = _SECONDS_PER_REQUEST + load.shared_seconds + problems * each
+    working = _working_bytes(load, problems, parameters)
+    # The logits, and a reply that is held once as arrays and once encoded.
+    held = policy.logits.nbytes * (7 if estimate.full_diagnostics else 3)
+    if isinstance(reward, Tables):
+        return Price(seconds, working, held + sum(group.tables.nbytes for group in reward.groups))
+    values = load.rows * policy.layout.variables
+    seconds += problems * (load.rows * _SECONDS_PER_LISTED_ROW + values * _SECONDS_PER_LISTED_VALUE)
+    if estimate.estimator == "auto" and load.method == "sampling":
+        extra = auto_cost(estimate)
+        seconds += extra.draw_seconds + with_fit * extra.fit_seconds
+        working += extra.problem_bytes
+    listed = problems * max(load.row_elements, values + 2 * load.rows)
+    return Price(seconds, working, held, listed * _BYTES_PER_LISTED_ELEMENT)
+
+
+def _working_bytes(load: Workload, problems: int, parameters: int) -> int:
+    chunk = min(problems * (load.elements + parameters), _CHUNK_ELEMENTS)
+    return (
+        chunk * _BYTES_PER_CHUNK_ELEMENT
+        + load.replicate_elements * _BYTES_PER_REPLICATE_ELEMENT
+        + parameters * _BYTES_PER_PARAMETER
+    )
+
+
+def _of_comparison(compare: Compare) -> Price:
+    """One estimate runs at a time, while every contender keeps its mean gradient."""
+    estimate = compare.estimate
+    prices = [
+        _of_estimate(structs.replace(estimate, estimator=name, options=options))
+        for name, options in compare.contenders
+    ]
+    largest = max(prices, key=lambda price: price.peak_bytes)
+    return replace(
+        largest,
+        seconds=compare.repeats * sum(price.seconds for price in prices),
+        held_bytes=largest.held_bytes + 8 * estimate.policy.logits.size * (len(prices) + 1),
+    )
+
+
+def _of_rollouts(rollouts: Rollouts) -> Price:
+    rewards = rollouts.rewards
+    logits = rollouts.steps.policy.logits if rollouts.steps else rewards[:0]
+    seconds = rewards.size * _SECONDS_PER_REWARD_OF_ROLLOUTS + logits.size * _SECONDS_PER_PARAMETER
+    working = min(rewards.size + logits.size, _CHUNK_ELEMENTS) * _BYTES_PER_CHUNK_ELEMENT
+    return Price(_SECONDS_PER_REQUEST + seconds, working, 3 * logits.nbytes + 64 * rewards.size)
