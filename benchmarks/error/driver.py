@@ -4,41 +4,41 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
 from benchmarks.landscapes import Floats, Integers
 from benchmarks.problems import Problem
-from gradmill_engine import Run
+from gradmill_engine import Answer, Question, estimate_from_function
+from gradmill_engine.backend.devices import CPU
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import pack_tensor
+from gradmill_protocol.work.estimates import Estimate
 
 Reward = Callable[[Integers], Floats]
 
 _LIMITS = Limits(max_ask_rows=2**30, max_ask_elements=2**40, max_work=2**44)
 
 
-def open_run(problem: Problem, logits: Floats | None = None, **fields: Any) -> Run:
+def validated(problem: Problem, logits: Floats | None = None, **fields: Any) -> Estimate:
     packed = pack_tensor(problem.logits if logits is None else logits)
     request = {
         "logits": packed | {"shape": list(packed["shape"]), "data": bytes(packed["data"])},
         "distribution": problem.distribution,
         "reward": {"deterministic": fields.pop("deterministic", True)},
     }
-    return Run([read_ask(request | fields, _LIMITS).estimate], torch.device("cpu"))
+    return read_ask(request | fields, _LIMITS).estimate
 
 
 def estimate(
     problem: Problem, logits: Floats | None = None, reward: Reward | None = None, **fields: Any
 ) -> dict[str, Any]:
     """The reply. The reward is the problem's own, and deterministic, unless others are given."""
-    run = open_run(problem, logits, **fields)
-    for step in range(run.steps):
-        question = run.ask(step)
+
+    def answer(question: Question) -> Answer:
         assert question.samples is not None
-        rows = question.samples.reshape(-1, len(problem.logits))
-        run.tell(question, (reward or problem.reward)(rows))
-    return run.replies()[0]
+        return Answer((reward or problem.reward)(question.samples.reshape(-1, len(problem.logits))))
+
+    return estimate_from_function(validated(problem, logits, **fields), CPU, answer)
 
 
 def repeats(

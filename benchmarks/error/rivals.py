@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.error.driver import open_run, repeats, squared_error
+from benchmarks.error.driver import repeats, squared_error, validated
 from benchmarks.error.sizes import Size, core_problems
 from benchmarks.problems import Problem
+from gradmill_engine import Run
+from gradmill_engine.backend.devices import CPU
+from gradmill_engine.runs.questions import pose
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.work.layout import Layout, Policy
 
@@ -48,16 +51,17 @@ def draws_needed(
     problem: Problem, estimator: Choice, size: Size, budgets: list[int]
 ) -> dict[int, float]:
     """For each budget, the draws that come before one distinct sample too many."""
-    run = open_run(
+    request = validated(
         problem, estimator=estimator, samples=size.most_draws, deterministic=False, seed=2
     )
     multipliers = np.random.default_rng(0).integers(2**62, size=len(problem.logits))
     hashes = firsts = np.zeros(0, np.int64)
-    for step in range(run.steps):
-        rows = np.reshape(run.ask(step).samples, (-1, len(multipliers)))
+    run = Run([request], CPU)
+    while draw := run.ask():
+        rows = np.reshape(pose(draw, request).samples, (-1, len(multipliers)))
         hashes = np.concatenate([hashes, rows @ multipliers])
         # Counting is the dear part, so it is done ever more rarely.
-        if step.bit_count() <= 1 or step == run.steps - 1:
+        if draw.index.bit_count() <= 1 or not run.can_ask:
             firsts = np.sort(np.unique(hashes, return_index=True)[1])
             if len(firsts) > max(budgets):
                 break

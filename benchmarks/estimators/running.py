@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.landscapes import Floats, Quadratic, Tables, Waves
 from benchmarks.problems import Problem
-from gradmill_engine import Question, Run, estimate_from_tables
+from gradmill_engine import Answer, Question, estimate_from_function, estimate_from_tables
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.validation import read_ask, read_estimate
 from gradmill_protocol.wire.encoding import MSGPACK, decode, encode
@@ -26,11 +26,7 @@ def validated_ask(request: dict[str, Any]) -> Estimate:
 
 
 def ask_and_tell(request: dict[str, Any], answer: Callable[[Question], tuple]) -> dict[str, Any]:
-    run = Run([validated_ask(request)], CPU)
-    for step in range(run.steps):
-        question = run.ask(step)
-        run.tell(question, *answer(question))
-    return run.replies()[0]
+    return estimate_from_function(validated_ask(request), CPU, lambda q: Answer(*answer(q)))
 
 
 def estimate(problem: Problem, name: str, copies: int = 1, **fields: Any) -> dict[str, Any]:

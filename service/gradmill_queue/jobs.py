@@ -2,12 +2,14 @@
 
 import secrets
 import time
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
 from gradmill_protocol.wire.errors import GradmillError
+from gradmill_protocol.work import upgrades
 from gradmill_protocol.work.kinds import Work
+from gradmill_protocol.work.stored import Upgrades
 
 Reply = dict[str, Any]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -28,6 +30,8 @@ def is_id(text: str) -> bool:
 
 class Job(msgspec.Struct, kw_only=True):
     """One piece of work, whether a request waits for it or it runs in the background."""
+
+    upgrades: ClassVar[Upgrades] = upgrades.JOB
 
     work: Work
     deadline_s: float

@@ -5,10 +5,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.catalog.prices import price_of
-from gradmill_protocol.catalog.workload import answers_in_closed_form, row_cost
-from gradmill_protocol.work.estimates import Ask, Estimate
+from gradmill_protocol.work.estimates import Ask
 from gradmill_protocol.work.kinds import Work
 from gradmill_queue.bounds import Store
 from gradmill_queue.jobs import Lane
@@ -39,17 +37,6 @@ def weigh(value: object) -> int:
         elif isinstance(item, msgspec.Struct):
             pending += msgspec.structs.astuple(item)
     return size + _OBJECT_BYTES * len(pending)
-
-
-def elements_of(estimate: Estimate) -> int:
-    """About how many numbers an estimate computes."""
-    policy, layout = estimate.policy, estimate.policy.layout
-    if answers_in_closed_form(estimate.estimator, estimate.reward):
-        return policy.logits.size + row_cost(estimate.reward, True) * policy.problems
-    with_gradients = layout.distribution in CATALOG[estimate.estimator].needs_gradients
-    row = layout.parameters if with_gradients or layout.k else layout.variables
-    row += row_cost(estimate.reward, with_gradients)
-    return policy.logits.size + policy.problems * estimate.samples * row
 
 
 def lane_of(work: Work, size: int) -> Lane:

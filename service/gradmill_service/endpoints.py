@@ -1,23 +1,20 @@
 """What each endpoint does. `operations` gives them their paths and their documentation."""
 
 import asyncio
-import hashlib
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 from urllib.parse import parse_qs
 
-import msgspec
-from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gradmill_protocol import validation
 from gradmill_protocol.catalog.estimators import describe_catalog
 from gradmill_protocol.wire.errors import InvalidRequest, Unavailable, quoted
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.work import stored
-from gradmill_protocol.work.estimates import Callback, Estimate
+from gradmill_protocol.work.digests import digest_of_request
+from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.kinds import Work
 from gradmill_queue import Idempotency, Job, JobView, Queue, QueueStats, refusals
 from gradmill_queue.sizing import weigh
@@ -122,7 +119,8 @@ class Endpoints:
         work = validation.read_estimate(document, self._limits, background=True)
         if key is None:
             return work, None
-        return work, Idempotency(key, _digest(work, seeded=document.get("seed") is not None))
+        seeded = document.get("seed") is not None
+        return work, Idempotency(key, digest_of_request(work, seeded=seeded))
 
     def _job(self, exchange: Exchange, work: Work) -> Job:
         job = Job(
@@ -166,16 +164,6 @@ def _idempotency_key(exchange: Exchange) -> str | None:
             f"Idempotency-Key must have 1 to {LONGEST_IDEMPOTENCY_KEY} characters. Use a UUID."
         )
     return None if key is None else key.decode("latin-1")
-
-
-def _digest(work: Estimate, *, seeded: bool) -> str:
-    """Of what was meant, so that a retry may order or spell its fields differently."""
-    reward = work.reward
-    if isinstance(reward, Callback):
-        context, headers = msgspec.to_builtins([reward.context, reward.headers], order="sorted")
-        reward = replace(reward, context=context, headers=headers)
-    meant = replace(work, reward=reward, seed=work.seed if seeded else -1)
-    return hashlib.sha256(stored.pack(meant)).hexdigest()
 
 
 def _wait_s(exchange: Exchange) -> float:

@@ -6,14 +6,13 @@ from functools import cache
 import numpy as np
 import pytest
 
-from gradmill_engine import Run
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.validation import read_ask
 from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_apart, variance_ratio
 from tests.conformance.families import OTHER_PROBLEMS
 from tests.conformance.problems import PROBLEMS, TableProblem
 from tests.conformance.references import TAU, reference_draws
-from tests.support.engine import DEVICE, LIMITS, on_the_wire, questions_of
+from tests.support.engine import LIMITS, as_answer, on_the_wire, questions_of, reply_from
 
 _BY_NAME = {problem.name: problem for problem in PROBLEMS + OTHER_PROBLEMS}
 
@@ -68,15 +67,13 @@ def bent(problem):
 def run_weighing(request, answer):
     """The reply to a batch, and each problem's sum of weight x reward and number of rows."""
     estimate, questions = questions_of(request)
-    run, problems = Run([estimate], DEVICE), estimate.policy.problems
+    problems = estimate.policy.problems
     sums, rows = np.zeros(problems), np.zeros(problems, int)
-    for question in questions:
-        answered = answer(question)
-        answered = answered if isinstance(answered, tuple) else (answered,)
-        run.tell(question, *answered)
-        sums += np.bincount(question.problems, question.weights * answered[0], problems)
+    answered = [(question, as_answer(answer(question))) for question in questions]
+    for question, (rewards, _) in answered:
+        sums += np.bincount(question.problems, question.weights * rewards, problems)
         rows += np.bincount(question.problems, minlength=problems)
-    return run.replies()[0], sums, rows
+    return reply_from(estimate, answered), sums, rows
 
 
 def with_noise(answer, scale=1.0):

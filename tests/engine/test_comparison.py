@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from gradmill_engine import Comparison, Run, estimate_from_tables
+from gradmill_engine import Comparison, estimate_from_function, estimate_from_tables
 from gradmill_protocol.validation import read_compare
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.work.estimates import Tables
 from tests.conformance.problems import PROBLEMS
-from tests.support.engine import DEVICE, LIMITS, from_tables, on_the_wire
+from tests.support.engine import DEVICE, LIMITS, as_answer, from_tables, on_the_wire
 
 BITS = next(problem for problem in PROBLEMS if problem.name == "bits")
 CALLBACK = {"url": "http://127.0.0.1:1/never-called", "differentiable": True}
@@ -18,11 +18,8 @@ def compare(request):
         if isinstance(estimate.reward, Tables):
             comparison.record(estimate_from_tables([estimate], DEVICE)[0], 0.5)
             continue
-        run = Run([estimate], DEVICE)
-        for question in map(run.ask, range(run.steps)):
-            answer = BITS.answer(question)
-            run.tell(question, *(answer if isinstance(answer, tuple) else (answer,)))
-        comparison.record(run.replies()[0], 0.5)
+        reply = estimate_from_function(estimate, DEVICE, lambda q: as_answer(BITS.answer(q)))
+        comparison.record(reply, 0.5)
     return {result["estimator"]: result for result in comparison.reply()["results"]}
 
 

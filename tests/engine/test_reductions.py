@@ -12,7 +12,7 @@ from gradmill_engine.distributions.inverse_cdf import invert_cdf
 from gradmill_engine.interface import Rows
 from gradmill_engine.randomness import generators
 from gradmill_engine.reductions.covariance import Covariance
-from gradmill_engine.runs import run
+from gradmill_engine.runs import table_answerer
 from gradmill_engine.runs.tables import TableReward
 from gradmill_protocol.work.layout import Layout
 from tests.support.engine import from_tables, validated
@@ -115,7 +115,7 @@ def test_factors_agree_with_their_joint_table(estimator, monkeypatch):
     factored, joint = (request | {"estimator": estimator} for request in factored_request())
     expected = from_tables(joint)
     # Makes the tables count as dear, so that they are read over several steps.
-    monkeypatch.setattr(run, "BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr(table_answerer, "BLOCK_ELEMENTS", 100)
     for key in ("gradient", "expected_reward"):
         np.testing.assert_allclose(from_tables(factored)[key], expected[key], atol=1e-12)
 

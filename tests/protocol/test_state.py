@@ -90,7 +90,7 @@ def test_a_forged_state_is_served_or_refused(learned, data):
 
 
 def test_a_later_format_gets_a_clear_error():
-    record = bytes([stored.FORMAT_VERSION + 1]) + b"anything"
+    record = bytes([stored.version_of(State) + 1]) + b"anything"
     with pytest.raises(InvalidState, match="Upgrade the server") as refusal:
         read_state(with_checksum(record), "reinforce", LAYOUT)
     assert refusal.value.code == "unknown_format"

@@ -8,12 +8,13 @@ import pytest
 import torch
 from redis import Redis
 
-from gradmill_engine import Run, estimate_from_tables
+from gradmill_engine import estimate_from_tables
 from gradmill_protocol.wire.answers import Expected
 from gradmill_queue import Job, Outcome, formats
 from gradmill_queue.jobs import Told
 from gradmill_worker.jobs.asks import StoredAsk
 from tests.queue.test_contract import REPLY, take_one
+from tests.support.engine import reply_from
 from tests.support.jobs import eventually, make_job, refused
 
 CPU = torch.device("cpu")
@@ -44,9 +45,8 @@ def test_a_stored_result_opens():
 
 def test_a_stored_ask_can_be_told():
     ask = formats.unpack(fixture("ask"), StoredAsk)
-    run = Run([ask.estimate], CPU)
-    run.tell(ask.questions[0], SAMPLES + 1.0)
-    assert run.replies()[0]["gradient"] == FROM_SAMPLES
+    reply = reply_from(ask.estimate, [(ask.questions[0], SAMPLES + 1.0)], ask.plan)
+    assert reply["gradient"] == FROM_SAMPLES
 
 
 def test_the_stored_answer_to_an_ask_opens():
@@ -72,7 +72,7 @@ async def test_a_later_job_waits_for_a_worker_that_can_read_it(ends, monkeypatch
     view = await submit_as(from_the_future(fixture("job")), queue.submit, monkeypatch)
     assert await feed.take("short", 1) == []
 
-    monkeypatch.setattr("gradmill_protocol.work.stored.FORMAT_VERSION", 0x63)
+    monkeypatch.setattr(Job, "upgrades", (dict,) * (0x63 - 1), raising=False)
 
     async def reclaim():
         await feed.renew()

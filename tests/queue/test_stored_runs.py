@@ -6,14 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
-from gradmill_engine import Run
 from gradmill_protocol.work import stored
 from gradmill_protocol.work.layout import Layout
 from gradmill_protocol.work.state import read_state
 from gradmill_worker.jobs.asks import StoredAsk
-from tests.support.engine import from_function
+from tests.support.engine import from_function, reply_from
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ASKS = stored.unpack(gzip.decompress((FIXTURES / "asks.v1.bin.gz").read_bytes()))
@@ -32,9 +30,9 @@ def reward(question):
 @pytest.mark.parametrize("name", ASKS)
 def test_a_stored_ask_gives_the_gradient_that_it_gave(name):
     ask = stored.unpack(ASKS[name]["record"], StoredAsk)
-    run = Run([ask.estimate], torch.device("cpu"))
-    run.tell(*ask.questions, ASKS[name]["rewards"], ASKS[name]["gradients"])
-    np.testing.assert_allclose(run.replies()[0]["gradient"], ASKS[name]["gradient"], atol=1e-6)
+    answer = ASKS[name]["rewards"], ASKS[name]["gradients"]
+    reply = reply_from(ask.estimate, [(*ask.questions, answer)], ask.plan)
+    np.testing.assert_allclose(reply["gradient"], ASKS[name]["gradient"], atol=1e-6)
 
 
 @pytest.mark.parametrize("name", STATES)

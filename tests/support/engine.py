@@ -3,7 +3,15 @@
 import numpy as np
 import torch
 
-from gradmill_engine import Question, Run, estimate_from_tables, select_device
+from gradmill_engine import (
+    Answer,
+    Question,
+    Relay,
+    Run,
+    advance,
+    estimate_from_tables,
+    select_device,
+)
 from gradmill_protocol.validation import read_ask, read_estimate
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import pack_tensor
@@ -33,19 +41,36 @@ def from_tables(request, blocks_per_chunk=None):
     return estimate_from_tables([validated(request)], DEVICE, blocks_per_chunk)[0]
 
 
+def as_answer(answer):
+    """From rewards, or a pair of rewards and gradients."""
+    return Answer(*answer) if isinstance(answer, tuple) else Answer(answer)
+
+
+def asked_by(run, answered=()):
+    """Tell a run these (question, answer) pairs, and return all that it can ask after them, after a
+    round trip through storage."""
+    relay = Relay(run)
+    relay.answered.extend((question, as_answer(answer)) for question, answer in answered)
+    while advance(run, relay):
+        pass
+    return [stored.unpack(stored.pack(question), Question) for question in relay.asked]
+
+
 def questions_of(request):
-    """The validated ask, and its questions after a round trip through storage."""
+    """The validated ask, and its questions."""
     estimate = read_ask(on_the_wire(request), LIMITS).estimate
-    run = Run([estimate], DEVICE)
-    return estimate, [stored.unpack(stored.pack(run.ask(s)), Question) for s in range(run.steps)]
+    return estimate, asked_by(Run([estimate], DEVICE))
+
+
+def reply_from(estimate, answered, plan=None):
+    """The reply of a new run that is told these (question, answer) pairs."""
+    run = Run([estimate], DEVICE, plan=plan)
+    asked_by(run, answered)
+    return run.replies()[0]
 
 
 def from_function(request, reward):
     """Ask in one run and tell in another. `reward(question)` returns rewards, or a pair of
     rewards and gradients."""
     estimate, questions = questions_of(request)
-    run = Run([estimate], DEVICE)
-    for question in questions:
-        answer = reward(question)
-        run.tell(question, *(answer if isinstance(answer, tuple) else (answer,)))
-    return run.replies()[0]
+    return reply_from(estimate, [(question, reward(question)) for question in questions])

@@ -86,7 +86,7 @@ async def test_reward_gradients_are_recut_with_their_rows(queue, callback, small
 
 async def test_asks_run_only_a_little_ahead(queue, callback, small_chunks, monkeypatch):
     asked, ask = [], Run.ask
-    monkeypatch.setattr(Run, "ask", lambda run, step: asked.append(step) or ask(run, step))
+    monkeypatch.setattr(Run, "ask", lambda run: asked.append(run) or ask(run))
     callback.handler = hang
     await queue.submit(make_job(calling(callback.url, request={"samples": 10**6}, max_rows=64)))
     await eventually(lambda: callback.calls and len(asked) > 1)

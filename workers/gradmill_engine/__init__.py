@@ -4,15 +4,29 @@ from gradmill_engine.backend.devices import select_device
 from gradmill_engine.rollouts import RolloutsRun
 from gradmill_engine.runs.comparison import Comparison
 from gradmill_engine.runs.fusing import fuse_key
-from gradmill_engine.runs.questions import Question
-from gradmill_engine.runs.run import Run, estimate_from_tables
+from gradmill_engine.runs.loop import (
+    Answerer,
+    Relay,
+    advance,
+    estimate_from_function,
+    estimate_from_tables,
+)
+from gradmill_engine.runs.questions import Answer, Question
+from gradmill_engine.runs.run import Run
+from gradmill_engine.runs.table_answerer import TableAnswerer
 from gradmill_engine.runs.warmup import warm_up
 
 __all__ = [
+    "Answer",
+    "Answerer",
     "Comparison",
     "Question",
+    "Relay",
     "RolloutsRun",
     "Run",
+    "TableAnswerer",
+    "advance",
+    "estimate_from_function",
     "estimate_from_tables",
     "fuse_key",
     "select_device",

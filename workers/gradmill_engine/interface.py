@@ -15,27 +15,10 @@ from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout
+from gradmill_protocol.work.plans import Plan as Plan
+from gradmill_protocol.work.plans import Recipe
 
 Tensors: TypeAlias = dict[str, Tensor]
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """How each problem's budget is spent."""
-
-    replicates: int
-    rows: int
-    """In one replicate."""
-    elements: int
-    """Held in memory for one replicate. It shapes the blocks of noise, so it must not depend on
-    the kind of reward."""
-    shared_rows: int = 0
-    """Leading rows that every chunk lists, and only the first has evaluated. Later they weigh 0."""
-    divisible: bool = True
-    """Whether a problem's replicates may be spread over chunks."""
-
-    def problem_elements(self, parameters: int) -> int:
-        return self.replicates * self.elements + parameters
 
 
 def plan_from_catalog(estimate: Estimate, name: str | None = None) -> Plan:
@@ -156,6 +139,8 @@ class Estimator:
     """The reply's `estimator`, when that is not the one requested."""
     label: str | None = None
     """The reply's `details.method`, for an estimator that has several."""
+    recipe: Recipe | None = None
+    """Set where tuning constants made the choice. It is stored, so the choice is made once."""
 
 
 Chooser: TypeAlias = Callable[[Estimate], Estimator]

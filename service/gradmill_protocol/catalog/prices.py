@@ -17,7 +17,7 @@ from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.rollouts import Rollouts
 
 # Work up to this long runs on the event loop: the trip to a thread would be a good part of it.
-_BRIEF_SECONDS = 0.008
+BRIEF_SECONDS = 0.008
 # Work from this long queues apart, so that it does not hold up short requests.
 _LONG_SECONDS = 0.1
 
@@ -54,7 +54,7 @@ class Price:
 
     @property
     def brief(self) -> bool:
-        return self.seconds <= _BRIEF_SECONDS
+        return self.seconds <= BRIEF_SECONDS
 
     @property
     def long(self) -> bool:

@@ -5,7 +5,6 @@ from gradmill_protocol.catalog.estimators import CATALOG, EstimatorSpec
 from gradmill_protocol.catalog.workload import (
     answers_in_closed_form,
     enumerable_support,
-    row_cost,
     workload_of,
 )
 from gradmill_protocol.requests.estimates import DEFAULT_SAMPLES
@@ -13,8 +12,6 @@ from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.estimates import Callback, ExternalReward, Tables
 from gradmill_protocol.work.layout import Policy
-
-__all__ = ["answers_in_closed_form", "objection", "row_cost", "settle_samples"]
 
 _REPLICATES_FOR_AN_ERROR_BAR = 8
 

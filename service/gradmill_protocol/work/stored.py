@@ -2,38 +2,54 @@
 
 A record is one byte of version, then msgpack. An array is extension type 1: two bytes of header
 length, a msgpack header of dtype and shape, then its bytes. Nothing is ever unpickled.
+
+Each kind of record has its own version. Its type lists, in the class variable `upgrades`, the step
+from version 1 to 2, from 2 to 3 and so on. A type without that list is at version 1.
 """
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
 
 from gradmill_protocol.wire.errors import UnknownFormat
 
-FORMAT_VERSION = 1
+Document: TypeAlias = dict[str, Any]
+"""A record as plain data, with numpy arrays."""
+Upgrades: TypeAlias = tuple[Callable[[Document], Document], ...]
 
 _ARRAY_EXTENSION = 1
 _DTYPES = frozenset({"<f4", "<f8", "<i2", "<i4", "<i8", "|i1", "|u1", "|b1"})
 
 
+def version_of(kind: Any) -> int:
+    return 1 + len(getattr(kind, "upgrades", ()))
+
+
 def pack(value: object) -> bytes:
-    return bytes([FORMAT_VERSION]) + _encoder.encode(value)
+    return bytes([version_of(type(value))]) + _encoder.encode(value)
 
 
 def unpack(record: bytes, kind: Any = Any) -> Any:
     """Open a record as `kind`. Raises UnknownFormat, or ValueError when it is damaged."""
     if not record:
         raise ValueError("an empty record")
-    if record[0] != FORMAT_VERSION:
+    version, newest, body = record[0], version_of(kind), memoryview(record)[1:]
+    if not 1 <= version <= newest:
         raise UnknownFormat(
-            f"This was stored in format {record[0]}, and this release reads format "
-            f"{FORMAT_VERSION}. Upgrade the server; the record has been left as it is."
+            f"This was stored in format {version}, and this release reads formats up to "
+            f"{newest}. Upgrade the server; the record has been left as it is."
         )
     try:
-        return _decoder(kind).decode(memoryview(record)[1:])
-    except (msgspec.DecodeError, TypeError, OverflowError, RecursionError) as error:
+        if version == newest:
+            return _decoder(kind).decode(body)
+        document = _decoder(Any).decode(body)
+        for upgrade in kind.upgrades[version - 1 :]:
+            document = upgrade(document)
+        return msgspec.convert(document, kind)
+    except (msgspec.DecodeError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise ValueError(f"a damaged record: {error}") from None
 
 

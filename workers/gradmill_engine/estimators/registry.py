@@ -32,6 +32,7 @@ from gradmill_engine.estimators import (
 )
 from gradmill_engine.interface import Chooser, Estimator
 from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.plans import Recipe
 
 ESTIMATORS: dict[str, Estimator | Chooser] = {
     "auto": auto.choose,
@@ -65,6 +66,9 @@ ESTIMATORS: dict[str, Estimator | Chooser] = {
 }
 
 
-def choose_estimator(estimate: Estimate) -> Estimator:
+def choose_estimator(estimate: Estimate, recipe: Recipe | None = None) -> Estimator:
+    """With the `recipe` of an earlier choice, the same estimator again."""
+    if recipe is not None:
+        return auto.follow(recipe)
     registered = ESTIMATORS[estimate.estimator]
     return registered if isinstance(registered, Estimator) else registered(estimate)

@@ -1,4 +1,7 @@
-"""Rows on their way to a reward outside the engine, and the answers on their way back."""
+"""A run's draws, the questions that they put to an outside reward, and the answers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -6,12 +9,50 @@ from msgspec import Struct
 from torch import Tensor
 
 from gradmill_engine.backend.devices import to_device, to_host
-from gradmill_engine.interface import Answers, Rows
+from gradmill_engine.interface import Answers, Context, Rows, Summary
+from gradmill_engine.randomness.blocks import Chunk
+from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import REALS, Policy
 
 _ROW_FIELDS = ("samples", "weights", "points", "live")
 _MEMO_PREFIX = "memo."
+
+
+@dataclass(slots=True)
+class Draw:
+    """One chunk's rows, on the device."""
+
+    index: int
+    """Its place among the run's draws."""
+    chunk: Chunk
+    context: Context
+    rows: Rows | None
+    """None asks a table for its exact gradient, which takes no rows."""
+    rows_answered: int
+    """Leading rows of each problem that an earlier chunk has had evaluated."""
+
+
+class Solution(NamedTuple):
+    """A table's exact gradient, and its expected reward [B]."""
+
+    summary: Summary
+    expected_reward: Tensor
+
+
+class Answered(NamedTuple):
+    draw: Draw
+    answers: Answers | Solution
+    evaluations: Tensor | None = None
+    """[B], where that differs from the number of live rows."""
+
+
+class Answer(NamedTuple):
+    """What an outside reward says to a question: [rows], and [rows, *point_shape]."""
+
+    rewards: Array
+    gradients: Array | None = None
 
 
 class Question(Struct):
@@ -20,7 +61,7 @@ class Question(Struct):
     It holds only arrays, so it can be stored and told to a run in another process.
     """
 
-    step: int
+    index: int
     problems: np.ndarray
     samples: np.ndarray | None
     points: np.ndarray | None
@@ -28,10 +69,12 @@ class Question(Struct):
     memo: dict[str, np.ndarray]
 
 
-def pose(
-    step: int, rows: Rows, policy: Policy, first_problem: int, skipped: int, merge_repeats: bool
-) -> Question:
-    """List the live rows, but for the first `skipped` of each problem, already answered."""
+def pose(draw: Draw, estimate: Estimate) -> Question:
+    """List the rows that need a reward: the live ones, and of a deterministic reward each once."""
+    rows, policy = draw.rows, estimate.policy
+    assert rows is not None
+    # Where the objective is over groups of rows, callers must see the groups whole.
+    merge = estimate.reward.deterministic and not CATALOG[estimate.estimator].other_objective
     layout, floats = policy.layout, policy.logits.dtype
     asked = rows.samples if rows.points is None else rows.points
     assert asked is not None
@@ -46,7 +89,7 @@ def pose(
     tensors |= {_MEMO_PREFIX + name: tensor for name, tensor in rows.memo.items()}
     memo = {name: to_host(tensor) for name, tensor in tensors.items() if tensor is not None}
     wanted = memo["live"].copy() if "live" in memo else np.ones(grid, bool)
-    wanted[:, :skipped] = False
+    wanted[:, : draw.rows_answered] = False
     problems = np.nonzero(wanted)[0]
     discrete = rows.points is None and layout.distribution not in REALS
     values = memo["samples" if rows.points is None else "points"][wanted]
@@ -55,7 +98,7 @@ def pose(
         # The rare sample that underflows must still be positive.
         values = np.maximum(values, np.finfo(floats).tiny)
     answer_of, row_weights = np.arange(len(values)), memo["weights"][wanted]
-    if merge_repeats and len(values):
+    if merge and len(values):
         firsts, answer_of = _find_repeats(problems, values)
         problems, values = problems[firsts], values[firsts]
         row_weights = np.bincount(answer_of, row_weights)
@@ -69,16 +112,30 @@ def pose(
     else:
         points = layout.from_engine(values) if layout.sizes else values
         points = points.reshape(len(values), *layout.point_shape)
-    problems = (problems + first_problem).astype(np.int32)
-    return Question(step, problems, samples, points, row_weights.astype(floats), memo)
+    problems = (problems + draw.chunk.problems.start).astype(np.int32)
+    return Question(draw.index, problems, samples, points, row_weights.astype(floats), memo)
+
+
+def with_known(question: Question, known: Array, rewards: Array) -> Question:
+    """The question without the rows marked `known`, which earn `rewards` [known rows] for free."""
+    memo, (new,) = dict(question.memo), np.nonzero(~known)
+    answer_of = memo["answer_of"]
+    given = np.zeros(len(known) + 1)
+    given[:-1][known] = rewards
+    memo["known_rewards"] = given[answer_of] + memo.get("known_rewards", 0.0)
+    renumbered = np.full(len(known) + 1, -1)
+    renumbered[new] = np.arange(len(new))
+    memo["answer_of"] = renumbered[answer_of]
+    # Each problem's rows are listed together, in order.
+    owners = np.repeat(np.arange(len(answer_of)), memo["evaluations"])
+    memo["evaluations"] = np.bincount(owners[new], minlength=len(answer_of))
+    assert question.samples is not None
+    problems, samples, weights = question.problems[new], question.samples[new], question.weights
+    return Question(question.index, problems, samples, None, weights[new], memo)
 
 
 def recall(
-    question: Question,
-    rewards: Array,
-    gradients: Array | None,
-    policy: Policy,
-    device: torch.device,
+    question: Question, answer: Answer, policy: Policy, device: torch.device
 ) -> tuple[Rows, Answers, Tensor]:
     """The rows as `ask` made them, their answers, and each problem's evaluations."""
     kept = {name: to_device(array, device) for name, array in question.memo.items()}
@@ -90,14 +147,17 @@ def recall(
         padded = np.concatenate([answers, np.zeros((1, *answers.shape[1:]))])
         return to_device(padded[question.memo["answer_of"]], device)
 
-    slopes = None
+    (rewards, gradients), slopes = answer, None
     if points is not None:
         assert gradients is not None
         if policy.layout.sizes:
             gradients = policy.layout.to_engine(gradients, 0.0)
         slopes = spread(gradients.reshape(len(gradients), *points.shape[2:]))
     rows = Rows(samples, weights, points, live, memo)
-    return rows, Answers(spread(rewards), slopes), kept["evaluations"]
+    earned = spread(rewards)
+    if "known_rewards" in kept:
+        earned += kept["known_rewards"]
+    return rows, Answers(earned, slopes), kept["evaluations"]
 
 
 def _find_repeats(problems: Array, values: Array) -> tuple[Array, Array]:

@@ -8,43 +8,50 @@ suits the device, never changes a draw.
 import torch
 
 from gradmill_engine.backend.choice import backend_for
-from gradmill_engine.interface import Plan
 from gradmill_engine.randomness.blocks import Block, Chunk
+from gradmill_protocol.work.plans import BlockShape, Plan, RunPlan
 
-# A few milliseconds of work on one core. Changing it changes the result of large seeded requests,
-# and the rows of stored asks.
+# A few milliseconds of work on one core. Changing it changes the result of large seeded requests.
 BLOCK_ELEMENTS = 2**19
 # An element is held in several float64 temporaries at once, and a quarter of free memory is ours.
 _DEVICE_BYTES_PER_ELEMENT = 4 * 128
 _MOST_BLOCKS_IN_A_CHUNK = 128
 
 
+def choose_block(plan: Plan, parameters: int) -> BlockShape:
+    # Every chunk pays once for each parameter, so its samples should cost at least as much.
+    fitting = max(BLOCK_ELEMENTS, parameters) // plan.elements
+    return BlockShape(
+        problems=max(1, BLOCK_ELEMENTS // plan.problem_elements(parameters)),
+        replicates=max(1, fitting) if plan.divisible else plan.replicates,
+    )
+
+
 class Schedule:
     """A chunk holds all the replicates of several problems, or some replicates of one."""
 
     def __init__(
-        self, seed: int, problems: int, parameters: int, plan: Plan, blocks_per_chunk: int
+        self, seed: int, problems: int, parameters: int, plan: RunPlan, blocks_per_chunk: int
     ) -> None:
-        self._seed, self._problems, self._replicates = seed, problems, plan.replicates
-        # Every chunk pays once for each parameter, so its samples should cost at least as much.
-        fitting = max(BLOCK_ELEMENTS, parameters) // plan.elements
-        self._block_replicates = max(1, fitting) if plan.divisible else plan.replicates
-        self._blocks_per_problem = -(-plan.replicates // self._block_replicates)
-        self._block_problems = max(1, BLOCK_ELEMENTS // plan.problem_elements(parameters))
-        oversize = max(1, min(self._block_replicates, plan.replicates) * plan.elements + parameters)
-        self._span = max(1, min(blocks_per_chunk, blocks_per_chunk * BLOCK_ELEMENTS // oversize))
+        budget, block = plan.budget, plan.block
+        self._seed, self._problems, self._replicates = seed, problems, budget.replicates
+        self._block_problems, self._block_replicates = block.problems, block.replicates
+        self._blocks_per_problem = -(-budget.replicates // block.replicates)
+        elements = max(1, min(block.replicates, budget.replicates) * budget.elements + parameters)
+        self._span = max(1, min(blocks_per_chunk, blocks_per_chunk * BLOCK_ELEMENTS // elements))
         if self._blocks_per_problem > 1:
             self._chunks_per_problem = -(-self._blocks_per_problem // self._span)
-            self.steps = problems * self._chunks_per_problem
+            self.chunks = problems * self._chunks_per_problem
         else:
-            self.steps = -(-problems // (self._block_problems * self._span))
+            self.chunks = -(-problems // (self._block_problems * self._span))
 
-    def chunk(self, step: int) -> Chunk:
-        return self._replicates_of_one(step) if self._blocks_per_problem > 1 else self._whole(step)
+    def chunk(self, index: int) -> Chunk:
+        divided = self._blocks_per_problem > 1
+        return self._replicates_of_one(index) if divided else self._whole(index)
 
-    def _whole(self, step: int) -> Chunk:
+    def _whole(self, index: int) -> Chunk:
         size = self._block_problems
-        start = step * self._span * size
+        start = index * self._span * size
         count = min(self._span * size, self._problems - start)
         blocks = [
             Block(
@@ -54,8 +61,8 @@ class Schedule:
         ]
         return Chunk(slice(start, start + count), 0, self._replicates, blocks)
 
-    def _replicates_of_one(self, step: int) -> Chunk:
-        problem, part = divmod(step, self._chunks_per_problem)
+    def _replicates_of_one(self, index: int) -> Chunk:
+        problem, part = divmod(index, self._chunks_per_problem)
         size = self._block_replicates
         start = part * self._span * size
         stop = min(start + self._span * size, self._replicates)
@@ -70,13 +77,13 @@ class Schedule:
 class FusedSchedule:
     """Several requests of one block each, side by side in one chunk."""
 
-    steps = 1
+    chunks = 1
 
     def __init__(self, seeds: list[int], problems: list[slice], plan: Plan) -> None:
         blocks = [Block(s, 0, p, plan.replicates) for s, p in zip(seeds, problems, strict=True)]
         self._chunk = Chunk(slice(0, problems[-1].stop), 0, plan.replicates, blocks)
 
-    def chunk(self, step: int) -> Chunk:
+    def chunk(self, index: int) -> Chunk:
         return self._chunk
 
 

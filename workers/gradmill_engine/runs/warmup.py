@@ -2,7 +2,7 @@
 
 import torch
 
-from gradmill_engine.runs.run import estimate_from_tables
+from gradmill_engine.runs.loop import estimate_from_tables
 from gradmill_protocol.validation import read_estimate
 from gradmill_protocol.wire.limits import Limits
 

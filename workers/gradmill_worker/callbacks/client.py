@@ -6,6 +6,7 @@ import random
 
 import structlog
 
+from gradmill_engine import Answer
 from gradmill_protocol.wire.answers import read_answer
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import CallbackFailed, InvalidRequest, UnreadableBody, quoted
@@ -15,7 +16,7 @@ from gradmill_protocol.work.estimates import Callback
 from gradmill_worker import metrics
 from gradmill_worker.callbacks.transport import TransientError, Transport
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.jobs.rows import Answer, RowBatch
+from gradmill_worker.jobs.rows import RowBatch
 from gradmill_worker.settings import WorkerSettings
 
 log = structlog.get_logger()

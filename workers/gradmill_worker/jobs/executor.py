@@ -7,7 +7,7 @@ from typing import cast
 
 import structlog
 
-from gradmill_engine import Comparison
+from gradmill_engine import Comparison, Run
 from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
@@ -17,7 +17,7 @@ from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Outcome, Reply
 from gradmill_worker import metrics
 from gradmill_worker.callbacks.client import RewardClient
-from gradmill_worker.callbacks.pipeline import Pipeline
+from gradmill_worker.callbacks.pipeline import run_with_callback
 from gradmill_worker.compute import Compute, is_out_of_memory
 from gradmill_worker.jobs import asks
 from gradmill_worker.jobs.handle import JobHandle
@@ -87,8 +87,9 @@ class JobExecutor:
 
     async def _estimate(self, estimate: Estimate, handle: JobHandle) -> Reply:
         if isinstance(estimate.reward, Callback):
-            reply = await Pipeline(estimate.reward, self._client, self.compute, handle).run(
-                estimate
+            start = partial(Run, [estimate], self.compute.device)
+            reply = await run_with_callback(
+                start, estimate.reward, self._client, self.compute, handle
             )
         else:
             (reply,) = await run_tables([estimate], self.compute, handle)

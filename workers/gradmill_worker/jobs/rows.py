@@ -5,18 +5,13 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradmill_engine import Question
 from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.tensors import Array
-
-
-class Answer(NamedTuple):
-    rewards: Array
-    gradients: Array | None
 
 
 @dataclass(frozen=True, slots=True)

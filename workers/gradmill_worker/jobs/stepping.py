@@ -1,60 +1,60 @@
 """Work that needs nothing from outside, a chunk at a time: table rewards, and rollouts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from gradmill_engine import RolloutsRun, Run
+from gradmill_engine import RolloutsRun, Run, TableAnswerer
+from gradmill_protocol.catalog.prices import BRIEF_SECONDS, price_of
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.rollouts import Rollouts
 from gradmill_queue.jobs import Reply
-from gradmill_queue.sizing import elements_of
 from gradmill_worker.compute import Compute, is_out_of_memory
+from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
 
-# With these estimators, and for rollouts, this many elements take a few milliseconds at most.
-_BRIEF_ESTIMATORS = ("auto", "exact", "reinforce", "rloo")
-_BRIEF_ELEMENTS = 2**19
+
+class _TableRewards(RewardSource):
+    def open(self, run: Run) -> TableAnswerer:
+        return TableAnswerer(run.estimate)
+
+    async def exchange(self, idle: bool) -> bool:
+        return True
 
 
 async def run_tables(
     estimates: Sequence[Estimate], compute: Compute, handle: JobHandle
 ) -> list[Reply]:
-    brief = (
-        estimates[0].estimator in _BRIEF_ESTIMATORS
-        and sum(map(elements_of, estimates)) <= _BRIEF_ELEMENTS
-    )
-    start = partial(Run, estimates, compute.device)
+    brief = sum(price_of(estimate).seconds for estimate in estimates) <= BRIEF_SECONDS
+
+    async def attempt(blocks_per_chunk: int | None) -> list[Reply]:
+        start = partial(Run, estimates, compute.device, blocks_per_chunk)
+        replies = await drive(start, _TableRewards(), compute, handle, brief=brief)
+        assert replies is not None
+        return replies
+
     try:
-        return await _step_through(partial(start, None), compute, handle, brief)
+        return await attempt(None)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    # Chunks are sized from the memory that was free at the start. The smallest draw the same.
-    return await _step_through(partial(start, 1), compute, handle, brief)
+    # Retry with the smallest chunks. Chunk size does not change the samples.
+    return await attempt(1)
 
 
 async def run_rollouts(rollouts: Rollouts, compute: Compute, handle: JobHandle) -> Reply:
-    elements = rollouts.rewards.size + (rollouts.steps.policy.logits.size if rollouts.steps else 0)
-    start = partial(RolloutsRun, rollouts, compute.device)
-    # Discounting costs more for each element than sampling does.
-    return (await _step_through(start, compute, handle, 8 * elements <= _BRIEF_ELEMENTS))[0]
-
-
-async def _step_through(
-    start: Callable[[], Run | RolloutsRun], compute: Compute, handle: JobHandle, brief: bool
-) -> list[Reply]:
-    run: Run | RolloutsRun | None = None
+    run: RolloutsRun | None = None
     done = 0
 
-    # Opening and closing ride along with the first and last chunks: most jobs have only one.
-    def step() -> list[Reply] | None:
+    # Opening and closing share the first and last trips to the thread: most jobs make only one.
+    def turn() -> Reply | None:
         nonlocal run, done
-        run = run or start()
+        run = run or RolloutsRun(rollouts, compute.device)
         run.advance()
         done += 1
         handle.report(done / run.steps)
-        return run.replies() if done == run.steps else None
+        return run.replies()[0] if done == run.steps else None
 
-    while (replies := await compute.run(handle, step, brief=brief)) is None:
+    brief = price_of(rollouts).brief
+    while (reply := await compute.run(handle, turn, brief=brief)) is None:
         pass
-    return replies
+    return reply

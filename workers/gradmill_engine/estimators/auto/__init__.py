@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import msgspec
+
 from gradmill_engine.estimators import exact, rloo
 from gradmill_engine.estimators.auto.estimator import build_estimator
-from gradmill_engine.estimators.auto.recipe import choose_recipe
+from gradmill_engine.estimators.auto.recipe import Recipe, choose_recipe
 from gradmill_engine.interface import Estimator
 from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.work import plans
 from gradmill_protocol.work.estimates import Estimate, Tables
 from gradmill_protocol.work.layout import CHOICES
 
-_EXACT = replace(exact.ESTIMATOR, reported_as="exact", label="exact")
-_RLOO = replace(rloo.ESTIMATOR, reported_as="rloo", label="rloo")
+_EXACT = replace(exact.ESTIMATOR, reported_as="exact", label="exact", recipe={"method": "exact"})
+_RLOO = replace(rloo.ESTIMATOR, reported_as="rloo", label="rloo", recipe={"method": "rloo"})
 
 
 def choose(estimate: Estimate) -> Estimator:
@@ -21,4 +24,16 @@ def choose(estimate: Estimate) -> Estimator:
     if distribution in CATALOG["exact"].distributions and exact.covers_support(estimate):
         return _EXACT
     recipe = choose_recipe(estimate) if distribution in CHOICES else None
-    return _RLOO if recipe is None else build_estimator(recipe)
+    return _RLOO if recipe is None else _with_surrogate(recipe)
+
+
+def follow(stored: plans.Recipe) -> Estimator:
+    """The estimator that an earlier `choose` returned."""
+    if stored["method"] == "surrogate":
+        return _with_surrogate(msgspec.convert(stored, Recipe))
+    return _EXACT if stored["method"] == "exact" else _RLOO
+
+
+def _with_surrogate(recipe: Recipe) -> Estimator:
+    stored = {"method": "surrogate", **msgspec.to_builtins(recipe)}
+    return replace(build_estimator(recipe), recipe=stored)

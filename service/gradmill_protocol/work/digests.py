@@ -1,0 +1,45 @@
+"""Telling whether two requests under one Idempotency-Key mean the same.
+
+Digests are stored with their jobs, so a request's digest must be the same in every release. A
+field that was added later therefore counts only where it differs from its default.
+"""
+
+import hashlib
+from typing import Any
+
+import msgspec
+from msgspec.structs import fields, replace
+
+from gradmill_protocol.work import stored
+from gradmill_protocol.work.estimates import Callback, Estimate
+
+# The fields with defaults that the first release had. It counted them whatever their value.
+_ALWAYS_COUNTED = frozenset(
+    {"state", "problem_ids", "deterministic", "differentiable", "separable", "temperature"}
+    | {"sizes", "k", "total_count"}
+)
+
+
+def digest_of_request(work: Estimate, *, seeded: bool) -> str:
+    """Of what was meant, so that a retry may order or spell its fields differently."""
+    reward = work.reward
+    if isinstance(reward, Callback):
+        context, headers = msgspec.to_builtins([reward.context, reward.headers], order="sorted")
+        reward = replace(reward, context=context, headers=headers)
+    meant = replace(work, reward=reward, seed=work.seed if seeded else -1)
+    return hashlib.sha256(stored.pack(_counted(meant))).hexdigest()
+
+
+def _counted(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_counted(item) for item in value]
+    if not isinstance(value, msgspec.Struct):
+        return value
+    tag = value.__struct_config__.tag
+    counted = {} if tag is None else {"type": tag}
+    for field in fields(value):
+        item = getattr(value, field.name)
+        at_default = type(item) is type(field.default) and item == field.default
+        if field.name in _ALWAYS_COUNTED or not at_default:
+            counted[field.name] = _counted(item)
+    return counted

@@ -1,0 +1,44 @@
+"""What was decided for a request before its first draw. These structs are stored: see `stored`.
+
+Tuning constants may change between an ask and its tell, or before a job is resumed. A run that is
+given the stored plan reads none of them again.
+"""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+Recipe: TypeAlias = dict[str, str | int | float | bool]
+"""The method that `auto` chose, and its settings."""
+
+
+class Plan(Struct, frozen=True):
+    """How each problem's budget is spent."""
+
+    replicates: int
+    rows: int
+    """In one replicate."""
+    elements: int
+    """Held in memory for one replicate. It shapes the blocks of noise, so it must not depend on
+    the kind of reward."""
+    shared_rows: int = 0
+    """Leading rows that every chunk lists, and only the first has evaluated. Later they weigh 0."""
+    divisible: bool = True
+    """Whether a problem's replicates may be spread over chunks."""
+
+    def problem_elements(self, parameters: int) -> int:
+        return self.replicates * self.elements + parameters
+
+
+class BlockShape(Struct, frozen=True):
+    """A block of noise holds this many whole problems, or this many replicates of one."""
+
+    problems: int
+    replicates: int
+
+
+class RunPlan(Struct, frozen=True):
+    recipe: Recipe | None
+    """None for an estimator that has no tuning constants."""
+    budget: Plan
+    block: BlockShape
