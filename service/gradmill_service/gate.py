@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import chain
 
 import structlog
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -10,7 +11,12 @@ from gradmill_protocol.wire.errors import GradmillError, Unavailable
 from gradmill_service import metrics
 from gradmill_service.access import Access
 from gradmill_service.buffers import Buffers
-from gradmill_service.errors import ClientDisconnected, shutting_down
+from gradmill_service.errors import (
+    MAX_HEADER_BYTES,
+    ClientDisconnected,
+    HeadersTooLarge,
+    shutting_down,
+)
 from gradmill_service.exchange import Exchange
 from gradmill_service.settings import ServiceSettings
 
@@ -60,6 +66,7 @@ class Gate:
 
     async def _route(self, exchange: Exchange, receive: Receive) -> GradmillError | None:
         try:
+            _check_header_size(exchange.scope)
             exchange.owner = self._access.owner_of(exchange.scope["path"], exchange.headers)
             await self._app(exchange.scope, receive, exchange.forward)
         except GradmillError as error:
@@ -81,6 +88,13 @@ class Gate:
                 f"The server failed. Its log has the cause, under request {exchange.request_id}."
             )
         return None
+
+
+def _check_header_size(scope: Scope) -> None:
+    """uvicorn bounds only headers that are still incomplete after a read."""
+    texts = chain((scope["raw_path"], scope["query_string"]), *scope["headers"])
+    if sum(map(len, texts)) > MAX_HEADER_BYTES:
+        raise HeadersTooLarge
 
 
 def _record(exchange: Exchange, error: GradmillError | None, seconds: float) -> None:

@@ -15,6 +15,7 @@ import uvicorn
 from gradmill_queue import Queue
 from gradmill_service.app import create_app
 from gradmill_service.connection import Connection
+from gradmill_service.errors import MAX_HEADER_BYTES
 from gradmill_service.settings import ServiceSettings
 
 _BACKLOG = 4096
@@ -64,6 +65,7 @@ async def serve(listener: socket.socket, queue: Queue, settings: ServiceSettings
     config = uvicorn.Config(
         create_app(queue, settings, draining),
         http=Connection,
+        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -44,10 +44,10 @@ class Scripted(Client):
     def sent(self):
         return decode(self.requests[-1].read(), MSGPACK)
 
-    def _take(self, step):
-        if hasattr(step, "seconds"):
-            return self.pauses.append(step.seconds)
-        return super()._take(step)
+    def _perform(self, command):
+        if hasattr(command, "seconds"):
+            return self.pauses.append(command.seconds)
+        return super()._perform(command)
 
     def _answer(self, request):
         self.requests.append(request)

@@ -37,7 +37,7 @@ def either(request, client):
         yield client
         return
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        awaited = Awaited(AsyncClient(client.server.url), runner)
+        awaited = Awaited(AsyncClient(client.session.url), runner)
         yield awaited
         awaited.close()
 
@@ -207,7 +207,7 @@ async def test_an_async_function_needs_the_async_client(client):
     async def reward(samples):
         return TABLE[samples]
 
-    async with AsyncClient(client.server.url) as awaiting:
+    async with AsyncClient(client.session.url) as awaiting:
         calls = (awaiting.estimate(LOGITS, reward=reward, deterministic=True) for _ in range(8))
         assert [reply.gradient for reply in await asyncio.gather(*calls)] == [GRADIENT] * 8
     with pytest.raises(gradmill.InvalidRequest, match="AsyncClient"):
@@ -215,13 +215,13 @@ async def test_an_async_function_needs_the_async_client(client):
 
 
 def test_an_async_client_outlives_its_event_loop(client):
-    awaiting = AsyncClient(client.server.url, retries=0)
+    awaiting = AsyncClient(client.session.url, retries=0)
     assert [asyncio.run(awaiting.ready()) for _ in range(2)] == [True, True]
 
 
 async def test_a_cancelled_call_leaves_the_client_usable(client):
     release = threading.Event()
-    async with AsyncClient(client.server.url, retries=0) as awaiting:
+    async with AsyncClient(client.session.url, retries=0) as awaiting:
         with serve_reward(lambda samples: release.wait(60) and samples) as callback:
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(awaiting.estimate(LOGITS, url=callback.url), 0.2)
@@ -250,7 +250,7 @@ def test_threads_that_share_a_client_get_their_own_answers(client):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_process_gets_its_own_answers(client):
-    with Client(client.server.url, retries=0) as shared:
+    with Client(client.session.url, retries=0) as shared:
         assert shared.ready()
         if (child := os.fork()) == 0:
             try:

@@ -207,7 +207,7 @@ async def test_rollouts_give_the_policy_gradient_through_the_async_client(client
     logits = parameters(2, 3, 4, seed=0)
     actions = torch.tensor([[0, 3, 1], [2, 2, 0]])
     rewards = torch.tensor([[1.0, 0.0, 2.0], [5.0, math.nan, math.nan]])
-    async with gradmill.AsyncClient(client.server.url) as awaiting:
+    async with gradmill.AsyncClient(client.session.url) as awaiting:
         step = await gradmill.torch.rollouts(
             awaiting, rewards, logits=logits, actions=actions, lengths=[3, 1], baseline="none"
         )

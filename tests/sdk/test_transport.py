@@ -49,11 +49,18 @@ def test_errors_never_show_a_key_or_a_password():
 
 @pytest.mark.parametrize(
     ("host", "proxy"),
-    [("gradmill.test", "http://127.0.0.1:9"), ("near.test", None), ("localhost", None)],
+    [
+        ("gradmill.test", "http://127.0.0.1:9"),
+        ("near.test", None),
+        ("localhost", None),
+        ("this-port.test", None),
+        ("other-port.test", "http://127.0.0.1:9"),
+        ("[fd00::1]", None),
+    ],
 )
 def test_the_environments_proxy_is_for_other_machines(monkeypatch, host, proxy):
     monkeypatch.setenv("http_proxy", "127.0.0.1:9")
-    monkeypatch.setenv("no_proxy", "near.test")
+    monkeypatch.setenv("no_proxy", "near.test,this-port.test:8000,other-port.test:8001,fd00::1")
     assert proxy_for(httpx.URL(f"http://{host}:8000")) == proxy
 
 

@@ -130,3 +130,8 @@ def test_a_request_id_is_kept_only_if_it_is_plain(embedded):
     assert returned({"X-Request-ID": "step-17.a"}) == "step-17.a"
     made = {returned(given) for given in ({}, {"X-Request-ID": '" x'}, {"X-Request-ID": "x" * 65})}
     assert [len(request_id) for request_id in made] == [16, 16, 16]
+
+
+def test_large_headers_of_a_valid_request_are_refused_too(embedded):
+    response = embedded.http.get("/health/live", headers={"X": "x" * 66_000})
+    problem(response, 431, "headers_too_large")

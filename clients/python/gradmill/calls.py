@@ -16,10 +16,10 @@ from gradmill.fields import (
     RolloutFields,
     Tensor,
 )
+from gradmill.flows import Evaluate, Flow
 from gradmill.functions import answer_from, arguments_for
-from gradmill.server import Server
+from gradmill.session import Session
 from gradmill.state import Ask, advance, follow, state_of
-from gradmill.steps import Evaluate, Steps
 from gradmill_protocol.requests.estimates import Reward, RewardTraits
 from gradmill_protocol.wire.replies import (
     CompareReply,
@@ -34,11 +34,11 @@ _NOT_FOR_FUNCTIONS = Reward.model_fields.keys() - RewardTraits.model_fields.keys
 
 
 def estimate(
-    server: Server,
+    session: Session,
     logits: Tensor,
     reward: RewardFunction | Mapping[str, Any] | None = None,
     **fields: Unpack[EstimateFields],
-) -> Steps[EstimateReply]:
+) -> Flow[EstimateReply]:
     """Estimate d E[reward] / d logits, the direction that raises the reward.
 
     Give one of `table=`, `factors=`, `url=` and `reward=`, a local function. It gets all rows at
@@ -47,95 +47,95 @@ def estimate(
     """
     if not callable(reward):
         document = sampling_document(logits, reward, fields)
-        reply = yield from server.post("/v1/estimate", document, EstimateReply.model_validate)
+        reply = yield from session.post("/v1/estimate", document, EstimateReply.model_validate)
         return advance(fields.get("state"), reply)
-    rows = yield from open_ask(server, logits, fields)
+    rows = yield from open_ask(session, logits, fields)
     arguments = arguments_for(rows, bool(fields.get("batched")))
-    result = yield evaluation(server, rows, reward, arguments)
-    return (yield from settle(server, rows, answer_from(result, rows)))
+    result = yield evaluation(session, rows, reward, arguments)
+    return (yield from settle(session, rows, answer_from(result, rows)))
 
 
-def ask(server: Server, logits: Tensor, **fields: Unpack[AskFields]) -> Steps[Ask]:
+def ask(session: Session, logits: Tensor, **fields: Unpack[AskFields]) -> Flow[Ask]:
     """Get the rows that need a reward. Answer with `tell`."""
-    return open_ask(server, logits, fields)
+    return open_ask(session, logits, fields)
 
 
 def tell(
-    server: Server, ask: Ask | str, rewards: Tensor, gradients: Tensor = None
-) -> Steps[EstimateReply]:
+    session: Session, ask: Ask | str, rewards: Tensor, gradients: Tensor = None
+) -> Flow[EstimateReply]:
     """Answer an ask, or its id, with one reward for each row. A refused one can be sent again."""
     ask_id = ask if isinstance(ask, str) else ask.id
     document = {"id": ask_id, "rewards": rewards, "gradients": gradients}
-    reply = yield from server.post("/v1/tell", document, EstimateReply.model_validate)
+    reply = yield from session.post("/v1/tell", document, EstimateReply.model_validate)
     return advance(state_of(ask), reply)
 
 
-def open_ask(server: Server, logits: Tensor, fields: Mapping[str, Any]) -> Steps[Ask]:
+def open_ask(session: Session, logits: Tensor, fields: Mapping[str, Any]) -> Flow[Ask]:
     document = sampling_document(logits, None, fields)
     if misplaced := document["reward"].keys() & _NOT_FOR_FUNCTIONS:
         raise InvalidRequest(
             f"{min(misplaced)}= does not go with rewards that you compute yourself. Leave it out."
         )
-    rows = yield from server.post("/v1/ask", document, Ask.model_validate)
+    rows = yield from session.post("/v1/ask", document, Ask.model_validate)
     follow(fields.get("state"), rows)
     return rows
 
 
 def evaluation(
-    server: Server, rows: Ask, function: RewardFunction, arguments: tuple[Any, ...]
+    session: Session, rows: Ask, function: RewardFunction, arguments: tuple[Any, ...]
 ) -> Evaluate:
     """If the function raises, zeros close its ask, which would hold the server's room for a day."""
 
     def closing_tell() -> httpx.Request:
         gradients = None if rows.points is None else np.zeros_like(rows.points)
         document = {"id": rows.id, "rewards": np.zeros(len(rows.problems)), "gradients": gradients}
-        return server.request("/v1/tell", document, wait_s=0)
+        return session.request("/v1/tell", document, wait_s=0)
 
     return Evaluate(function, arguments, closing_tell)
 
 
-def settle(server: Server, rows: Ask, answer: dict[str, Any]) -> Steps[EstimateReply]:
+def settle(session: Session, rows: Ask, answer: dict[str, Any]) -> Flow[EstimateReply]:
     """Tell what a local function returned. The caller never saw it, so an error carries it."""
     try:
-        return (yield from tell(server, rows, **answer))
+        return (yield from tell(session, rows, **answer))
     except GradmillError as error:
         error.ask, error.answer = rows, answer
         raise
 
 
 def rollouts(
-    server: Server, rewards: Tensor, *, logits: Tensor = None, **fields: Unpack[RolloutFields]
-) -> Steps[RolloutsReply]:
+    session: Session, rewards: Tensor, *, logits: Tensor = None, **fields: Unpack[RolloutFields]
+) -> Flow[RolloutsReply]:
     """Get advantages for episodes already played and, with `logits` and `actions`, a gradient."""
     document = {"rewards": rewards, "logits": logits, **fields}
-    return server.post("/v1/rollouts", document, RolloutsReply.model_validate)
+    return session.post("/v1/rollouts", document, RolloutsReply.model_validate)
 
 
 def compare(
-    server: Server,
+    session: Session,
     logits: Tensor,
     reward: Mapping[str, Any] | None = None,
     **fields: Unpack[CompareFields],
-) -> Steps[CompareReply]:
+) -> Flow[CompareReply]:
     """Rank estimators on one request, at equal `samples`. A callback is called for each repeat."""
     document = sampling_document(logits, reward, fields)
-    return server.post("/v1/compare", document, CompareReply.model_validate)
+    return session.post("/v1/compare", document, CompareReply.model_validate)
 
 
-def estimators(server: Server) -> Steps[list[EstimatorInfo]]:
+def estimators(session: Session) -> Flow[list[EstimatorInfo]]:
     """List the server's estimators."""
-    reply = yield from server.fetch("GET", "/v1/estimators", EstimatorsReply.model_validate)
+    reply = yield from session.fetch("GET", "/v1/estimators", EstimatorsReply.model_validate)
     return reply.estimators
 
 
-def ready(server: Server) -> Steps[bool]:
+def ready(session: Session) -> Flow[bool]:
     """Whether a request would be served now. It neither raises nor retries."""
-    return server.probe("/health/ready")
+    return session.probe("/health/ready")
 
 
-def send(server: Server, path: str, document: Any) -> Steps[dict[str, Any]]:
+def send(session: Session, path: str, document: Any) -> Flow[dict[str, Any]]:
     """Post a ready-made request document. The reply is plain data holding numpy arrays."""
-    return server.post(path, document, _unpack_all)
+    return session.post(path, document, _unpack_all)
 
 
 def _unpack_all(part: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The two clients. They only carry out steps; the logic is in `calls` and `jobs`.
+"""The two clients. They only carry out commands; the logic is in `calls` and `jobs`.
 
 They use httpx's transports directly. Its Client adds cookies and redirects, which no call needs,
 and a reference cycle that keeps each request's tensors alive until the next garbage collection.
@@ -18,8 +18,8 @@ import httpx
 from gradmill import calls, jobs
 from gradmill.connections import connections_to
 from gradmill.errors import InvalidRequest
-from gradmill.server import Server
-from gradmill.steps import Evaluate, Pause, Result, Steps
+from gradmill.flows import Command, Evaluate, Flow, Pause, Result
+from gradmill.session import Session
 
 Arguments = ParamSpec("Arguments")
 
@@ -27,21 +27,21 @@ DEFAULT_RETRIES = 8
 
 
 def _blocking(
-    call: Callable[Concatenate[Server, Arguments], Steps[Result]],
+    call: Callable[Concatenate[Session, Arguments], Flow[Result]],
 ) -> Callable[Concatenate["Client", Arguments], Result]:
     def method(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self.run(call(self.server, *args, **kwargs))
+        return self.execute(call(self.session, *args, **kwargs))
 
     return functools.update_wrapper(method, call)
 
 
 def _awaiting(
-    call: Callable[Concatenate[Server, Arguments], Steps[Result]],
+    call: Callable[Concatenate[Session, Arguments], Flow[Result]],
 ) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Result]]:
     async def method(
         self: "AsyncClient", /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        return await self.run(call(self.server, *args, **kwargs))
+        return await self.execute(call(self.session, *args, **kwargs))
 
     return functools.update_wrapper(method, call)
 
@@ -62,8 +62,8 @@ class Client:
         retries: int = DEFAULT_RETRIES,
         transport: httpx.BaseTransport | None = None,
     ) -> None:
-        self.server = Server(url, api_key, retries)
-        self._connections = connections_to(self.server.base, httpx.HTTPTransport, transport)
+        self.session = Session(url, api_key, retries)
+        self._connections = connections_to(self.session.base, httpx.HTTPTransport, transport)
 
     estimate = _blocking(calls.estimate)
     ask = _blocking(calls.ask)
@@ -78,34 +78,34 @@ class Client:
     wait = _blocking(jobs.wait)
     cancel = _blocking(jobs.cancel)
 
-    def run(self, steps: Steps[Result]) -> Result:
-        """Carry out the steps of one call."""
+    def execute(self, flow: Flow[Result]) -> Result:
+        """Carry out the commands of one call."""
         outcome = None
-        with closing(steps):
+        with closing(flow):
             while True:
                 try:
-                    step = steps.send(outcome)
+                    command = flow.send(outcome)
                 except StopIteration as end:
                     result: Result = end.value
                     return result
-                outcome = self._take(step)
+                outcome = self._perform(command)
 
-    def _take(self, step: httpx.Request | Pause | Evaluate) -> Any:
-        if isinstance(step, Pause):
-            return time.sleep(step.seconds)
-        if isinstance(step, Evaluate):
+    def _perform(self, command: Command) -> Any:
+        if isinstance(command, Pause):
+            return time.sleep(command.seconds)
+        if isinstance(command, Evaluate):
             try:
-                if inspect.iscoroutine(result := step.function(*step.arguments)):
+                if inspect.iscoroutine(result := command.function(*command.arguments)):
                     result.close()
                     raise InvalidRequest("The reward function is async. Use AsyncClient.")
             except (Exception, KeyboardInterrupt):
-                self._take(step.on_failure())
+                self._perform(command.on_failure())
                 raise
             return result
         try:
             # On a connection shared across a fork, each process could read the other's gradient.
             with self._connections.borrow(os.getpid()) as transport:
-                response = transport.handle_request(step)
+                response = transport.handle_request(command)
                 response.read()
         except httpx.RequestError as fault:
             return fault
@@ -133,8 +133,8 @@ class AsyncClient:
         retries: int = DEFAULT_RETRIES,
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
-        self.server = Server(url, api_key, retries)
-        self._connections = connections_to(self.server.base, httpx.AsyncHTTPTransport, transport)
+        self.session = Session(url, api_key, retries)
+        self._connections = connections_to(self.session.base, httpx.AsyncHTTPTransport, transport)
 
     estimate = _awaiting(calls.estimate)
     ask = _awaiting(calls.ask)
@@ -149,31 +149,31 @@ class AsyncClient:
     wait = _awaiting(jobs.wait)
     cancel = _awaiting(jobs.cancel)
 
-    async def run(self, steps: Steps[Result]) -> Result:
-        """Carry out the steps of one call."""
+    async def execute(self, flow: Flow[Result]) -> Result:
+        """Carry out the commands of one call."""
         outcome = None
-        with closing(steps):
+        with closing(flow):
             while True:
                 try:
-                    step = steps.send(outcome)
+                    command = flow.send(outcome)
                 except StopIteration as end:
                     result: Result = end.value
                     return result
-                outcome = await self._take(step)
+                outcome = await self._perform(command)
 
-    async def _take(self, step: httpx.Request | Pause | Evaluate) -> Any:
-        if isinstance(step, Pause):
-            return await asyncio.sleep(step.seconds)
-        if isinstance(step, Evaluate):
+    async def _perform(self, command: Command) -> Any:
+        if isinstance(command, Pause):
+            return await asyncio.sleep(command.seconds)
+        if isinstance(command, Evaluate):
             try:
-                result = step.function(*step.arguments)
+                result = command.function(*command.arguments)
                 return await result if inspect.isawaitable(result) else result
             except Exception:
-                await self._take(step.on_failure())
+                await self._perform(command.on_failure())
                 raise
         try:
             with self._connections.borrow(asyncio.get_running_loop()) as transport:
-                response = await transport.handle_async_request(step)
+                response = await transport.handle_async_request(command)
                 await response.aread()
         except httpx.RequestError as fault:
             return fault

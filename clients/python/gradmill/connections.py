@@ -18,7 +18,9 @@ _LIMITS = httpx.Limits(keepalive_expiry=50)
 class Connections(Generic[Transport]):
     """A stack of httpx transports with one connection each, as many as were ever in use at once.
 
-    For each request, httpcore's own pool takes time quadratic in its number of connections.
+    For each request, the pool of httpx.Client takes time quadratic in its number of connections.
+    Small calls through it took 1.05 times as long one at a time, 1.4 times from 32 threads, and
+    1.7 and 5 times from 8 and 64 coroutines (interleaved, httpx 0.29).
     """
 
     def __init__(self, connect: Callable[[], Transport]) -> None:
@@ -56,7 +58,9 @@ def connections_to(
 
 def proxy_for(url: httpx.URL) -> str | None:
     """The environment's proxy, unless the server is on this machine."""
-    if url.host in _THIS_MACHINE or proxy_bypass(url.host):
+    port = url.port or (443 if url.scheme == "https" else 80)
+    # NO_PROXY may list a host alone, or with its port.
+    if url.host in _THIS_MACHINE or proxy_bypass(f"{url.host}:{port}"):
         return None
     proxies = getproxies()
     proxy = proxies.get(url.scheme, proxies.get("all"))

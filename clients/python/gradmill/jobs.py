@@ -12,9 +12,9 @@ from tqdm import tqdm
 from gradmill.documents import sampling_document
 from gradmill.errors import DeadlineExceeded, JobCancelled, from_problem
 from gradmill.fields import EstimateFields, Tensor
-from gradmill.server import Server
+from gradmill.flows import Flow
+from gradmill.session import Session
 from gradmill.state import Job, advance, follow, state_of
-from gradmill.steps import Steps
 from gradmill_protocol.wire.replies import EstimateReply
 
 _POLL_S = 20.0
@@ -23,13 +23,13 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
 def submit(
-    server: Server,
+    session: Session,
     logits: Tensor,
     reward: Mapping[str, Any] | None = None,
     *,
     idempotency_key: str | None = None,
     **fields: Unpack[EstimateFields],
-) -> Steps[Job]:
+) -> Flow[Job]:
     """Start an estimate in the background.
 
     A key is always sent, so a retry never starts a second job. Give your own to find the same
@@ -37,26 +37,30 @@ def submit(
     """
     document = sampling_document(logits, reward, fields)
     key = uuid.uuid4().hex if idempotency_key is None else str(idempotency_key)
-    started = yield from server.post("/v1/jobs", document, Job.model_validate, key)
+    started = yield from session.post("/v1/jobs", document, Job.model_validate, key)
     follow(fields.get("state"), started)
     return started
 
 
-def look(server: Server, job: Job | str, *, wait_s: float = 0.0) -> Steps[Job]:
+def look(session: Session, job: Job | str, *, wait_s: float = 0.0) -> Flow[Job]:
     """Look at a job, after waiting up to `wait_s` for it to end."""
-    found = yield from server.fetch("GET", _path(job), Job.model_validate, wait_s)
+    found = yield from session.fetch("GET", _path(job), Job.model_validate, wait_s)
     follow(state_of(job), found)
     return found
 
 
-def cancel(server: Server, job: Job | str) -> Steps[Job]:
+def cancel(session: Session, job: Job | str) -> Flow[Job]:
     """Stop a job. One that has ended stays as it is."""
-    return server.fetch("DELETE", _path(job), Job.model_validate)
+    return session.fetch("DELETE", _path(job), Job.model_validate)
 
 
 def wait(
-    server: Server, job: Job | str, *, timeout_s: float | None = None, progress: bool | None = None
-) -> Steps[EstimateReply]:
+    session: Session,
+    job: Job | str,
+    *,
+    timeout_s: float | None = None,
+    progress: bool | None = None,
+) -> Flow[EstimateReply]:
     """Return a job's result, or raise its error. The job goes on if `timeout_s` passes first.
 
     By default a progress bar shows on a terminal, once the wait has lasted a second.
@@ -68,7 +72,7 @@ def wait(
         while True:
             left = max(end - time.monotonic(), 0.0)
             poll_s = min(left, _POLL_S if bar.disable else _POLL_WITH_BAR_S)
-            found = yield from look(server, job, wait_s=round(poll_s, 3))
+            found = yield from look(session, job, wait_s=round(poll_s, 3))
             bar.set_description_str(found.status, refresh=False)
             bar.update(found.progress - bar.n)
             if found.result is not None:

@@ -46,7 +46,7 @@ def estimate(
     too: its own parameters, or a term that it takes from `logits`. With `differentiable=True` it
     always gets points (categorical samples come one-hot), and autograd supplies their gradients.
     """
-    return client.run(objectives.expected_reward(client.server, logits, reward, fields))
+    return client.execute(objectives.expected_reward(client.session, logits, reward, fields))
 
 
 @overload
@@ -68,4 +68,4 @@ def rollouts(
 
     Only `logits` gets a gradient: rewards and a critic's values count as constants.
     """
-    return client.run(objectives.mean_return(client.server, rewards, logits, fields))
+    return client.execute(objectives.mean_return(client.session, rewards, logits, fields))

@@ -10,10 +10,10 @@ import torch
 
 from gradmill import calls
 from gradmill.errors import InvalidRequest
+from gradmill.flows import Flow
 from gradmill.functions import answer_from
-from gradmill.server import Server
+from gradmill.session import Session
 from gradmill.state import Ask
-from gradmill.steps import Steps
 from gradmill.tensors import as_array, plain
 from gradmill.torch.rows import point_gradients, reward_function, row_arguments
 from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
@@ -55,18 +55,18 @@ class _KnownGradient(torch.autograd.Function):
 
 
 def expected_reward(
-    server: Server, logits: torch.Tensor, reward: Any, fields: Mapping[str, Any]
-) -> Steps[Objective[EstimateReply]]:
+    session: Session, logits: torch.Tensor, reward: Any, fields: Mapping[str, Any]
+) -> Flow[Objective[EstimateReply]]:
     _require_tensor(logits)
     if not callable(reward):
         _require_constants([reward, fields.get("table"), fields.get("factors")])
-        reply = yield from calls.estimate(server, logits, reward, **fields)
+        reply = yield from calls.estimate(session, logits, reward, **fields)
         return Objective(_value_of(logits, reply), reply)
-    ask = yield from calls.open_ask(server, logits, fields)
+    ask = yield from calls.open_ask(session, logits, fields)
     arguments = row_arguments(ask, logits, fields)
-    rewards = yield calls.evaluation(server, ask, reward_function(reward, ask), arguments)
+    rewards = yield calls.evaluation(session, ask, reward_function(reward, ask), arguments)
     result = rewards if ask.points is None else (rewards, point_gradients(rewards, arguments[0]))
-    reply = yield from calls.settle(server, ask, answer_from(result, ask))
+    reply = yield from calls.settle(session, ask, answer_from(result, ask))
     value = _value_of(logits, reply)
     if isinstance(rewards, list | tuple) and all(map(torch.is_tensor, rewards)):
         rewards = torch.stack(rewards)
@@ -78,10 +78,10 @@ def expected_reward(
 
 
 def mean_return(
-    server: Server, rewards: Any, logits: torch.Tensor, fields: Mapping[str, Any]
-) -> Steps[Objective[RolloutsReply]]:
+    session: Session, rewards: Any, logits: torch.Tensor, fields: Mapping[str, Any]
+) -> Flow[Objective[RolloutsReply]]:
     _require_tensor(logits)
-    reply = yield from calls.rollouts(server, rewards, logits=logits, **fields)
+    reply = yield from calls.rollouts(session, rewards, logits=logits, **fields)
     earned = np.asarray(as_array(rewards, "rewards"), np.float64)
     if earned.ndim == 2 and fields.get("lengths") is not None:
         lengths = as_array(fields["lengths"], "lengths")

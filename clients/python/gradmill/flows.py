@@ -1,7 +1,7 @@
 """What a call asks of its client.
 
-Each call is a generator that yields these steps and does no I/O, so one copy of it serves both
-`Client` and `AsyncClient`.
+Each call is a *flow*: a generator that yields commands and does no I/O, so one copy of it serves
+both `Client` and `AsyncClient`.
 """
 
 from collections.abc import Callable, Generator
@@ -28,4 +28,5 @@ class Evaluate:
 
 Result = TypeVar("Result")
 # A request is answered with its response, or with the httpx.RequestError that it met.
-Steps: TypeAlias = Generator[httpx.Request | Pause | Evaluate, Any, Result]
+Command: TypeAlias = httpx.Request | Pause | Evaluate
+Flow: TypeAlias = Generator[Command, Any, Result]

@@ -1,4 +1,4 @@
-"""One server as a client sees it: its address and key, and one exchange with its retries."""
+"""What the calls to one server share: its address and key, and how a request is retried."""
 
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -9,8 +9,8 @@ import httpx
 
 from gradmill import errors
 from gradmill.documents import write
+from gradmill.flows import Flow, Pause, Result
 from gradmill.retries import pause_before_retry
-from gradmill.steps import Pause, Result, Steps
 from gradmill_protocol.requests.common import DEFAULT_DEADLINE_S
 from gradmill_protocol.wire.encoding import MSGPACK, decode
 from gradmill_protocol.wire.errors import UnreadableBody
@@ -26,7 +26,7 @@ _RETRIES_OF_FIRST_CONTACT = 2
 _PIECE_BYTES = 2**20
 
 
-class Server:
+class Session:
     def __init__(self, url: str | None, api_key: str | None, retries: int) -> None:
         self.base = _read_url(url or os.environ.get("GRADMILL_URL") or DEFAULT_URL)
         self.url = str(self.base).rstrip("/")
@@ -44,7 +44,7 @@ class Server:
         document: Any,
         read: Callable[[Any], Result],
         idempotency_key: str | None = None,
-    ) -> Steps[Result]:
+    ) -> Flow[Result]:
         fields = document if isinstance(document, Mapping) else {}
         reward = fields.get("reward")
         calls_back = isinstance(reward, Mapping) and reward.get("url") is not None
@@ -70,13 +70,13 @@ class Server:
 
     def fetch(
         self, method: str, path: str, read: Callable[[Any], Result], wait_s: float = 0.0
-    ) -> Steps[Result]:
+    ) -> Flow[Result]:
         url = self._url_of(path)
         url = url.copy_with(params={"wait": wait_s}) if wait_s else url
         request = httpx.Request(method, url, headers=self._headers, extensions=_timeouts(wait_s))
         return self._exchange(request, read, repeatable=True)
 
-    def probe(self, path: str) -> Steps[bool]:
+    def probe(self, path: str) -> Flow[bool]:
         url = self._url_of(path)
         outcome = yield httpx.Request("GET", url, headers=self._headers, extensions=_timeouts(0))
         return isinstance(outcome, httpx.Response) and outcome.is_success
@@ -87,7 +87,7 @@ class Server:
 
     def _exchange(
         self, request: httpx.Request, read: Callable[[Any], Result], repeatable: bool
-    ) -> Steps[Result]:
+    ) -> Flow[Result]:
         failures = count()
         while True:
             outcome = yield request
