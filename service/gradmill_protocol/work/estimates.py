@@ -1,12 +1,15 @@
 """Validated estimates, asks and tells. These structs are stored: see `stored`."""
 
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from msgspec import Struct
 
 from gradmill_protocol.work.layout import Policy
 from gradmill_protocol.work.state import State
+
+OnMissing: TypeAlias = Literal["refuse", "drop"] | float
+"""What a NaN reward means. The engine sees NaN only under "drop"."""
 
 
 class FactorGroup(Struct):
@@ -39,6 +42,9 @@ class ExternalReward(Struct, tag="caller"):
 
     deterministic: bool = False
     differentiable: bool = False
+    on_missing: OnMissing = "refuse"
+    per_example: bool = False
+    """Rewards are [rows, examples], on a minibatch that all of a problem's rows share."""
 
 
 class Callback(ExternalReward, tag="callback", kw_only=True):
@@ -67,6 +73,8 @@ class Estimate(Struct, tag="estimate"):
     deadline_s: float
     state: State | None = None
     problem_ids: list[str] | None = None
+    precision: float | None = None
+    """Stop once the error is this share of the gradient. `samples` is then the most to spend."""
 
 
 class Ask(Struct, tag="ask"):
