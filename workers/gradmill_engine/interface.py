@@ -97,8 +97,14 @@ class Summary:
     """[B]. The interval allows for one more draw among this many; by default, the replicates."""
     unseen_reward: Tensor | None = None
     """[B] or [B, *E]. How far off that draw's reward may be; by default, the most that was seen."""
+    allowance: Tensor | None = None
+    """[B, *E]. A variance for what was not drawn, in place of the one that those two give."""
     expected_reward: Tensor | None = None
     """[B], where there is a better estimate than the weighted sum."""
+    expected_reward_variance: Tensor | None = None
+    """[B]. By default, it comes from the spread of the replicates' weighted sums."""
+    expected_reward_allowance: Tensor | None = None
+    """[B]. By default, it is for a few more draws, each as far off as any that was seen."""
     details: Tensors = field(default_factory=dict)
     """[B] each, for the reply's `details`."""
 
