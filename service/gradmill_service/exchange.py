@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
+from urllib.parse import parse_qs
 
 from starlette.types import Message, Receive, Scope, Send
 
@@ -15,9 +16,11 @@ from gradmill_protocol.wire.encoding import JSON, MSGPACK, PROBLEM, decode, enco
 from gradmill_protocol.wire.errors import (
     BodyTooLarge,
     GradmillError,
+    InvalidRequest,
     UnreadableBody,
     UnsupportedMediaType,
 )
+from gradmill_protocol.wire.flat import for_caller, has_flat_tensor
 from gradmill_queue import Timings
 from gradmill_queue.sizing import weigh
 from gradmill_service.buffers import SMALL_BYTES, Buffers, Holding
@@ -62,6 +65,7 @@ class Exchange:
         self._declared = int(self.headers.get(b"content-length", 0))
         self._unread = self._declared > 0 or b"transfer-encoding" in self.headers
         self._body_size = 0
+        self._flat = False
         self._content_type = self.headers.get(b"content-type", b"").partition(b";")[0].strip()
         self._content_type = self._content_type.lower()
         asked = self._content_type
@@ -72,12 +76,15 @@ class Exchange:
     async def read(self, reader: Callable[[Any], T]) -> T:
         """Receive and decode the body, and return what `reader` makes of it."""
         self._check_encoding()
+        self._flat = self._asks_for_flat()
         body = await self._receive_body()
 
         def to_document() -> Any:
             # Closing frees the bytes before `reader` allocates its arrays.
             with body:
-                return decode(body.getvalue(), self.media_type, self._settings)
+                document = decode(body.getvalue(), self.media_type, self._settings)
+            self._flat = self._flat or (self.media_type == JSON and has_flat_tensor(document))
+            return document
 
         return await self.compute(lambda: reader(to_document()))
 
@@ -120,8 +127,11 @@ class Exchange:
         self.reply_headers.append((b"server-timing", value))
 
     async def reply(self, document: object, status: int = 200) -> None:
-        """Answer in the request's own encoding."""
-        body = await self.compute(lambda: encode(document, self.media_type), weigh(document))
+        """Answer in the request's own encoding, and with its form of tensor."""
+        flat = (self._flat or self._asks_for_flat()) if self.media_type == JSON else None
+        body = await self.compute(
+            lambda: encode(for_caller(document, flat), self.media_type), weigh(document)
+        )
         await self.write(body, self.media_type, status)
 
     async def write(self, body: bytes, content_type: str, status: int = 200) -> None:
@@ -167,6 +177,15 @@ class Exchange:
     async def _start(self, status: int, content_type: str, length: int) -> None:
         headers = [(b"content-type", content_type.encode()), (b"content-length", b"%d" % length)]
         await self.forward({"type": "http.response.start", "status": status, "headers": headers})
+
+    def _asks_for_flat(self) -> bool:
+        """With ?tensors=flat, for a request that holds no tensor of its own."""
+        if b"tensors=" not in (query := self.scope["query_string"]):
+            return False
+        form = parse_qs(query.decode("latin-1")).get("tensors", ["nested"])[-1].lower()
+        if form not in ("flat", "nested"):
+            raise InvalidRequest("The parameter `tensors` must be flat or nested.")
+        return form == "flat"
 
     def _check_encoding(self) -> None:
         if self._content_type != self.media_type.encode():

@@ -1,29 +1,23 @@
 """The OpenAPI document. The routes read bodies themselves, so FastAPI cannot infer it."""
 
-import json
 import re
 from importlib.metadata import version
-from typing import Any
 
-from pydantic.json_schema import JsonSchemaMode, models_json_schema
-
-from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
-from gradmill_protocol.catalog.options import BASELINE_OPTIONS, DISTRIBUTION_OPTIONS
 from gradmill_protocol.requests.estimates import Answer
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, PROBLEM
-from gradmill_protocol.wire.fields import named_schema, tensor_schema
 from gradmill_protocol.wire.replies import Problem, RewardCall
+from gradmill_protocol.wire.schemas import Schema
 from gradmill_service.access import OPEN_PATHS
+from gradmill_service.components import build_components, holds_tensors, reference, with_formats
 from gradmill_service.operations import OPERATIONS, Operation
-
-Schema = dict[str, Any]
 
 _DESCRIPTION = """\
 Gradients of expected reward with respect to logits, with error bars.
 
 A `gradient` points the way that raises the reward, and has the shape of `logits`. Bodies are JSON
-or msgpack, and a reply is written like its request. A tensor is nested lists, and in msgpack may be
-packed. Errors are RFC 9457 problem documents, in JSON, with a stable `code`.
+or msgpack, and a reply is written like its request. A tensor is nested lists, or a flat list with
+its shape, and in msgpack may be packed. Errors are RFC 9457 problem documents, in JSON, with a
+stable `code`.
 """
 _ERRORS = {
     400: "The request cannot be read.",
@@ -49,18 +43,31 @@ _HEADERS = {
 }
 
 
+# Generators make one class of each tag's operations. A webhook with the same tag replaces it.
+_TAG = "Gradmill"
+_WEBHOOK_TAG = "Callbacks"
+_TENSORS = {
+    "name": "tensors",
+    "in": "query",
+    "description": "`flat` gives a JSON reply flat tensors, as a flat tensor in the request does.",
+    "schema": {"type": "string", "enum": ["nested", "flat"]},
+}
+
+
 def build_document(*, needs_key: bool) -> Schema:
     paths: dict[str, Schema] = {}
     for operation in OPERATIONS:
         paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation)
+    models = [model for o in OPERATIONS for model in (o.request, o.reply) if model]
     return {
         "openapi": "3.1.0",
         "info": {"title": "Gradmill", "version": version("gradmill"), "description": _DESCRIPTION},
+        "tags": [{"name": _TAG}, {"name": _WEBHOOK_TAG}],
         "paths": paths,
         "webhooks": {"reward": {"post": _describe_callback()}},
         "security": [{"apiKey": []}] if needs_key else [{}, {"apiKey": []}],
         "components": {
-            "schemas": _components(),
+            "schemas": build_components([*models, Problem, RewardCall, Answer]),
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }
@@ -70,6 +77,7 @@ def _describe(operation: Operation) -> Schema:
     first, *rest = operation.name.split("_")
     described: Schema = {
         "operationId": first + "".join(map(str.title, rest)),
+        "tags": [_TAG],
         "summary": operation.summary,
         "description": operation.description,
     }
@@ -78,8 +86,12 @@ def _describe(operation: Operation) -> Schema:
         described["security"] = []
     else:
         errors.add(401)
-    if operation.parameters:
-        described["parameters"] = list(operation.parameters)
+    parameters = list(operation.parameters)
+    if holds_tensors(operation.reply) and not holds_tensors(operation.request):
+        parameters.append(_TENSORS)
+        errors.add(422)
+    if parameters:
+        described["parameters"] = [p | {"schema": with_formats(p["schema"])} for p in parameters]
     if operation.request:
         errors.update(_ERRORS_OF_A_BODY)
         content = _in_both_encodings(operation.request)
@@ -102,13 +114,14 @@ def _describe_error(status: int) -> Schema:
     return {
         "description": _ERRORS[status],
         "headers": _headers("Retry-After") if status in (429, 503) else _headers(),
-        "content": {PROBLEM: {"schema": _reference(Problem.__name__)}},
+        "content": {PROBLEM: {"schema": reference(Problem.__name__)}},
     }
 
 
 def _describe_callback() -> Schema:
     return {
         "operationId": "reward",
+        "tags": [_WEBHOOK_TAG],
         "summary": "What a worker posts to `reward.url`",
         "description": "A call can be repeated after a fault, under the same `id`.",
         "security": [],
@@ -127,58 +140,4 @@ def _headers(*names: str) -> Schema:
 
 
 def _in_both_encodings(model: type) -> Schema:
-    return {media_type: {"schema": _reference(model.__name__)} for media_type in (JSON, MSGPACK)}
-
-
-def _reference(name: str) -> Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
-
-
-def _components() -> dict[str, Schema]:
-    used = [model for o in OPERATIONS for model in (o.request, o.reply) if model]
-    used += [Problem, RewardCall, Answer]
-    mode: JsonSchemaMode = "validation"
-    _, generated = models_json_schema(
-        [(model, mode) for model in dict.fromkeys(used)],
-        ref_template=_reference("{model}")["$ref"],
-    )
-    shared = _shared_parts()
-    components = {name: _tidy(schema, shared) for name, schema in generated["$defs"].items()}
-    for name, part in shared.items():
-        components[name] = _tidy(part, {n: other for n, other in shared.items() if n != name})
-    return dict(sorted(components.items()))
-
-
-def _shared_parts() -> dict[str, Schema]:
-    """Schemas that pydantic writes out at every use. Named, they become one type in a client."""
-    choices = {
-        "Estimator": ESTIMATOR_OPTIONS,
-        "Distribution": DISTRIBUTION_OPTIONS,
-        "Baseline": BASELINE_OPTIONS,
-    }
-    return {
-        "PackedTensor": tensor_schema()["anyOf"][1],
-        "Tensor": tensor_schema("number"),
-        "TensorWithNulls": tensor_schema("number", "null"),
-        "Mask": tensor_schema("boolean", "integer", "null"),
-        "Labels": tensor_schema("string", "integer"),
-        **{name: named_schema(models).json_schema or {} for name, models in choices.items()},
-    }
-
-
-def _tidy(schema: Schema, shared: dict[str, Schema]) -> Schema:
-    for name, part in shared.items():
-        if part.items() <= schema.items():
-            schema = _reference(name) | {k: v for k, v in schema.items() if k not in part}
-    tidied = {k: v for k, v in schema.items() if k not in ("title", "default")}
-    # Client generators take a field with a `default` to be always present, and so demand it.
-    if schema.get("default") is not None:
-        default = f"Default: `{json.dumps(schema['default'])}`."
-        tidied["description"] = f"{schema.get('description', '')} {default}".strip()
-    if "properties" in schema:
-        tidied["properties"] = {k: _tidy(v, shared) for k, v in schema["properties"].items()}
-    if "anyOf" in schema:
-        tidied["anyOf"] = [_tidy(option, shared) for option in schema["anyOf"]]
-    if "items" in schema:
-        tidied["items"] = _tidy(schema["items"], shared)
-    return tidied
+    return {media_type: {"schema": reference(model.__name__)} for media_type in (JSON, MSGPACK)}

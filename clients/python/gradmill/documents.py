@@ -9,7 +9,7 @@ from gradmill.state import RunState
 from gradmill.tensors import packed, plain
 from gradmill_protocol.requests.estimates import Reward
 from gradmill_protocol.wire.encoding import MSGPACK, encode
-from gradmill_protocol.wire.fields import nearest
+from gradmill_protocol.wire.suggestions import nearest
 
 _REWARD_FIELDS = frozenset(Reward.model_fields)
 _KEYWORDS = CompareFields.__annotations__.keys()

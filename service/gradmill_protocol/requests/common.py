@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from gradmill_protocol.catalog.options import DISTRIBUTION_OPTIONS
-from gradmill_protocol.wire.fields import Model, Numeric, WireMask, named_schema
+from gradmill_protocol.wire.fields import Model, Numeric, WireMask
+from gradmill_protocol.wire.schemas import named_schema
 
 LARGEST_SEED = 2**53 - 1
 DEFAULT_DEADLINE_S = 300.0
@@ -16,7 +17,7 @@ Positive = Annotated[float, Field(gt=0), Numeric]
 
 
 class PolicyFields(Model):
-    distribution: Annotated[Any, named_schema(DISTRIBUTION_OPTIONS)] = "categorical"
+    distribution: Annotated[Any, named_schema(DISTRIBUTION_OPTIONS, "Distribution")] = "categorical"
     action_mask: WireMask = Field(
         default=None, description="Shaped like `logits`; true is allowed."
     )

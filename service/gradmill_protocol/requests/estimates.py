@@ -17,11 +17,11 @@ from gradmill_protocol.wire.fields import (
     Numeric,
     WireLabels,
     WireTensor,
-    named_schema,
 )
+from gradmill_protocol.wire.schemas import named_schema
 
 DEFAULT_SAMPLES = 256
-EstimatorChoice = Annotated[Any, named_schema(ESTIMATOR_OPTIONS)]
+EstimatorChoice = Annotated[Any, named_schema(ESTIMATOR_OPTIONS, "Estimator")]
 
 
 class Factor(Model):

@@ -13,8 +13,8 @@ from gradmill_protocol.wire.fields import (
     WireLabels,
     WirePadded,
     WireTensor,
-    named_schema,
 )
+from gradmill_protocol.wire.schemas import named_schema
 
 
 class RolloutsRequest(PolicyFields):
@@ -26,7 +26,7 @@ class RolloutsRequest(PolicyFields):
     gamma: Annotated[float, Field(ge=0, le=1), Numeric] = Field(
         default=1.0, description="The discount of the reward-to-go."
     )
-    baseline: Annotated[Any, named_schema(BASELINE_OPTIONS)] = "rloo"
+    baseline: Annotated[Any, named_schema(BASELINE_OPTIONS, "Baseline")] = "rloo"
     logits: WirePadded = Field(default=None, description="One problem's logits for each step.")
     actions: WirePadded = Field(default=None, description="One sample for each step.")
     behavior_log_probs: WirePadded = Field(

@@ -3,10 +3,10 @@
 import codecs
 from typing import Any
 
+import jiter
 import msgspec
 import numpy as np
 import orjson
-import pydantic_core
 
 from gradmill_protocol.wire.errors import UnreadableBody
 from gradmill_protocol.wire.limits import Limits
@@ -17,6 +17,7 @@ MSGPACK = "application/msgpack"
 PROBLEM = "application/problem+json"
 
 _PACK_HINT = "Send large tensors packed, in msgpack."
+_LONGEST_REASON = 120
 _MAP_MARKERS = bytes([*range(0x80, 0x90), 0xDE, 0xDF])
 _LIST_MARKERS = bytes([*range(0x90, 0xA0), 0xDC, 0xDD])
 _BLOB_MARKERS = bytes([0xC4, 0xC5, 0xC6, 0xD9, 0xDA, 0xDB])
@@ -42,9 +43,11 @@ def decode(body: bytes, media_type: str, limits: Limits | None = None) -> Any:
         if media_type == MSGPACK:
             return msgspec.msgpack.decode(body)
         # Unlike orjson, this parser reads the -Infinity that Python's own encoder writes.
-        return pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
+        return jiter.from_json(body.removeprefix(codecs.BOM_UTF8), catch_duplicate_keys=True)
     except (ValueError, TypeError, OverflowError, msgspec.DecodeError) as error:
-        raise UnreadableBody(f"The body is not valid {media_type}: {error}.") from None
+        # The parser quotes a repeated key in full.
+        reason = str(error)[:_LONGEST_REASON]
+        raise UnreadableBody(f"The body is not valid {media_type}: {reason}.") from None
     except RecursionError:
         raise UnreadableBody("The body is nested too deeply.") from None
 
@@ -71,7 +74,7 @@ def _count_msgpack(body: bytes, limits: Limits) -> int:
         else:
             count += _count_unpacked(view, limits)
             continue
-        # Opening a part in Python is dear, so it is charged as many values.
+        # Opening a part in Python is slow, so it is charged as many values.
         count += 16 * length
         parts += [(item, depth + 1) for item in inner]
     return count

@@ -1,22 +1,15 @@
 """Building blocks of the request models, and pydantic's faults put into one short sentence."""
 
-import difflib
 from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    ValidationError,
-    WithJsonSchema,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
+from gradmill_protocol.wire import schemas
 from gradmill_protocol.wire.errors import InvalidRequest, quoted
-from gradmill_protocol.wire.tensors import PACKED_DTYPES
+from gradmill_protocol.wire.suggestions import nearest
 
 
 def canonical(name: object) -> object:
@@ -35,29 +28,11 @@ Numeric = BeforeValidator(_not_boolean)
 Name = BeforeValidator(canonical)
 
 
-def tensor_schema(*leaves: str) -> dict[str, Any]:
-    """Nested lists of any depth, or a packed tensor. Not recursive: code generators choke."""
-    values = [{"type": leaf} for leaf in leaves]
-    packed = {
-        "type": "object",
-        "description": "Packed, in msgpack only: little-endian row-major bytes.",
-        "properties": {
-            "dtype": {"type": "string", "enum": list(PACKED_DTYPES)},
-            "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
-            "data": {"type": "string", "format": "binary"},
-        },
-        "required": ["dtype", "shape", "data"],
-        "additionalProperties": False,
-    }
-    lists = {"type": "array", "items": {"anyOf": [*values, {"type": "array", "items": {}}]}}
-    return {"anyOf": [lists, packed, *values]}
-
-
 # Tensors pass through pydantic untouched; `tensors.read_tensor` reads them in one step.
-WireTensor = Annotated[Any, WithJsonSchema(tensor_schema("number"))]
-WirePadded = Annotated[Any, WithJsonSchema(tensor_schema("number", "null"))]
-WireMask = Annotated[Any, WithJsonSchema(tensor_schema("boolean", "integer", "null"))]
-WireLabels = Annotated[Any, WithJsonSchema(tensor_schema("string", "integer"))]
+WireTensor = Annotated[Any, schemas.TENSOR]
+WirePadded = Annotated[Any, schemas.TENSOR_WITH_NULLS]
+WireMask = Annotated[Any, schemas.MASK]
+WireLabels = Annotated[Any, schemas.LABELS]
 
 
 class Model(BaseModel):
@@ -110,30 +85,6 @@ def parse_named(
     if name not in models:
         raise InvalidRequest(f"{field}: Unknown name {quoted(given)}. {nearest(name, models)}")
     return name, parse(models[name], options, field)
-
-
-def named_schema(models: Mapping[str, type[BaseModel]]) -> WithJsonSchema:
-    """The schema of what `parse_named` reads."""
-    objects = []
-    for model in dict.fromkeys(models.values()):
-        schema = model.model_json_schema()
-        names = [name for name, other in models.items() if other is model]
-        objects.append(
-            {
-                "type": "object",
-                "properties": {"name": {"type": "string", "enum": names}, **schema["properties"]},
-                "required": ["name", *schema.get("required", ())],
-                "additionalProperties": False,
-            }
-        )
-    return WithJsonSchema({"anyOf": [{"type": "string", "enum": list(models)}, *objects]})
-
-
-def nearest(word: object, known: Collection[str]) -> str:
-    if not known:
-        return "It takes no options."
-    matches = difflib.get_close_matches(str(canonical(str(word)[:100])), known, n=1)
-    return f"Did you mean {matches[0]!r}?" if matches else f"Use one of: {', '.join(known)}."
 
 
 def _step(step: int | str) -> str:

@@ -9,7 +9,7 @@ class Limits(BaseModel):
     max_body_bytes: PositiveInt = Field(default=448 * 2**20, description="Bytes in a msgpack body.")
     max_json_bytes: PositiveInt = Field(default=64 * 2**20, description="Bytes in a JSON body.")
     max_list_values: PositiveInt = Field(
-        default=2**22, description="Values that a body sends in lists rather than packed."
+        default=2**23, description="Values that a body sends in lists rather than packed."
     )
     max_depth: PositiveInt = Field(
         default=32, le=60, description="Axes of a tensor, and levels of nesting in `context`."

@@ -8,14 +8,16 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator
 
-from gradmill_protocol.wire.fields import tensor_schema
+from gradmill_protocol.wire import schemas
 from gradmill_protocol.wire.tensors import PACKED_DTYPES, Array
 
 
 def _to_array(value: Any) -> Array:
     if isinstance(value, dict):
+        if "dtype" not in value:
+            return _to_array(value["data"]).reshape(value["shape"])
         packed = np.frombuffer(value["data"], PACKED_DTYPES[value["dtype"]])
         # The copy is writable, as callers expect of an array they were given.
         return packed.reshape(value["shape"]).copy()
@@ -32,12 +34,10 @@ def _to_lists(value: Any) -> Any:
 
 
 _AS_LISTS = PlainSerializer(_to_lists, when_used="json")
-_NUMBERS = WithJsonSchema(tensor_schema("number"))
-_NUMBERS_OR_NULLS = WithJsonSchema(tensor_schema("number", "null"))
 
-Tensor = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, _NUMBERS]
-Errors = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, _NUMBERS_OR_NULLS]
-PerProblem = Annotated[Any, PlainValidator(_to_scalar_or_array), _AS_LISTS, _NUMBERS_OR_NULLS]
+Tensor = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, schemas.TENSOR]
+Errors = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, schemas.FIGURES]
+PerProblem = Annotated[Any, PlainValidator(_to_scalar_or_array), _AS_LISTS, schemas.FIGURES]
 Status = Literal["exact", "ok", "unresolved"]
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 

@@ -1,4 +1,4 @@
-"""Tensors on the wire: nested lists, or packed bytes. Both become numpy arrays in one step."""
+"""Tensors on the wire: nested lists, a flat list or packed bytes. Each becomes a numpy array."""
 
 import math
 import struct
@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.flat import FLAT_KEYS
 from gradmill_protocol.wire.limits import Limits
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -63,13 +64,16 @@ def read_tensor(
     null_hint: str = "Send a number.",
 ) -> Array:
     """Read a tensor. Lists become float64, with null as NaN where `nulls` allows it."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and value.keys() != FLAT_KEYS:
         array = _unpack(value, field, limits)
         if array.dtype == np.bool_ and not booleans:
             raise InvalidRequest(f"{field} is packed as bool. Send numbers.")
         return array
-    shape, items = _flatten(value, field, limits, ragged_hint)
-    if (numbers := _plain_numbers(items)) is not None:
+    if isinstance(value, dict):
+        shape, items = _open_flat(value, field, limits)
+    else:
+        shape, items = _flatten(value, field, limits, ragged_hint)
+    if (numbers := _plain_numbers(items, booleans)) is not None:
         return numbers.reshape(shape)
     allowed = _NUMBER_KINDS | {bool if booleans else float, NoneType if nulls else float}
     if not set(map(type, items)) <= allowed:
@@ -147,15 +151,17 @@ def _flatten(
     return shape, items
 
 
-def _plain_numbers(items: list[Any]) -> Array | None:
+def _plain_numbers(items: list[Any], booleans: bool) -> Array | None:
     """The usual case, without looking at each item's type. None when that is needed."""
     # The SDK's lists may hold tensors, which struct would take for numbers.
-    if type(items[0]) not in _NUMBER_KINDS:
+    if type(items[0]) not in (float, int, bool):
         return None
     try:
         numbers = np.frombuffer(struct.pack(f"{len(items)}d", *items))
     except (struct.error, OverflowError):
         return None
+    if booleans:
+        return numbers
     # A boolean has become 0 or 1.
     doubtful = np.flatnonzero((numbers == 0) | (numbers == 1)).tolist()
     return None if bool in set(map(type, map(items.__getitem__, doubtful))) else numbers
@@ -164,7 +170,7 @@ def _plain_numbers(items: list[Any]) -> Array | None:
 def _object_for_list(where: str) -> InvalidRequest:
     return InvalidRequest(
         f"{where} is an object, where a list is expected. In JavaScript, convert a typed array "
-        "with Array.from(). A packed tensor has exactly dtype, shape and data."
+        "with Array.from(). A flat tensor has exactly shape and data, and a packed one adds dtype."
     )
 
 
@@ -175,6 +181,32 @@ def _check_size(shape: tuple[int, ...], field: str, limits: Limits) -> None:
     limits.check("max_elements", elements, f"Elements of {field}", "Split the request.")
 
 
+def _read_shape(sizes: object, field: str, limits: Limits) -> tuple[int, ...]:
+    if not isinstance(sizes, list) or not all(_is_size(size) for size in sizes[:64]):
+        raise InvalidRequest(f"{field}.shape must be a list of whole numbers, each at least 1.")
+    limits.check("max_depth", len(sizes), f"Axes of {field}", "Flatten it.")
+    shape = tuple(map(int, sizes))
+    _check_size(shape, field, limits)
+    return shape
+
+
+def _open_flat(
+    flat: dict[str, object], field: str, limits: Limits
+) -> tuple[tuple[int, ...], list[Any]]:
+    shape, items = _read_shape(flat["shape"], field, limits), flat["data"]
+    if not isinstance(items, list):
+        raise InvalidRequest(
+            f"{field}.data is {_kind_name(items)}, but must be a list. In JavaScript, convert a "
+            "typed array with Array.from(). For packed bytes in msgpack, add dtype."
+        )
+    if len(items) != (needed := math.prod(shape)):
+        raise InvalidRequest(
+            f"{field}.data has {len(items):,} entries, but shape {list(shape)} needs {needed:,}. "
+            "Send one flat list, in row-major order."
+        )
+    return shape, items
+
+
 def _unpack(packed: dict[Any, Any], field: str, limits: Limits) -> Array:
     if packed.keys() != {"dtype", "shape", "data"}:
         raise _object_for_list(field)
@@ -183,13 +215,9 @@ def _unpack(packed: dict[Any, Any], field: str, limits: Limits) -> Array:
         raise InvalidRequest(f"{field}.dtype must be one of {', '.join(PACKED_DTYPES)}.")
     if not isinstance(data, bytes):
         raise InvalidRequest(
-            f"{field}.data must be msgpack binary. In JSON, send the tensor as nested lists."
+            f"{field}.data must be msgpack binary. To send a flat list, leave dtype out."
         )
-    if not isinstance(sizes, list) or not all(_is_size(size) for size in sizes[:64]):
-        raise InvalidRequest(f"{field}.shape must be a list of whole numbers, each at least 1.")
-    limits.check("max_depth", len(sizes), f"Axes of {field}", "Flatten it.")
-    shape = tuple(map(int, sizes))
-    _check_size(shape, field, limits)
+    shape = _read_shape(sizes, field, limits)
     dtype = np.dtype(PACKED_DTYPES[name])
     if len(data) != (needed := math.prod(shape) * dtype.itemsize):
         raise InvalidRequest(
