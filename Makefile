@@ -1,10 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+ENGINE ?= docker
+BASE ?= python:3.11-slim
 
+.PHONY: images kubernetes installs
 .PHONY: serve test lint bench bench-error limits chaos soak overload redis example-tools
 
-serve: .venv/.server
+serve: .venv/.server .venv/.plot
 	$(BIN)/gradmill serve $(ARGS)
 
 test: lint redis example-tools
@@ -29,6 +34,25 @@ limits: .venv/.dev redis
 chaos soak overload: .venv/.dev redis
 	$(BIN)/python -m benchmarks.endurance $@ $(ARGS)
 
+# ENGINE may also be buildah.
+images: .venv/.dev redis
+	for image in api worker; do \
+		$(ENGINE) build --target $$image --tag gradmill-$$image \
+			--build-arg BASE=$(BASE) --build-arg TORCH_INDEX=$(TORCH_INDEX) . || exit; \
+	done
+	ENGINE=$(ENGINE) $(BIN)/pytest tests/deployment/check_images.py
+
+kubernetes: .venv/.dev .venv/kubernetes redis
+	PATH="$(CURDIR)/.venv/kubernetes/bin:$$PATH" $(BIN)/pytest tests/deployment/check_kubernetes.py
+
+.venv/kubernetes: | $(BIN)/python
+	micromamba create --yes --prefix $(CURDIR)/$@ --channel conda-forge \
+		kubernetes-server kubernetes-client etcd prometheus
+
+# Fresh installs: from a wheel, from a git URL, and with the lowest versions that we accept.
+installs: .venv/.dev redis
+	$(BIN)/pytest --timeout 1800 tests/deployment/check_installs.py
+
 # The tests and benchmarks start their own servers, on free loopback ports.
 redis:
 	@scripts/install-programs redis-server:redis-server
@@ -41,7 +65,18 @@ example-tools:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# On Linux, PyPI's torch brings 3 GB of CUDA libraries, which are of no use without an NVIDIA GPU.
+# A mirror that pip already knows may have the CPU build.
+.venv/.torch: constraints.txt | $(BIN)/python
+	@if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
+		echo "No NVIDIA GPU here, so installing the CPU build of torch."; \
+		$(PIP_INSTALL) --no-deps $(CPU_TORCH) 2>/dev/null || \
+		$(PIP_INSTALL) --no-deps --index-url $(TORCH_INDEX) $(CPU_TORCH); \
+	fi
+	@touch $@
+
 # One stamp for each extra of pyproject.toml.
-.venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.%: pyproject.toml constraints.txt .venv/.torch
+	@echo "Installing Gradmill's $* packages into .venv. The first time takes a few minutes."
 	$(PIP_INSTALL) --editable ".[$*]"
 	@touch $@

@@ -16,5 +16,5 @@ def needing_extra(extra: str, purpose: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise Failure(
             f"{purpose} needs {error.name}, which is not installed. "
-            f"Install Gradmill with its `{extra}` extra: pip install 'gradmill[{extra}]'"
+            f"In a checkout of Gradmill, run: pip install '.[{extra}]'"
         ) from None

@@ -41,6 +41,8 @@ def _serve(options: argparse.Namespace) -> None:
 
 
 def _worker(options: argparse.Namespace) -> None:
+    if sys.platform == "win32":
+        raise Failure("A pool's worker needs Linux or macOS. On Windows, use WSL or Docker.")
     with needing_extra("worker", "`gradmill worker`"):
         from gradmill_cli.worker import work
     work(options.device)

@@ -6,17 +6,21 @@ import ipaddress
 import re
 from functools import lru_cache
 
+from pydantic import SecretStr
+
 from gradmill_protocol.wire.errors import Forbidden, Unauthorized
 
-OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/openapi.json", "/docs", "/redoc"})
+OPEN_PATHS = frozenset({"/", "/health/live", "/health/ready", "/openapi.json", "/docs", "/redoc"})
+DOCS_ASSETS = "/docs/assets"
 
 _AUTHORITY = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([0-9a-z.-]+))(?::[0-9]*)?")
 
 
 class Access:
-    def __init__(self, keys: list[str]) -> None:
+    def __init__(self, keys: list[str], metrics_key: SecretStr | None = None) -> None:
         # Digests are all one length, so a comparison does not even reveal a key's.
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._digests = [_digest(key.encode()) for key in keys]
+        self._metrics_digest = metrics_key and _digest(metrics_key.get_secret_value().encode())
         self.shared = len(keys) > 1
 
     def owner_of(self, path: str, headers: dict[bytes, bytes]) -> str:
@@ -30,15 +34,23 @@ class Access:
                     code="host_not_allowed",
                 )
             return ""
-        if path in OPEN_PATHS:
+        if path in OPEN_PATHS or path.startswith(f"{DOCS_ASSETS}/"):
             return ""
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             raise Unauthorized("Send an API key, in the header `Authorization: Bearer KEY`.")
-        digest = hashlib.sha256(key.strip()).digest()
+        digest = _digest(key)
+        if self._metrics_digest and hmac.compare_digest(digest, self._metrics_digest):
+            if path == "/metrics":
+                return ""
+            raise Unauthorized("This is GRADMILL_METRICS_KEY, which opens only /metrics.")
         if not sum(hmac.compare_digest(digest, known) for known in self._digests):
             raise Unauthorized("This API key is not one of the server's GRADMILL_API_KEYS.")
         return digest.hex()[:32]
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key.strip()).digest()
 
 
 @lru_cache(maxsize=64)

@@ -7,12 +7,14 @@ from functools import cache, partial
 from typing import NoReturn
 
 from fastapi import FastAPI, Request
+from fastapi.responses import RedirectResponse
+from fastapi_offline import FastAPIOffline
 from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
 from gradmill_protocol.wire.errors import NotFound
 from gradmill_queue import Queue
-from gradmill_service.access import Access
+from gradmill_service.access import DOCS_ASSETS, Access
 from gradmill_service.endpoints import Endpoints
 from gradmill_service.errors import MethodNotAllowed
 from gradmill_service.gate import EXCHANGE, Gate
@@ -25,12 +27,12 @@ def create_app(
     queue: Queue, settings: ServiceSettings, draining: asyncio.Event | None = None
 ) -> FastAPI:
     """The API in front of an open queue. Setting `draining` ends the long polls."""
-    access = Access(settings.keys)
+    access = Access(settings.keys, settings.metrics_key)
     endpoints = Endpoints(queue, settings, access.shared, draining or asyncio.Event())
-    app = FastAPI(
+    app = FastAPIOffline(
         title="Gradmill",
         redirect_slashes=False,
-        swagger_ui_oauth2_redirect_url=None,
+        static_url=DOCS_ASSETS,
         exception_handlers={404: _no_such_path, 405: _no_such_method},
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
@@ -57,7 +59,9 @@ class _Endpoint:
         await self.operation.handler(self.endpoints, exchange)
 
 
-async def _no_such_path(request: Request, error: Exception) -> NoReturn:
+async def _no_such_path(request: Request, error: Exception) -> RedirectResponse:
+    if (request.method, request.scope["path"]) == ("GET", "/"):
+        return RedirectResponse("docs")
     paths = [operation.path for operation in OPERATIONS]
     near = difflib.get_close_matches(request.scope["path"][:100].lower(), paths, n=1)
     hint = f"Did you mean {near[0]}?" if near else "The endpoints are listed at /docs."
@@ -66,4 +70,6 @@ async def _no_such_path(request: Request, error: Exception) -> NoReturn:
 
 async def _no_such_method(request: Request, error: Exception) -> NoReturn:
     routes = [r for r in request.app.routes if r.matches(request.scope)[0] is not Match.NONE]
-    raise MethodNotAllowed(sorted({method for route in routes for method in route.methods}))
+    # The folder of assets is a mount, which lists no methods.
+    methods = {method for route in routes for method in getattr(route, "methods", ["GET"])}
+    raise MethodNotAllowed(sorted(methods))

@@ -2,7 +2,7 @@
 
 import re
 
-from pydantic import Field, PositiveInt, SecretStr, field_validator
+from pydantic import Field, PositiveInt, SecretStr, ValidationInfo, field_validator
 
 from gradmill_protocol.wire.limits import Limits
 from gradmill_queue.settings import GIB, EnvironmentSettings
@@ -12,6 +12,8 @@ _KEY = re.compile(r"[\x21-\x7e]+")
 
 class ServiceSettings(EnvironmentSettings, Limits):
     api_keys: SecretStr | None = None
+    metrics_key: SecretStr | None = None
+    """Opens /metrics and nothing else."""
     max_buffered_bytes: PositiveInt = GIB
     """Large request and reply bodies that this process holds at once."""
     stall_timeout_s: float = Field(30.0, gt=0, le=3600)
@@ -28,6 +30,16 @@ class ServiceSettings(EnvironmentSettings, Limits):
         if keys is not None and not (listed and all(map(_KEY.fullmatch, listed))):
             raise ValueError("expected keys of ASCII characters without spaces, joined by commas")
         return keys
+
+    @field_validator("metrics_key")
+    @classmethod
+    def _is_a_key_of_its_own(cls, key: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        text = None if key is None else key.get_secret_value().strip()
+        if text is not None and not _KEY.fullmatch(text):
+            raise ValueError("expected one key of ASCII characters without spaces")
+        if text in _split(info.data.get("api_keys")):
+            raise ValueError("it must differ from every key in GRADMILL_API_KEYS")
+        return key
 
     @property
     def keys(self) -> list[str]:

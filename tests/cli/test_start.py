@@ -56,3 +56,13 @@ def test_a_metrics_port_that_is_taken(gradmill, redis_server):
 def test_a_redis_that_may_evict_is_refused():
     with RedisServer("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru") as redis:
         assert "noeviction" in message_of(run_gradmill("serve", "--port", 0, redis_url=redis.url))
+
+
+def test_a_worker_is_refused_on_windows(gradmill, monkeypatch):
+    monkeypatch.setattr("gradmill_cli.main.sys.platform", "win32")
+    assert "WSL" in message_of(gradmill("worker"))
+
+
+def test_the_metrics_key_must_not_be_an_api_key(gradmill):
+    done = gradmill("serve", "--port", 0, api_keys="one,two", metrics_key="two")
+    assert "GRADMILL_METRICS_KEY: it must differ" in message_of(done)

@@ -86,4 +86,4 @@ def test_it_serves_the_first_request_to_a_base_install(installed, tmp_path):
 )
 def test_a_missing_extra_is_named(installed, arguments, absent, extra):
     done = run_gradmill(*arguments, command=launcher(installed, absent))
-    assert f"gradmill[{extra}]" in message_of(done)
+    assert f"pip install '.[{extra}]'" in message_of(done)

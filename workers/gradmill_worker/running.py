@@ -4,9 +4,8 @@ import asyncio
 import gc
 import signal
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
-import prometheus_client
 import structlog
 
 from gradmill_engine import select_device
@@ -16,6 +15,7 @@ from gradmill_worker.callbacks.client import RewardClient
 from gradmill_worker.callbacks.transport import Transport
 from gradmill_worker.compute import Compute
 from gradmill_worker.jobs.executor import JobExecutor
+from gradmill_worker.monitoring import monitoring
 from gradmill_worker.settings import WorkerSettings
 from gradmill_worker.worker import Worker
 
@@ -74,11 +74,14 @@ async def work(
 
 
 async def _serve_pool(queue_settings: QueueSettings, settings: WorkerSettings) -> None:
-    stop = asyncio.Event()
-    if settings.metrics_port:
-        prometheus_client.start_http_server(settings.metrics_port, settings.metrics_host)
-    async with open_queue(queue_settings) as queue:
-        working = asyncio.create_task(work(queue, settings, stop, asyncio.Event()))
+    stop, ready = asyncio.Event(), asyncio.Event()
+    async with AsyncExitStack() as stack:
+        queue = await stack.enter_async_context(open_queue(queue_settings))
+        if port := settings.metrics_port:
+            await stack.enter_async_context(
+                monitoring(settings.metrics_host, port, queue, ready, stop)
+            )
+        working = asyncio.create_task(work(queue, settings, stop, ready))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(
                 number, lambda: working.cancel() if stop.is_set() else stop.set()

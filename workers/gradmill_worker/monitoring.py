@@ -1,0 +1,56 @@
+"""A pool worker's own port, with its metrics and its health checks.
+
+It is served from the worker's event loop, so a worker that hangs fails `/health/live`.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from gradmill_protocol.wire.encoding import PROBLEM
+from gradmill_protocol.wire.errors import GradmillError, Unavailable
+from gradmill_queue import Queue, refusals
+
+# A probe must get its answer before its own timeout, even from a Redis that hangs.
+_PROBE_TIMEOUT_S = 2.0
+
+
+@asynccontextmanager
+async def monitoring(
+    host: str, port: int, queue: Queue, started: asyncio.Event, draining: asyncio.Event
+) -> AsyncIterator[None]:
+    async def live(request: web.Request) -> web.Response:
+        return web.json_response({"status": "live"})
+
+    async def ready(request: web.Request) -> web.Response:
+        if error := await _why_not_ready(queue, started, draining):
+            return web.json_response(error.to_problem(), status=503, content_type=PROBLEM)
+        return web.json_response({"status": "ready"})
+
+    app = web.Application()
+    app.router.add_get("/metrics", make_aiohttp_handler())
+    app.router.add_get("/health/live", live)
+    app.router.add_get("/health/ready", ready)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+async def _why_not_ready(
+    queue: Queue, started: asyncio.Event, draining: asyncio.Event
+) -> GradmillError | None:
+    if draining.is_set():
+        return Unavailable("The worker is finishing its jobs, and will exit.", code="shutting_down")
+    try:
+        async with asyncio.timeout(_PROBE_TIMEOUT_S):
+            await queue.stats()
+    except (TimeoutError, GradmillError):
+        return refusals.no_queue()
+    return None if started.is_set() else Unavailable("The worker is warming up.", code="no_worker")
