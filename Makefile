@@ -43,11 +43,12 @@ images: .venv/.dev redis
 	ENGINE=$(ENGINE) $(BIN)/pytest tests/deployment/check_images.py
 
 kubernetes: .venv/.dev .venv/kubernetes redis
+	@scripts/install-programs promtool:prometheus openssl:openssl
 	PATH="$(CURDIR)/.venv/kubernetes/bin:$$PATH" $(BIN)/pytest tests/deployment/check_kubernetes.py
 
 .venv/kubernetes: | $(BIN)/python
 	micromamba create --yes --prefix $(CURDIR)/$@ --channel conda-forge \
-		kubernetes-server kubernetes-client etcd prometheus
+		kubernetes-server kubernetes-client etcd
 
 # Fresh installs: from a wheel, from a git URL, and with the lowest versions that we accept.
 installs: .venv/.dev redis

@@ -2,6 +2,7 @@
 rule_files: [alerts.yml]
 tests:
   - name: a healthy pool raises nothing
+    interval: 1m
     input_series:
       - {series: gradmill_queue_up, values: 1+0x120}
       - {series: gradmill_queue_workers, values: 2+0x120}
@@ -15,6 +16,7 @@ tests:
       - {expr: ALERTS, eval_time: 2h, exp_samples: []}
 
   - name: each way of not serving
+    interval: 1m
     input_series:
       - {series: gradmill_queue_up, values: 1+0x4 0+0x4 1+0x9 stale}
       - {series: gradmill_queue_workers, values: 2+0x14 0+0x4 stale}
@@ -29,6 +31,7 @@ tests:
       - {<<: *down, eval_time: 30m}
 
   - name: every other trouble raises its alert
+    interval: 1m
     input_series:
       - {series: gradmill_queue_up, values: 1+0x120}
       - {series: gradmill_queue_oldest_seconds, values: 90+0x120}
