@@ -9,12 +9,14 @@ import pytest
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.validation import read_ask
 from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_apart, variance_ratio
+from tests.conformance.compounds import COMPOUND_PROBLEMS
 from tests.conformance.families import OTHER_PROBLEMS
 from tests.conformance.problems import PROBLEMS, TableProblem
 from tests.conformance.references import TAU, reference_draws
 from tests.support.engine import LIMITS, as_answer, on_the_wire, questions_of, reply_from
 
-_BY_NAME = {problem.name: problem for problem in PROBLEMS + OTHER_PROBLEMS}
+ALL_PROBLEMS = PROBLEMS + OTHER_PROBLEMS + COMPOUND_PROBLEMS
+_BY_NAME = {problem.name: problem for problem in ALL_PROBLEMS}
 
 
 def problem_named(name):
@@ -26,7 +28,10 @@ def for_pairs(where=lambda entry, problem: True):
         pytest.param(name, _affordable(name, problem), id=f"{name}-{problem.name}")
         for name, entry in CATALOG.items()
         for problem in _BY_NAME.values()
-        if problem.family in entry.distributions and where(entry, problem)
+        if problem.family in entry.distributions
+        and where(entry, problem)
+        # Its outcomes cannot be listed.
+        and (name, problem.name) != ("exact", "mixed")
     ]
     return pytest.mark.parametrize(("name", "problem"), pairs)
 

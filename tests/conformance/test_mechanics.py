@@ -73,6 +73,15 @@ def test_a_table_and_a_callback_that_looks_it_up_agree(name, problem, determinis
 def test_finite_at_extreme_logits(name, problem):
     if problem.family in RANGE_ENDS:
         extremes = [replace(problem, logits=np.array(RANGE_ENDS[problem.family]), fields={})]
+    elif problem.name == "mixed":
+        ends = [
+            [1e299, -1e4, 80, 0, -80, 1e4],
+            RANGE_ENDS["normal"],
+            RANGE_ENDS["poisson"],
+            [80, -1e299, 1e4],
+        ]
+        logits = np.concatenate([np.ravel(part) for part in ends])
+        extremes = [replace(problem, logits=logits, fields={})]
     else:
         signs = np.sign(problem.logits)
         extremes = [replace(problem, logits=scale * signs) for scale in (80.0, 1e4, 1e299)]
@@ -93,7 +102,7 @@ def test_finite_with_noise_at_the_ends_of_its_range(name, problem, monkeypatch):
         monkeypatch.setattr(generators.HostGenerator, "uniform", uniform)
         monkeypatch.setattr(generators.DeviceGenerator, "uniform", uniform)
         assert_finite(from_function(request, problem.answer))
-        if problem.name == "ragged":
+        if problem.name in ("ragged", "subset", "most_items"):
             assert_nothing_forbidden_is_asked(request, problem)
 
 
@@ -116,14 +125,16 @@ def assert_nothing_forbidden_is_asked(request, problem):
     allowed = problem.fields["action_mask"]
     sizes = problem.fields.get("sizes", [len(allowed)])
     for question in questions_of(request)[1]:
-        if question.points is None:
+        if problem.family == "subset":
+            assert not question.samples[:, ~allowed].any()
+        elif question.points is None:
             assert (question.samples < sizes).all()
             assert allowed[question.samples + np.cumsum(sizes) - sizes].all()
         else:
             assert not question.points[:, ~allowed].any()
 
 
-@for_pairs(lambda entry, problem: problem.name in ("ragged", "ranking"))
+@for_pairs(lambda entry, problem: problem.name in ("ragged", "ranking", "subset", "most_items"))
 def test_forbidden_categories_are_never_asked_for_and_get_no_gradient(name, problem):
     request = problem.with_function(100, estimator=name, samples=budget(name, problem, 32), seed=8)
     assert_nothing_forbidden_is_asked(request, problem)
@@ -156,7 +167,7 @@ def test_a_callback_in_many_chunks_is_asked_no_more_than_samples(name, problem, 
     assert len(questions) > 1 and rows.max() <= samples
     reply = from_function(request, problem.answer)
     np.testing.assert_array_equal(reply["diagnostics"]["evaluations"], rows)
-    assert reply["gradient"].shape == estimate.policy.logits.shape
+    assert reply["gradient"].shape == (estimate.policy.problems, *problem.logits.shape)
 
 
 @every_table_pair

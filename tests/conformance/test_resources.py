@@ -24,7 +24,7 @@ from tests.support.engine import LIMITS, on_the_wire
 META = torch.device("meta")
 # What the schedule allows for each element of a plan.
 BYTES_PER_ELEMENT = 128
-SHAPES = {"grid": (4, 30), "single": (5000,), "bits": (16,), "ranking": (50,)}
+SHAPES = {"grid": (4, 30), "single": (5000,), "bits": (16,), "ranking": (50,), "subset": (50,)}
 SHAPES |= dict.fromkeys(("normal", "gamma"), (8, 2))
 
 
@@ -59,7 +59,9 @@ def test_one_chunk(name, problem, monkeypatch):
     monkeypatch.setattr(torch, "binomial", lambda trials, chance, generator: trials * chance)
     samples = 10_000 if name == "ram" else 1024
     request = {
-        "logits": np.zeros(SHAPES.get(problem.name, 8)),
+        "logits": np.zeros(
+            problem.logits.shape if problem.family == "mixed" else SHAPES.get(problem.name, 8)
+        ),
         "distribution": problem.distribution,
     }
     request |= {"estimator": name, "samples": samples, "state": "new"}
@@ -90,7 +92,7 @@ def test_one_chunk(name, problem, monkeypatch):
         summary = found if isinstance(found, Summary) else found.summarise()
     assert asked.shape[1] <= samples
     assert (summary.gradient.device, summary.gradient.dtype) == (META, torch.float64)
-    assert 0 < watch.peak <= BYTES_PER_ELEMENT * plan.problem_elements(policy.layout.parameters)
+    assert 0 < watch.peak <= BYTES_PER_ELEMENT * plan.problem_elements(policy.layout.working_size)
 
 
 def test_the_watch_sees_a_tensor_on_the_wrong_device():

@@ -8,8 +8,8 @@ import pytest
 from gradmill_engine.estimators import registry, rloo
 from gradmill_protocol.catalog.estimators import CATALOG
 from tests.conformance.checks import LIMIT, ROUNDING, standard_errors_off, variance_ratio
-from tests.conformance.families import OTHER_PROBLEMS
 from tests.conformance.pairs import (
+    ALL_PROBLEMS,
     assert_honest_variance,
     assert_on_target,
     bent,
@@ -21,14 +21,13 @@ from tests.conformance.pairs import (
     run_weighing,
     with_noise,
 )
-from tests.conformance.problems import PROBLEMS
 from tests.conformance.references import REFERENCES
 from tests.support.engine import from_function, from_tables
 
 
 def test_every_distribution_has_a_problem_and_every_biased_estimator_a_reference():
     served = {name for entry in CATALOG.values() for name in entry.distributions}
-    assert served == {problem.family for problem in PROBLEMS + OTHER_PROBLEMS}
+    assert served == {problem.family for problem in ALL_PROBLEMS}
     assert REFERENCES.keys() == {name for name, entry in CATALOG.items() if not entry.unbiased}
 
 
@@ -86,7 +85,7 @@ def test_reported_variance_errs_on_the_safe_side_for_a_fair_coin(name):
     assert 0.8 <= variance_ratio(reply) <= 2.1
 
 
-@pytest.mark.parametrize("problem", PROBLEMS + OTHER_PROBLEMS, ids=lambda problem: problem.name)
+@pytest.mark.parametrize("problem", ALL_PROBLEMS, ids=lambda problem: problem.name)
 def test_the_bias_check_rejects_rloo_divided_by_n(problem, monkeypatch):
     def shrunk(context, rows, answers):
         rewards = answers.rewards * (1 - 1 / context.samples)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradmill_protocol.wire.errors import LimitExceeded
-from gradmill_protocol.work.layout import CHOICES, COUNTS, REALS, Layout, Policy
+from gradmill_protocol.work.layout import Layout, Policy
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -57,11 +57,6 @@ class Cost:
         return self.shared_elements + self.replicates(samples) * self.elements
 
 
-def row_size(layout: Layout) -> int:
-    """Numbers that drawing and scoring one sample takes. A ranking touches every item."""
-    return layout.parameters if layout.distribution == "ranking" else layout.variables
-
-
 def one_draw(policy: Policy, options: Options) -> Cost:
     return _plain_draws(policy.layout, 1)
 
@@ -101,7 +96,7 @@ def every_swap(policy: Policy, options: Options) -> Cost:
 
 def one_step_each(policy: Policy, options: Options) -> Cost:
     layout = policy.layout
-    if layout.distribution in REALS:
+    if layout.family.is_real:
         return one_point(policy, options)
     rows = 1 + layout.variables
     return Cost(rows, rows * layout.variables + layout.parameters)
@@ -110,7 +105,7 @@ def one_step_each(policy: Policy, options: Options) -> Cost:
 def beam_and_tail(policy: Policy, options: Options) -> Cost:
     """Priced by the row, since the size of the beam follows `samples`."""
     variables = _searched_variables(policy.layout)
-    counted = policy.layout.distribution in COUNTS
+    counted = policy.layout.family.is_count
     table = variables * (count_window(policy) if counted else policy.layout.categories)
     # A step sorts up to 11 candidates for each row.
     each, least = 2 * variables + 11, options["replicates"] + 1
@@ -127,11 +122,9 @@ def races(policy: Policy, options: Options) -> Cost:
 
 def one_point(policy: Policy, options: Options) -> Cost:
     layout = policy.layout
-    if layout.distribution in COUNTS:
+    if layout.family.is_count:
         return Cost(1, layout.variables * count_window(policy))
-    return Cost(
-        1, layout.variables * GAMMA_NODES if layout.distribution == "gamma" else layout.parameters
-    )
+    return Cost(1, layout.variables * GAMMA_NODES if layout.family.positive else layout.parameters)
 
 
 def point_and_keys(policy: Policy, options: Options) -> Cost:
@@ -179,8 +172,8 @@ def count_window(policy: Policy) -> int:
 
 
 def _plain_draws(layout: Layout, rows: int) -> Cost:
-    rate = _PLAIN_NS if layout.distribution in CHOICES else _SLOW_NS
-    return Cost(rows, rows * row_size(layout), nanoseconds=rate)
+    rate = _PLAIN_NS if layout.family.is_choice else _SLOW_NS
+    return Cost(rows, rows * layout.row_size, nanoseconds=rate)
 
 
 def _search(variables: int, elements: int, least_rows: int, shared_elements: int) -> Cost:

@@ -73,7 +73,7 @@ _SPECS = (
     EstimatorSpec(
         "exact",
         None,
-        (*CHOICES, "binomial"),
+        (*CHOICES, "ranking", "subset", "binomial", "mixed"),
         costs.one_draw,
         needs_deterministic=True,
         enumerates=True,

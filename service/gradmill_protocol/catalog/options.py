@@ -1,15 +1,18 @@
 """Options of estimators, distributions and rollout baselines."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from gradmill_protocol.wire.fields import Model, Numeric, WirePadded
+from gradmill_protocol.wire.schemas import named_schema
 from gradmill_protocol.wire.tensors import LARGEST_VALUE
 from gradmill_protocol.work.layout import DISTRIBUTIONS
 
 SMALLEST_TAU = 1e-6
 LARGEST_TAU = 1e6
+# Parts are computed one after another, and their number is not in a request's price.
+MOST_PARTS = 64
 
 
 class NoOptions(Model):
@@ -52,6 +55,10 @@ class RankingOptions(Model):
     k: Annotated[int, Field(ge=1, le=2**31), Numeric] = Field(description="Places to fill.")
 
 
+class SubsetOptions(Model):
+    k: Annotated[int, Field(ge=1, le=2**31), Numeric] = Field(description="Items to choose.")
+
+
 class BinomialOptions(Model):
     total_count: Annotated[int, Field(ge=1, le=2**30), Numeric] = Field(description="Trials.")
 
@@ -67,10 +74,54 @@ class GaeOptions(Model):
     decay: Annotated[float, Field(ge=0, le=1), Numeric] = Field(default=0.95, alias="lambda")
 
 
+_Size = Annotated[int, Field(ge=1, le=2**31), Numeric]
+
+
+class CategoricalPart(Model):
+    sizes: Annotated[list[_Size], Field(min_length=1, fail_fast=True)] = Field(
+        description="Each variable's number of categories."
+    )
+
+
+class Part(Model):
+    count: _Size = Field(default=1, description="Variables.")
+
+
+class BinomialPart(Part, BinomialOptions):
+    pass
+
+
+class NegativeBinomialPart(Part, NegativeBinomialOptions):
+    pass
+
+
+class ItemsPart(Model):
+    count: _Size = Field(description="Items to choose from.")
+    k: _Size = Field(description="Places of a ranking, or items of a subset.")
+
+
+PART_OPTIONS: dict[str, type[Model]] = {name: Part for name in DISTRIBUTIONS if name != "mixed"} | {
+    "categorical": CategoricalPart,
+    "ranking": ItemsPart,
+    "subset": ItemsPart,
+    "binomial": BinomialPart,
+    "negative_binomial": NegativeBinomialPart,
+}
+
+
+class MixedOptions(Model):
+    parts: Annotated[
+        list[Annotated[Any, named_schema(PART_OPTIONS, "Part")]],
+        Field(min_length=1, max_length=MOST_PARTS),
+    ] = Field(description="Their logits lie end to end, and so do their values in a sample.")
+
+
 DISTRIBUTION_OPTIONS: dict[str, type[Model]] = dict.fromkeys(DISTRIBUTIONS, NoOptions) | {
     "ranking": RankingOptions,
+    "subset": SubsetOptions,
     "binomial": BinomialOptions,
     "negative_binomial": NegativeBinomialOptions,
+    "mixed": MixedOptions,
 }
 BASELINE_OPTIONS: dict[str, type[Model]] = {
     "none": NoOptions,

@@ -81,7 +81,7 @@ def price_of(work: Work) -> Price:
 
 def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
     policy, reward, spec = estimate.policy, estimate.reward, CATALOG[estimate.estimator]
-    problems, parameters = policy.problems, policy.layout.parameters
+    problems, parameters = policy.problems, policy.layout.working_size
     load = workload_of(spec, estimate.options, policy, reward, estimate.samples)
     each = (
         load.seconds

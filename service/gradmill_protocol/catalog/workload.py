@@ -47,7 +47,7 @@ def workload_of(
     reads = row_cost(reward, layout.distribution in spec.needs_gradients)
     if samples >= (support := enumerable_support(spec, policy, reward)):
         rows, variables = int(support), layout.variables
-        seconds = rows * variables * _SECONDS_PER_ENUMERATED_VALUE
+        seconds = rows * layout.row_size * _SECONDS_PER_ENUMERATED_VALUE
         return Workload("enumeration", rows, rows * variables, rows * reads, variables, seconds)
     cost = spec.cost(policy, options)
     elements = cost.work(samples)

@@ -11,17 +11,18 @@ from gradmill_protocol.requests.estimates import DEFAULT_SAMPLES
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.estimates import Callback, ExternalReward, Tables
-from gradmill_protocol.work.layout import Policy
+from gradmill_protocol.work.layout import Layout, Policy
 
 _REPLICATES_FOR_AN_ERROR_BAR = 8
 
 
-def objection(
-    spec: EstimatorSpec, distribution: str, reward: Tables | ExternalReward
-) -> str | None:
+def objection(spec: EstimatorSpec, layout: Layout, reward: Tables | ExternalReward) -> str | None:
     """Why this estimator cannot serve that distribution and reward, if it cannot."""
+    distribution = layout.distribution
     if distribution not in spec.distributions:
         return f"does not serve {distribution} variables, only {', '.join(spec.distributions)}"
+    if spec.name == "exact" and not layout.finite:
+        return "lists every outcome, but a part of this problem has infinitely many"
     if spec.needs_deterministic and not reward.deterministic:
         return "needs a reward that is `deterministic`: set reward.deterministic if it is"
     if distribution in spec.needs_gradients and not reward.differentiable:
@@ -39,7 +40,7 @@ def settle_samples(
     repeats: int = 1,
 ) -> int:
     """Return the budget of each problem, or refuse the request."""
-    _check_suits(spec, policy.layout.distribution, reward)
+    _check_suits(spec, policy.layout, reward)
     samples = requested or DEFAULT_SAMPLES
     limits.check("max_samples", samples, "samples", "Average several requests.")
     if answers_in_closed_form(spec.name, reward):
@@ -58,7 +59,7 @@ def settle_samples(
     what = f"Elements in one replicate of {spec.name}"
     limits.check("max_replicate_elements", load.replicate_elements, what, "Use `auto` or `rloo`.")
     hint = "Lower `samples`, or split the batch."
-    work = policy.problems * (load.elements + policy.layout.parameters) * repeats
+    work = policy.problems * (load.elements + policy.layout.working_size) * repeats
     limits.check("max_work", work, "Work (problems x samples x row size)", hint)
     if not isinstance(reward, Tables | Callback):
         limits.check("max_ask_rows", policy.problems * load.rows, "Rows of an ask", hint)
@@ -68,9 +69,9 @@ def settle_samples(
     return samples
 
 
-def _check_suits(spec: EstimatorSpec, distribution: str, reward: Tables | ExternalReward) -> None:
-    if (reason := objection(spec, distribution, reward)) is not None:
-        others = [e.name for e in CATALOG.values() if not objection(e, distribution, reward)]
+def _check_suits(spec: EstimatorSpec, layout: Layout, reward: Tables | ExternalReward) -> None:
+    if (reason := objection(spec, layout, reward)) is not None:
+        others = [e.name for e in CATALOG.values() if not objection(e, layout, reward)]
         raise InvalidRequest(
             f"estimator {spec.name} {reason}. These would work: {', '.join(others)}.",
             code="unsuitable_estimator",

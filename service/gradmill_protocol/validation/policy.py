@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 
 import numpy as np
 
-from gradmill_protocol.catalog.options import DISTRIBUTION_OPTIONS
 from gradmill_protocol.requests.common import PolicyFields
+from gradmill_protocol.validation.distribution import read_layout
 from gradmill_protocol.wire.errors import InvalidRequest
-from gradmill_protocol.wire.fields import parse_named
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import (
     Array,
@@ -18,21 +18,27 @@ from gradmill_protocol.wire.tensors import (
     read_tensor,
     require_shape,
 )
-from gradmill_protocol.work.layout import REALS, Layout, Policy
+from gradmill_protocol.work.families import Family
+from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Layout, Policy
 
-_MASKABLE = ("categorical", "ranking")
 # Leaves room to subtract one tempered logit from another.
 _LARGEST_LOGIT = 1e300
 _SIZES_HINT = "For variables of different sizes, join their logits and set `sizes`."
+_MASKABLE = "categorical, ranking and subset"
 
 
 def read_logits(
-    value: object, limits: Limits, *, nulls: bool = False, ragged_hint: str = _SIZES_HINT
+    value: object,
+    limits: Limits,
+    *,
+    nulls: bool = False,
+    ragged_hint: str = _SIZES_HINT,
+    field: str = "logits",
 ) -> Array:
     return as_floats(
         read_tensor(
             value,
-            "logits",
+            field,
             limits,
             nulls=nulls,
             ragged_hint=ragged_hint,
@@ -48,16 +54,12 @@ def read_policy(
     name_problem: Callable[[int], str],
     limits: Limits,
     live: Array | None = None,
+    field: str = "logits",
 ) -> Policy:
     """The first `leading_axes` of `logits` count problems; those not `live` are padding."""
-    layout = _read_layout(request, logits.shape[leading_axes:], leading_axes)
+    layout = read_layout(request, logits.shape[leading_axes:], leading_axes)
     problems = math.prod(logits.shape[:leading_axes])
-    limits.check(
-        "max_elements",
-        problems * layout.parameters,
-        "Logits with `sizes` padded to the largest",
-        "Split the batch.",
-    )
+    _check_size(layout, problems, limits)
     if live is not None:
         live = live.reshape(live.shape + (1,) * len(layout.shape))
     if request.action_mask is not None:
@@ -65,7 +67,8 @@ def read_policy(
         logits = np.where(allowed, logits, logits.dtype.type(-np.inf))
     if live is not None:
         logits = np.where(live, logits, logits.dtype.type(0))
-    has_forbidden = _check_values(logits, layout, request.temperature)
+    if has_forbidden := _check_values(logits, layout, request.temperature, field):
+        logits = _with_finite_bits(logits, layout, request.temperature)
     engine_logits = layout.to_engine(logits.reshape(problems, *layout.shape), -np.inf)
     policy = Policy(layout, engine_logits, request.temperature)
     if has_forbidden:
@@ -73,35 +76,46 @@ def read_policy(
     return policy
 
 
-def _read_layout(request: PolicyFields, shape: tuple[int, ...], leading_axes: int) -> Layout:
-    name, options = parse_named(request.distribution, DISTRIBUTION_OPTIONS, "distribution")
-    sizes = tuple(request.sizes) if request.sizes else None
-    layout = Layout(name, shape, sizes, **dict(options))
-    hint = " Its leading axes count problems (`batched`) or steps." if leading_axes else ""
-    found = f"One problem's logits have shape {list(shape)}"
-    if name == "categorical" and not shape:
-        raise InvalidRequest(f"logits needs an axis of categories. {found}.{hint}")
-    if name == "ranking" and len(shape) != 1:
-        raise InvalidRequest(f"{found}, but a ranking takes one logit for each item.{hint}")
-    if name in REALS and shape[-1:] != (2,):
-        raise InvalidRequest(f"{found}, but a {name} variable takes a last axis of 2.{hint}")
-    if layout.k is not None and layout.k > shape[0]:
-        raise InvalidRequest(f"distribution.k is {layout.k}, but logits has only {shape[0]} items.")
-    if sizes is not None and name != "categorical":
-        raise InvalidRequest(f"sizes is for categorical variables, not {name}. Leave it out.")
-    if sizes is not None and sum(sizes) != shape[-1]:
-        raise InvalidRequest(
-            f"sizes sums to {sum(sizes):,}, but the last axis of logits has length {shape[-1]:,}."
-        )
-    return layout
+def check_reference(policy: Policy, reference: Policy, name_problem: Callable[[int], str]) -> None:
+    """Refuse a reference that rules out what the policy can draw, since the KL is then infinite."""
+    for part in policy.layout.parts:
+        own, other, family = policy.part(part), reference.part(part), part.layout.family
+        if not (family.is_index or family.is_bit):
+            continue
+        faults = own.possible() & ~other.possible()
+        if family.is_bit:
+            faults |= other.certain() & ~own.certain()
+        if faults.any():
+            problem = int(faults.reshape(policy.problems, -1).any(1).argmax())
+            raise InvalidRequest(
+                f"In {name_problem(problem)}, `reference_logits` rules out an action that `logits` "
+                "allows, so the KL is infinite. Mask both alike, or use `action_mask`."
+            )
+
+
+def _check_size(layout: Layout, problems: int, limits: Limits) -> None:
+    what = "Logits with `sizes` padded to the largest"
+    limits.check("max_elements", problems * layout.parameters, what, "Split the batch.")
+    if layout.working_size > layout.parameters:
+        what = "A subset's items x k (or x those left out, if fewer)"
+        limits.check("max_replicate_elements", layout.working_size, what, "Offer fewer items.")
+        limits.check("max_work", problems * layout.working_size, what, "Split the batch.")
+
+
+def _for_each_logit(layout: Layout, holds: Callable[[Family], bool]) -> Array:
+    """Whether each logit's family has a property, in a shape that broadcasts over the logits."""
+    if not layout.members:
+        return np.array(holds(layout.family))
+    widths = [part.sent.stop - part.sent.start for part in layout.parts]
+    return np.repeat([holds(member.family) for member in layout.members], widths)
 
 
 def _read_mask(
     value: object, layout: Layout, shape: tuple[int, ...], live: Array | None, limits: Limits
 ) -> Array:
-    if layout.distribution not in _MASKABLE:
+    if not (layout.members or layout.family.maskable):
         raise InvalidRequest(
-            f"action_mask is for categorical and ranking variables, not {layout.distribution}."
+            f"action_mask is for {_MASKABLE} variables, not {layout.distribution}."
         )
     mask = read_tensor(
         value,
@@ -112,7 +126,7 @@ def _read_mask(
         null_hint="Send a boolean.",
     )
     require_shape(mask, shape, "action_mask", "the shape of `logits`")
-    if mask.dtype == np.bool_:
+    if mask.dtype == np.bool_ and not layout.members:
         return mask
     if live is not None:
         mask = np.where(live, mask, 1)
@@ -122,40 +136,68 @@ def _read_mask(
             f"{first_place('action_mask', faults)} is {describe(mask[faults][0])}. "
             "Send true or 1 to allow a category, and false or 0 to forbid it."
         )
+    if (faults := ~(allowed | _for_each_logit(layout, attrgetter("maskable")))).any():
+        raise InvalidRequest(
+            f"{first_place('action_mask', faults)} is false, but only {_MASKABLE} parts can be "
+            "masked. Send true for the logits of the other parts."
+        )
     return allowed
 
 
-def _check_values(logits: Array, layout: Layout, temperature: float) -> bool:
-    """Refuse what is not a logit, and say whether any category is forbidden."""
+def _check_values(logits: Array, layout: Layout, temperature: float, field: str) -> bool:
+    """Refuse what is not a logit, and say whether any is infinite."""
     lowest, highest = float(logits.min()), float(logits.max())
-    maskable = layout.distribution in _MASKABLE
-    if not (highest < math.inf and (maskable or lowest > -math.inf)):
-        faults = ~(logits < np.inf) if maskable else ~np.isfinite(logits)
-        hint = " To forbid a category, use -Infinity or `action_mask`." if maskable else ""
+    if max(highest, -lowest) / temperature <= _LARGEST_LOGIT:
+        return False
+    maskable = _for_each_logit(layout, attrgetter("maskable"))
+    if maskable.all() and highest / temperature <= _LARGEST_LOGIT:
+        return lowest == -math.inf
+    forbidden = maskable & (logits == -np.inf) | _for_each_logit(layout, _is_coin) & np.isinf(
+        logits
+    )
+    if (faults := ~(np.isfinite(logits) | forbidden)).any():
+        hint = " To forbid a category, use -Infinity or `action_mask`." if maskable.any() else ""
         raise InvalidRequest(
-            f"{first_place('logits', faults)} is {describe(logits[faults][0])}. "
+            f"{first_place(field, faults)} is {describe(logits[faults][0])}. "
             f"Send a finite number.{hint}"
         )
     # A huge negative logit is a common mask, and only loses to the others of its variable.
-    largest = highest if maskable else max(highest, -lowest)
+    largest = float(np.where(maskable, logits, np.abs(logits)).max(where=~forbidden, initial=0))
     if largest / temperature > _LARGEST_LOGIT:
         raise InvalidRequest(
-            f"logits / temperature passes {_LARGEST_LOGIT:g}. Raise `temperature`, or scale them."
+            f"{field} / temperature passes {_LARGEST_LOGIT:g}. Raise `temperature`, or scale them."
         )
-    return lowest == -math.inf
+    return bool(forbidden.any())
+
+
+def _is_coin(family: Family) -> bool:
+    return family.is_bit and not family.coupled
+
+
+def _with_finite_bits(logits: Array, layout: Layout, temperature: float) -> Array:
+    """An infinite Bernoulli logit becomes a finite one that is just as certain in float64."""
+    bits = _for_each_logit(layout, _is_coin)
+    if not bits.any():
+        return logits
+    far = min(max(2 * NEGLIGIBLE_GAP * temperature, 1.0), float(np.finfo(logits.dtype).max))
+    return np.where(bits & np.isinf(logits), np.copysign(logits.dtype.type(far), logits), logits)
 
 
 def _check_something_is_allowed(policy: Policy, name_problem: Callable[[int], str]) -> None:
-    empty = policy.allowed_counts() <= 0
-    if not empty.any():
-        return
-    problem, variable = divmod(int(empty.argmax()), empty.shape[1])
-    if policy.layout.k is not None:
-        raise InvalidRequest(
-            f"In {name_problem(problem)}, `action_mask` or -Infinity leaves {variable} items "
-            f"for a ranking of {policy.layout.k}. Allow more, or lower `k`."
-        )
-    raise InvalidRequest(
-        f"In {name_problem(problem)}, every category of variable {variable} is forbidden by "
-        "`action_mask` or -Infinity. Allow at least one."
-    )
+    for part in policy.layout.parts:
+        layout, logits = part.layout, policy.part(part).logits
+        if layout.k is not None:
+            items = np.count_nonzero(logits > -np.inf, axis=-1)
+            if (short := items < layout.k).any():
+                raise InvalidRequest(
+                    f"In {name_problem(int(short.argmax()))}, `action_mask` or -Infinity leaves "
+                    f"{items[short][0]} items for a {layout.distribution} of {layout.k}. "
+                    "Allow more, or lower `k`."
+                )
+        elif layout.family.maskable and (empty := logits.max(-1) == -np.inf).any():
+            problem, variable = divmod(int(empty.argmax()), empty.shape[1])
+            raise InvalidRequest(
+                f"In {name_problem(problem)}, every category of variable "
+                f"{part.variables.start + variable} is forbidden by `action_mask` or -Infinity. "
+                "Allow at least one."
+            )

@@ -9,12 +9,12 @@ from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import Array, read_finite, require_shape
 from gradmill_protocol.work.estimates import FactorGroup, Tables
-from gradmill_protocol.work.layout import CHOICES, Layout, Policy
+from gradmill_protocol.work.layout import Layout, Policy
 
 
 def read_tables(reward: Reward, policy: Policy, batched: bool, limits: Limits) -> Tables:
     layout = policy.layout
-    if layout.distribution not in CHOICES:
+    if not layout.family.is_choice:
         raise InvalidRequest(
             f"Tables serve categorical and Bernoulli variables, not {layout.distribution}. "
             "Give `reward.url`, or use /v1/ask."
@@ -27,7 +27,7 @@ def read_tables(reward: Reward, policy: Policy, batched: bool, limits: Limits) -
         variables = np.arange(layout.variables)[None]
         sizes = table.shape[len(batch) :]
         return Tables([FactorGroup(sizes, variables, table.reshape(policy.problems, 1, -1))])
-    if layout.distribution == "categorical":
+    if layout.family.has_category_axis:
         table = layout.to_engine(table.reshape(-1, *layout.shape), 0.0)
     tables = table.reshape(policy.problems, layout.variables, layout.categories)
     variables = np.arange(layout.variables)[:, None]
@@ -41,7 +41,7 @@ def _is_joint(
     batch: tuple[int, ...],
     limits: Limits,
 ) -> bool:
-    summed = (*batch, *layout.shape, *((2,) if layout.distribution == "bernoulli" else ()))
+    summed = (*batch, *layout.shape, *((2,) if layout.family.is_bit else ()))
     joint = None
     if layout.variables <= limits.max_depth:
         joint = (*batch, *map(layout.size_of, range(layout.variables)))

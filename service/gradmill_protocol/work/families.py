@@ -46,6 +46,10 @@ class Family:
         return self.is_index and not self.coupled
 
     @property
+    def is_subset(self) -> bool:
+        return self.is_bit and self.coupled
+
+    @property
     def sent_as_integers(self) -> bool:
         return self.values not in ("real", "mixed")
 
@@ -54,10 +58,13 @@ FAMILIES = {
     "categorical": Family("index", maskable=True),
     "bernoulli": Family("bit"),
     "ranking": Family("index", coupled=True, maskable=True, has_entropy=False, has_kl=False),
+    "subset": Family("bit", coupled=True, maskable=True),
     "poisson": Family("count", has_entropy=False),
     "geometric": Family("count"),
     "binomial": Family("count", has_entropy=False),
     "negative_binomial": Family("count", has_entropy=False),
     "normal": Family("real"),
     "gamma": Family("real", positive=True),
+    # Its parts decide all the rest.
+    "mixed": Family("mixed"),
 }

@@ -63,6 +63,12 @@ class Layout(Struct, frozen=True, dict=True, omit_defaults=True):
         return not any(family.is_real for family in self._families)
 
     @property
+    def finite(self) -> bool:
+        """Whether the outcomes can be listed."""
+        counts = (layout for layout in self.members or (self,) if layout.family.is_count)
+        return self.discrete and all(layout.largest_count < math.inf for layout in counts)
+
+    @property
     def has_entropy(self) -> bool:
         return all(family.has_entropy for family in self._families)
 
@@ -114,6 +120,19 @@ class Layout(Struct, frozen=True, dict=True, omit_defaults=True):
         if self.members:
             return sum(member.row_size for member in self.members)
         return self.parameters if self.family.coupled else self.variables
+
+    @property
+    def working_size(self) -> int:
+        """Numbers that one problem's distribution holds, however many rows are drawn."""
+        if self.members:
+            return sum(member.working_size for member in self.members)
+        return self.parameters * (self.subset_picks if self.family.is_subset else 1)
+
+    @property
+    def subset_picks(self) -> int:
+        """A subset is described by its items, or by those left out and a spare, if fewer."""
+        assert self.k is not None
+        return min(self.k, self.parameters + 1 - self.k)
 
     @property
     def largest_count(self) -> float:
@@ -171,7 +190,7 @@ def _end_to_end(layouts: tuple[Layout, ...]) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-class Policy(Struct):
+class Policy(Struct, dict=True):
     """The distributions of a batch of problems.
 
     `logits` is [problems, *layout.engine_shape], before the temperature, with -inf for every
@@ -198,26 +217,29 @@ class Policy(Struct):
         layout, family = self.layout, self.layout.family
         if layout.members:
             return np.concatenate([self.part(part).allowed_counts() for part in layout.parts], 1)
-        if family.coupled and family.is_index:
-            return self.allowed_items()[:, None] - np.arange(layout.variables, dtype=np.float64)
-        if family.has_category_axis:
-            with np.errstate(invalid="ignore", over="ignore"):
-                gaps = np.subtract(self.logits, self.logits.max(-1, keepdims=True), dtype=float)
-                allowed = gaps / self.temperature > -NEGLIGIBLE_GAP
-            counts: Array = np.count_nonzero(allowed, axis=-1).astype(np.float64)
-            return counts
+        if family.is_subset:
+            return 1.0 + (self.possible() & ~self.certain())
+        if family.is_index:
+            counts: Array = np.count_nonzero(self.possible(), axis=-1).astype(np.float64)
+            return counts[:, None] - np.arange(layout.variables) if family.coupled else counts
         count = 2.0 if family.is_bit else layout.largest_count + 1
         return np.broadcast_to(np.float64(count), (self.problems, layout.variables))
 
-    def allowed_items(self) -> Array:
-        """[problems]: how many items a ranking or a subset may choose from."""
-        items: Array = np.count_nonzero(self.logits > -np.inf, axis=-1)
-        return items
+    def possible(self) -> Array:
+        """Shaped like the logits: whether a category or an item can be drawn, or a bit be 1."""
+        return self._lead_over(self.layout.k or 1) > -NEGLIGIBLE_GAP
+
+    def certain(self) -> Array:
+        """Shaped like the logits: whether a bit, or an item of a subset, is always 1."""
+        return self._lead_over((self.layout.k or 0) + 1) >= NEGLIGIBLE_GAP
 
     @np.errstate(over="ignore")
     def supports(self) -> Array:
         """[problems]: how many outcomes each has; inf when unbounded, or past a float's range."""
         layout = self.layout
+        if layout.family.is_subset:
+            certain = self.certain().sum(-1)
+            return _ways_to_choose(self.possible().sum(-1) - certain, layout.k - certain)
         if layout.members:
             factors = np.stack([self.part(part).supports() for part in layout.parts], axis=1)
         else:
@@ -226,4 +248,30 @@ class Policy(Struct):
         return supports
 
     def largest_support(self) -> float:
+        return self._largest_support
+
+    @cached_property
+    def _largest_support(self) -> float:
         return float(self.supports().max())
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _lead_over(self, rank: int) -> Array:
+        """How far each tempered logit is above the `rank`-th largest of those it competes with."""
+        family, logits = self.layout.family, self.logits
+        rival: Array | float
+        if family.has_category_axis:
+            rival = logits.max(-1, keepdims=True)
+        elif not family.coupled:
+            rival = 0.0
+        elif rank > logits.shape[-1]:
+            rival = -np.inf
+        else:
+            rival = np.partition(logits, -rank, axis=-1)[:, -rank, None]
+        lead: Array = np.subtract(logits, rival, dtype=float) / self.temperature
+        return lead
+
+
+def _ways_to_choose(items: Array, chosen: Array) -> Array:
+    pairs, pair_of = np.unique(np.stack([items, chosen], axis=1), axis=0, return_inverse=True)
+    ways = [math.comb(*pair) for pair in pairs.tolist()]
+    return np.array([float(n) if n < 2**1023 else math.inf for n in ways])[pair_of.reshape(-1)]

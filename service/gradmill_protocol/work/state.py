@@ -83,7 +83,7 @@ def _open(text: str) -> State:
 
 
 def _describe(layout: Layout) -> str:
-    options = (layout.sizes, layout.k, layout.total_count)
+    options = (layout.sizes, layout.k, layout.total_count, *map(_describe, layout.members))
     digest = hashlib.sha256(repr(options).encode()).hexdigest()[:8] if any(options) else ""
     return f"{layout.distribution} {list(layout.shape)} {digest}".strip()
 

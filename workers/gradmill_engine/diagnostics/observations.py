@@ -12,7 +12,6 @@ from gradmill_engine.backend.arrays import BackendArray, as_tensor, sort_rows
 from gradmill_engine.backend.choice import Backend
 from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.interface import Rows
-from gradmill_protocol.work.layout import REALS
 
 ENOUGH_DISTINCT = 8
 
@@ -53,8 +52,8 @@ class Observations:
             spent = live.sum(1)
         # Real-valued rows never repeat.
         samples: BackendArray | int = values.shape[1]
-        if rows.samples is not None and layout.distribution not in REALS:
-            binary = layout.distribution == "bernoulli"
+        if rows.samples is not None and layout.discrete:
+            binary = layout.family.is_bit
             samples = _identify(
                 rows.samples, live if rows.points is None else None, binary, backend
             )

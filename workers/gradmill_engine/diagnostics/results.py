@@ -119,8 +119,7 @@ class Results:
         if np.count_nonzero(few):
             policy = self._policy
             doubtful = Policy(policy.layout, policy.logits[few], policy.temperature)
-            with np.errstate(over="ignore"):
-                few[few] = distinct[few] < doubtful.allowed_counts().prod(-1)
+            few[few] = distinct[few] < doubtful.supports()
         return few
 
 

@@ -13,16 +13,28 @@ from gradmill_engine.distributions.counts import (
     NegativeBinomial,
     Poisson,
 )
+from gradmill_engine.distributions.mixed import Mixed
 from gradmill_engine.distributions.ranking import Ranking
 from gradmill_engine.distributions.reals import Gamma, Normal, Reals
+from gradmill_engine.distributions.subset import Subset
 from gradmill_protocol.work.layout import Policy
 
-__all__ = ["Bernoulli", "Categorical", "Counts", "Distribution", "Reals", "open_distribution"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Counts",
+    "Distribution",
+    "Mixed",
+    "Reals",
+    "Subset",
+    "open_distribution",
+]
 
 DISTRIBUTIONS: dict[str, type[Distribution]] = {
     "categorical": Categorical,
     "bernoulli": Bernoulli,
     "ranking": Ranking,
+    "subset": Subset,
     "poisson": Poisson,
     "geometric": Geometric,
     "binomial": Binomial,
@@ -34,4 +46,15 @@ DISTRIBUTIONS: dict[str, type[Distribution]] = {
 
 def open_distribution(policy: Policy, problems: slice, device: torch.device) -> Distribution:
     logits = to_device(policy.logits[problems], device)
-    return DISTRIBUTIONS[policy.layout.distribution](logits, policy.layout, policy.temperature)
+    layout, temperature = policy.layout, policy.temperature
+    parts = [
+        DISTRIBUTIONS[part.layout.distribution](
+            logits[:, part.logits].unflatten(1, part.layout.engine_shape)
+            if layout.members
+            else logits,
+            part.layout,
+            temperature,
+        )
+        for part in layout.parts
+    ]
+    return Mixed(logits, layout, temperature, parts) if layout.members else parts[0]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,22 @@ class PowerSums:
     """As in `Summary`."""
 
 
+class Quantity(NamedTuple):
+    """A function of each problem's distribution, with its gradient by the tempered logits."""
+
+    value: Tensor
+    """[B]."""
+    gradient: Tensor
+    """[B, *E]."""
+
+
+class Outcomes(NamedTuple):
+    samples: Tensor
+    """[B, N, D]."""
+    probs: Tensor
+    """[B, N]."""
+
+
 def per_row(parameter: Tensor, axes: int) -> Tensor:
     """Insert `axes` axes after the batch axis, so that a parameter broadcasts over rows."""
     return parameter[(slice(None), *(None,) * axes)]
@@ -39,7 +55,7 @@ def per_entry(values: _Values, like: _Values) -> _Values:
 
 
 class Distribution(ABC):
-    """B problems of D independent variables.
+    """B problems of D variables.
 
     Samples are [B, ..., D]: int64 for categorical variables and rankings, and otherwise float64.
     """
@@ -68,6 +84,27 @@ class Distribution(ABC):
     @abstractmethod
     def score(self, samples: Tensor) -> Tensor:
         """The gradient of `log_prob` with respect to `logits`: [B, ..., *E]."""
+
+    def as_samples(self, values: Tensor) -> Tensor:
+        """Values of any dtype, in the one that samples have."""
+        return values.long() if self.layout.family.is_index else values.double()
+
+    def entropy(self) -> Quantity:
+        """Only where `layout.has_entropy`."""
+        raise NotImplementedError
+
+    def kl(self, reference: Self) -> Quantity:
+        """KL(self || reference), where `layout.has_kl`. `reference` allows all that this does."""
+        raise NotImplementedError
+
+    @property
+    def support(self) -> Tensor:
+        """[B] int64: the number of outcomes, where they are few enough to list."""
+        raise NotImplementedError
+
+    def outcomes(self, numbers: Tensor) -> Outcomes:
+        """Outcomes by their numbers [B, N], each under `support`. Number 0 is the mode."""
+        raise NotImplementedError
 
     @property
     def unseen_mass(self) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Categorical variables. No reduction here builds a rows x variables x categories tensor."""
 
 import math
+from abc import abstractmethod
 from functools import cached_property
 from typing import Self
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import add_at, as_tensor
-from gradmill_engine.distributions.base import Distribution, PowerSums, per_row
+from gradmill_engine.distributions.base import Distribution, Outcomes, PowerSums, Quantity, per_row
 from gradmill_engine.distributions.inverse_cdf import draw_categories
 from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.work.layout import NEGLIGIBLE_GAP
@@ -87,6 +88,23 @@ class Categorical(Distribution):
     def score(self, samples: Tensor) -> Tensor:
         return self.one_hot(samples).sub_(per_row(self.probs, samples.ndim - 2))
 
+    def entropy(self) -> Quantity:
+        return self._mean_of(-self.log_probs)
+
+    def kl(self, reference: Self) -> Quantity:
+        return self._mean_of(self.log_probs - reference.log_probs)
+
+    @cached_property
+    def support(self) -> Tensor:
+        return self.allowed.sum(-1).prod(-1)
+
+    def outcomes(self, numbers: Tensor) -> Outcomes:
+        counts = self.allowed.sum(-1, keepdim=True)
+        # An outcome's number, written with each variable's count as a radix, gives the ranks.
+        ranks = numbers[:, None] // (counts.cumprod(1) // counts) % counts
+        samples = self.by_probability.gather(2, ranks).mT
+        return Outcomes(samples, self.lookup(self.probs, samples).prod(-1))
+
     def through_softmax(self, slopes: Tensor) -> Tensor:
         """J(p) v, for slopes v [B, ..., D, K] with respect to the probabilities."""
         axes = slopes.ndim - 3
@@ -138,6 +156,11 @@ class Categorical(Distribution):
             add_at(sums[power], slots, powers[power])
         return PowerSums(as_tensor(sums.swapaxes(0, 1)), None, as_tensor(categories))
 
+    def _mean_of(self, log_ratios: Tensor) -> Quantity:
+        """The log-probability inside `log_ratios` adds no gradient, since a score's mean is 0."""
+        log_ratios = log_ratios.masked_fill_(~self.allowed, 0.0)
+        return Quantity((self.probs * log_ratios).sum((1, 2)), self.through_softmax(log_ratios))
+
     def _shifted(self) -> Tensor:
         shifted = self._given.to(torch.float64, copy=True)
         shifted.sub_(self._given.amax(-1, keepdim=True).double())
@@ -159,3 +182,22 @@ class Categorical(Distribution):
         starts = ordered.diff(dim=2, prepend=ordered[:, :, :1]) != 0
         slots = torch.empty_like(order).scatter_(2, order, starts.cumsum(2))
         return torch.zeros_like(weights).scatter_add_(2, slots, weights).gather(2, slots)
+
+
+class AsCategorical(Distribution):
+    """Variables with a finite range, which is listed as categories."""
+
+    @abstractmethod
+    def as_categorical(self) -> Categorical: ...
+
+    def from_indices(self, samples: Tensor) -> Tensor:
+        """Take samples of `as_categorical()` to this distribution's."""
+        return samples.double()
+
+    @property
+    def support(self) -> Tensor:
+        return self.as_categorical().support
+
+    def outcomes(self, numbers: Tensor) -> Outcomes:
+        samples, probs = self.as_categorical().outcomes(numbers)
+        return Outcomes(self.from_indices(samples), probs)

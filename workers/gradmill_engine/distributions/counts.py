@@ -3,13 +3,15 @@
 import math
 from abc import abstractmethod
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from gradmill_engine.distributions.base import Distribution, per_row
-from gradmill_engine.distributions.categorical import Categorical
+from gradmill_engine.distributions.base import Distribution, Quantity, per_row
+from gradmill_engine.distributions.bernoulli import kl_of_trials
+from gradmill_engine.distributions.categorical import AsCategorical, Categorical
 from gradmill_engine.distributions.reals import draw_standard_gamma
 from gradmill_engine.randomness.noise import Noise
 
@@ -21,7 +23,7 @@ class Counts(Distribution):
     @property
     def top(self) -> float:
         """The largest count."""
-        return math.inf
+        return self.layout.largest_count
 
     @property
     @abstractmethod
@@ -78,14 +80,13 @@ class Poisson(Counts):
     def flow(self, counts: Tensor) -> Tensor:
         return per_row(self.mean, counts.ndim - 2).expand_as(counts)
 
+    def kl(self, reference: Self) -> Quantity:
+        gradient = self.mean * (self.logits - reference.logits)
+        return Quantity((gradient + (reference.mean - self.mean)).sum(1), gradient)
 
-class Binomial(Counts):
+
+class Binomial(Counts, AsCategorical):
     """Successes in `total_count` trials, each of probability σ(θ)."""
-
-    @property
-    def top(self) -> float:
-        assert self.layout.total_count is not None
-        return self.layout.total_count
 
     @property
     def mean(self) -> Tensor:
@@ -116,8 +117,8 @@ class Binomial(Counts):
         """Over the whole support, for enumeration."""
         return self._categorical
 
-    def from_indices(self, samples: Tensor) -> Tensor:
-        return samples.double()
+    def kl(self, reference: Self) -> Quantity:
+        return kl_of_trials(self.logits, reference.logits, self.top)
 
     @cached_property
     def _categorical(self) -> Categorical:
@@ -155,6 +156,12 @@ class NegativeBinomial(Counts):
         going_on = (self._sign * self._logits_like(counts)).sigmoid()
         return (counts + self._stops) * (self._sign * going_on)
 
+    def kl(self, reference: Self) -> Quantity:
+        own, other = self._sign * self.logits, self._sign * reference.logits
+        going_on = self.mean * (logsigmoid(own) - logsigmoid(other))
+        stopping = self._stops * (logsigmoid(-own) - logsigmoid(-other))
+        return Quantity((going_on + stopping).sum(1), self._sign * going_on)
+
     @property
     def _stops(self) -> float:
         return self.layout.total_count or 1.0
@@ -169,3 +176,7 @@ class Geometric(NegativeBinomial):
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
         waits = noise.exponential(rows, self.layout.variables).flatten(1, 2)
         return waits.div_(-logsigmoid(-self.logits)[:, None]).floor_()
+
+    def entropy(self) -> Quantity:
+        failing = self.mean * logsigmoid(-self.logits)
+        return Quantity(-(failing + logsigmoid(self.logits)).sum(1), failing)

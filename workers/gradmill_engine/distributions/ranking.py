@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradmill_engine.distributions.base import Distribution, per_row
+from gradmill_engine.distributions.base import Distribution, Outcomes, per_row
 from gradmill_engine.randomness.noise import Noise
+from gradmill_protocol.work.layout import NEGLIGIBLE_GAP
 
 # No gap wider than this changes a float64 probability.
 _WIDEST_GAP = 800.0
@@ -18,7 +19,7 @@ class Ranking(Distribution):
     def logits(self) -> Tensor:
         """[B, K], with the largest at 0 and wide gaps narrowed. Items far behind the best still
         compete for later places, and beside a logit of -1e30 their noise would round away."""
-        ordered, order = self._given.double().sort(dim=1, descending=True)
+        ordered, order = self._sorted
         gaps = (ordered.diff(dim=1) / self._temperature).clamp_(min=-_WIDEST_GAP)
         narrowed = pad(gaps.cumsum(1), (1, 0)).masked_fill_(ordered == -torch.inf, -torch.inf)
         return torch.empty_like(narrowed).scatter_(1, order, narrowed)
@@ -45,6 +46,32 @@ class Ranking(Distribution):
         exposure = (-remaining).logcumsumexp(-1)
         unranked = (per_row(self.logits, samples.ndim - 2) + exposure[..., -1:]).exp_().neg_()
         return unranked.scatter_(-1, samples, -torch.expm1(chosen + exposure))
+
+    @property
+    def support(self) -> Tensor:
+        return self._choices.prod(1)
+
+    def outcomes(self, numbers: Tensor) -> Outcomes:
+        """A number's digits give each place's rank among the items left for it (a Lehmer code)."""
+        choices = self._choices[:, None]
+        ranks = numbers[..., None] // (choices.cumprod(2) // choices) % choices
+        for place in range(self.layout.variables - 2, -1, -1):
+            later = ranks[..., place + 1 :]
+            later += later >= ranks[..., place, None]
+        samples = self._sorted[1].gather(1, ranks.flatten(1)).view(ranks.shape)
+        return Outcomes(samples, self.log_prob(samples).exp_())
+
+    @cached_property
+    def _sorted(self) -> tuple[Tensor, Tensor]:
+        return self._given.double().sort(dim=1, descending=True)
+
+    @cached_property
+    def _choices(self) -> Tensor:
+        """[B, k]: how many items can take each place, as `Policy.allowed_counts` has it."""
+        ordered, places = self._sorted[0], self.layout.variables
+        behind = (ordered - ordered[:, places - 1, None]) / self._temperature
+        items = (behind > -NEGLIGIBLE_GAP).sum(1, keepdim=True)
+        return items - torch.arange(places, device=self.device)
 
     def _contests(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         """For each place, the logit of its item and the logsumexp of all that were left for it."""

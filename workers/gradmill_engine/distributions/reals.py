@@ -3,11 +3,12 @@
 import math
 from abc import abstractmethod
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from gradmill_engine.distributions.base import Distribution, per_row
+from gradmill_engine.distributions.base import Distribution, Quantity, per_row
 from gradmill_engine.distributions.gamma_slope import log_gamma_slope
 from gradmill_engine.randomness.noise import Noise
 
@@ -33,6 +34,11 @@ class Reals(Distribution):
 
     def _parameters(self, both: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
         return per_row(both, samples.ndim - 2).unbind(-1)
+
+    @staticmethod
+    def _summed(each: Tensor, *slopes: Tensor) -> Quantity:
+        """From each variable's term [B, D], and its derivatives by the variable's two logits."""
+        return Quantity(each.sum(1), torch.stack(slopes, -1))
 
 
 class Normal(Reals):
@@ -63,6 +69,18 @@ class Normal(Reals):
     def score_scale(self) -> Tensor:
         precision = (-self.logits[..., 1]).exp()
         return torch.stack([precision, torch.full_like(precision, math.sqrt(2))], -1)
+
+    def entropy(self) -> Quantity:
+        log_scale = self.logits[..., 1]
+        each = log_scale + math.log(2 * math.pi * math.e) / 2
+        return self._summed(each, torch.zeros_like(each), torch.ones_like(each))
+
+    def kl(self, reference: Self) -> Quantity:
+        shift, log_ratio = (self.logits - reference.logits).unbind(-1)
+        precision = (-reference.logits[..., 1]).exp()
+        standard, excess = shift * precision, torch.expm1(2 * log_ratio)
+        each = (standard.square() + excess) / 2 - log_ratio
+        return self._summed(each, standard * precision, excess)
 
     def _standardise(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_scale = self._parameters(self.logits, samples)
@@ -103,6 +121,19 @@ class Gamma(Reals):
         concentration = self._natural[..., 0]
         spread_of_log = concentration.polygamma(1).sqrt()
         return torch.stack([concentration * spread_of_log, concentration.sqrt()], -1)
+
+    def entropy(self) -> Quantity:
+        shape, log_rate = self._natural[..., 0], self.logits[..., 1]
+        each = shape - log_rate + shape.lgamma() + (1 - shape) * shape.digamma()
+        by_shape = shape * (1 + (1 - shape) * shape.polygamma(1))
+        return self._summed(each, by_shape, torch.full_like(each, -1.0))
+
+    def kl(self, reference: Self) -> Quantity:
+        shape, other = self._natural[..., 0], reference._natural[..., 0]
+        log_ratio = reference.logits[..., 1] - self.logits[..., 1]
+        gap, excess = shape - other, shape * torch.expm1(log_ratio)
+        each = gap * shape.digamma() - shape.lgamma() + other.lgamma() - other * log_ratio + excess
+        return self._summed(each, shape * gap * shape.polygamma(1) + excess, -gap - excess)
 
     @cached_property
     def _natural(self) -> Tensor:

@@ -7,7 +7,7 @@ in chunks. A table needs no rows at all: `TableReward.solve` contracts it instea
 
 Bias: none, and no variance.
 Cost: 1 evaluation for each allowed outcome.
-Shapes: logits [B, D, K] or [B, D], rows [B, R, D].
+Shapes: any logits, rows [B, R, D].
 
 >>> client.estimate([0, 0, 0], table=[0, 3, 15], estimator="exact").gradient.round(9)
 array([-2., -1.,  3.])
@@ -19,7 +19,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.interface import Answers, Context, Estimator, Findings, Plan, Rows, Summary
 from gradmill_engine.randomness.noise import Noise
@@ -34,22 +33,16 @@ def covers_support(estimate: Estimate) -> bool:
 def plan(estimate: Estimate) -> Plan:
     if answers_in_closed_form(estimate.estimator, estimate.reward):
         return Plan(1, 0, row_cost(estimate.reward, with_gradients=True))
-    return Plan(int(estimate.policy.largest_support()), 1, estimate.policy.layout.variables)
+    return Plan(int(estimate.policy.largest_support()), 1, estimate.policy.layout.row_size)
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    distribution: Categorical | Bernoulli = context.distribution
-    categorical = distribution.as_categorical()
-    counts = categorical.allowed.sum(-1)
-    first = context.first_replicate
-    numbers = torch.arange(first, first + context.replicates, device=counts.device)
-    # An outcome's number, written with each variable's count as a radix, gives the ranks.
-    ends = counts.cumprod(-1)
-    ranks = numbers // (ends // counts)[..., None] % counts[..., None]
-    samples = categorical.by_probability.gather(2, ranks).mT
-    live = numbers < ends[:, -1:]
-    weights = categorical.lookup(categorical.probs, samples).prod(-1) * live
-    return Rows(distribution.from_indices(samples), weights, live=live)
+    distribution, first = context.distribution, context.first_replicate
+    numbers = torch.arange(first, first + context.replicates, device=distribution.device)
+    support = distribution.support[:, None]
+    samples, probs = distribution.outcomes(numbers % support)
+    live = numbers < support
+    return Rows(samples, probs * live, live=live)
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:

@@ -32,7 +32,6 @@ from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.reductions.annotated import Annotated
 from gradmill_engine.reductions.moments import ReplicateMoments
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.layout import REALS
 
 # A category is rare below 1/32 of the likeliest, which keeps |w| under 32.
 _RARE_GAP = math.log(32)
@@ -115,4 +114,4 @@ _DISCRETE = Estimator(ask, tell)
 
 
 def choose(estimate: Estimate) -> Estimator:
-    return pathwise.ESTIMATOR if estimate.policy.layout.distribution in REALS else _DISCRETE
+    return pathwise.ESTIMATOR if estimate.policy.layout.family.is_real else _DISCRETE

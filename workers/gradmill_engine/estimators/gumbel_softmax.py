@@ -30,7 +30,6 @@ from gradmill_engine.reductions.annotated import Annotated
 from gradmill_engine.reductions.moments import ReplicateMoments
 from gradmill_protocol.catalog.costs import count_window
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.layout import COUNTS
 
 _CUT = 1e-6
 
@@ -85,6 +84,6 @@ _CHOICES = Estimator(ask, tell)
 
 
 def choose(estimate: Estimate) -> Estimator:
-    if estimate.policy.layout.distribution not in COUNTS:
+    if not estimate.policy.layout.family.is_count:
         return _CHOICES
     return Estimator(partial(ask_counts, width=count_window(estimate.policy)), tell_counts)

@@ -28,7 +28,6 @@ from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.reductions.moments import ReplicateMoments
 from gradmill_protocol.catalog.costs import count_window
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.layout import COUNTS
 
 
 def ask(context: Context, noise: Noise, width: int | None = None) -> Rows:
@@ -70,5 +69,5 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
 
 def choose(estimate: Estimate) -> Estimator:
     policy = estimate.policy
-    width = count_window(policy) if policy.layout.distribution in COUNTS else None
+    width = count_window(policy) if policy.layout.family.is_count else None
     return or_enumeration(Estimator(partial(ask, width=width), tell, plan_shares), estimate)

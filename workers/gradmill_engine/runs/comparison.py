@@ -108,7 +108,6 @@ def _has_exact_gradient(compare: Compare) -> bool:
         return True
     return (
         estimate.reward.deterministic
-        and estimate.policy.layout.distribution in CATALOG["exact"].distributions
         and estimate.policy.largest_support() <= estimate.samples * compare.repeats
     )
 

@@ -14,7 +14,7 @@ from gradmill_engine.randomness.blocks import Chunk
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.layout import REALS, Policy
+from gradmill_protocol.work.layout import Policy
 
 _ROW_FIELDS = ("samples", "weights", "points", "live")
 _MEMO_PREFIX = "memo."
@@ -91,12 +91,13 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
     wanted = memo["live"].copy() if "live" in memo else np.ones(grid, bool)
     wanted[:, : draw.rows_answered] = False
     problems = np.nonzero(wanted)[0]
-    discrete = rows.points is None and layout.distribution not in REALS
+    discrete = rows.points is None and layout.family.sent_as_integers
     values = memo["samples" if rows.points is None else "points"][wanted]
     values = values.astype(np.int32 if discrete else floats, copy=False)
-    if layout.distribution == "gamma":
-        # The rare sample that underflows must still be positive.
-        values = np.maximum(values, np.finfo(floats).tiny)
+    for part in layout.parts:
+        if part.layout.family.positive:
+            # The rare sample that underflows must still be positive.
+            values[:, part.variables] = np.maximum(values[:, part.variables], np.finfo(floats).tiny)
     answer_of, row_weights = np.arange(len(values)), memo["weights"][wanted]
     if merge and len(values):
         firsts, answer_of = _find_repeats(problems, values)

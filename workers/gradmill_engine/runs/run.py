@@ -47,7 +47,7 @@ class Run:
         self._estimator = choose_estimator(estimates[0], plan.recipe if plan else None)
         if plan is None:
             budget = self._estimator.plan(estimates[0])
-            block = choose_block(budget, estimate.policy.layout.parameters)
+            block = choose_block(budget, estimate.policy.layout.working_size)
             plan = RunPlan(self._estimator.recipe, budget, block)
         self.plan = plan
         ends = accumulate((each.policy.problems for each in estimates), initial=0)
@@ -141,7 +141,7 @@ class Run:
             # The rows that a caller sees must not depend on the device that chose them.
             blocks_per_chunk = 1
         span = blocks_per_chunk or blocks_that_fit(self._device)
-        return Schedule(estimate.seed, policy.problems, policy.layout.parameters, self.plan, span)
+        return Schedule(estimate.seed, policy.problems, policy.layout.working_size, self.plan, span)
 
     def _blank_draw(self, index: int) -> Draw:
         chunk = self._schedule.chunk(index)

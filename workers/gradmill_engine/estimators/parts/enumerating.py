@@ -40,7 +40,7 @@ def or_enumeration(sampling: Estimator, estimate: Estimate) -> Estimator:
 
 def _smallest_support(policy: Policy) -> float:
     counts = policy.allowed_counts()
-    if policy.layout.distribution == "bernoulli":
+    if policy.layout.family.is_bit:
         # As a categorical variable, a bit that is certain to the last digit has one value.
         counts = 1.0 + (np.abs(policy.logits, dtype=float) / policy.temperature < NEGLIGIBLE_GAP)
     with np.errstate(over="ignore"):

@@ -22,7 +22,7 @@ from gradmill_engine.reductions.annotated import Annotated, extremes_of
 from gradmill_engine.reductions.moments import ReplicateMoments
 from gradmill_protocol.catalog.options import LARGEST_TAU, SMALLEST_TAU
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.layout import CHOICES, Layout
+from gradmill_protocol.work.layout import Layout
 
 InitialWeights: TypeAlias = Callable[[Layout], Tensor]
 Control: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -67,7 +67,7 @@ def apply_gains(
     details = {}
     if len(terms) == 1:
         details["gain"] = learned["gains"].expand(len(plain))
-    if "weights" in learned and context.distribution.layout.distribution in CHOICES:
+    if "weights" in learned and context.distribution.layout.family.is_choice:
         details["tau"] = temperature(learned["weights"]).expand(len(plain))
     moments = ReplicateMoments.of_gradients(gradients)
     findings = Findings(Annotated(moments, details, extremes=extremes))
