@@ -5,7 +5,7 @@ import platform
 import subprocess
 import sys
 
-PARTS = ("engine", "round_trips", "concurrency", "scaling", "profile")
+PARTS = ("engine", "draws", "round_trips", "concurrency", "scaling", "profile")
 
 
 def main() -> None:

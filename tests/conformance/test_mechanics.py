@@ -97,10 +97,9 @@ def test_finite_with_noise_at_the_ends_of_its_range(name, problem, monkeypatch):
     for ends in ([0.0], [top], [0.0, top]):
 
         def uniform(self, shape, ends=ends):
-            return torch.tensor(rng.choice(ends, shape), device=DEVICE)
+            return torch.tensor(rng.choice(ends, shape))
 
-        monkeypatch.setattr(generators.HostGenerator, "uniform", uniform)
-        monkeypatch.setattr(generators.DeviceGenerator, "uniform", uniform)
+        monkeypatch.setattr(generators.Generator, "uniform", uniform)
         assert_finite(from_function(request, problem.answer))
         if problem.name in ("ragged", "subset", "most_items"):
             assert_nothing_forbidden_is_asked(request, problem)

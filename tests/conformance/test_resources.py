@@ -14,7 +14,6 @@ from gradmill_engine.distributions import open_distribution
 from gradmill_engine.estimators.registry import choose_estimator
 from gradmill_engine.interface import Answers, Context, Summary
 from gradmill_engine.randomness.blocks import Block, Chunk
-from gradmill_engine.randomness.generators import DeviceGenerator
 from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.runs.learning import Learning
 from gradmill_protocol.validation import read_ask
@@ -54,9 +53,8 @@ class Watch(TorchDispatchMode):
     )
 )
 def test_one_chunk(name, problem, monkeypatch):
-    monkeypatch.setattr(DeviceGenerator, "for_torch", None)
-    # It has no kernel for this device.
-    monkeypatch.setattr(torch, "binomial", lambda trials, chance, generator: trials * chance)
+    # Draws are made on the host, so their parameters are the one thing that is read back.
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda on: torch.full(on.shape, 0.5, dtype=on.dtype))
     samples = 10_000 if name == "ram" else 1024
     request = {
         "logits": np.zeros(

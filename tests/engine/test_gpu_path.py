@@ -1,4 +1,4 @@
-"""A GPU keeps its bookkeeping in torch and uses torch's generator. Both run on a CPU too."""
+"""A GPU keeps its bookkeeping in torch rather than numpy. That runs on a CPU too."""
 
 from dataclasses import replace
 
@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 from gradmill_engine.backend import choice
-from gradmill_engine.randomness import generators
 from gradmill_engine.runs import schedule
-from tests.conformance.checks import assert_unbiased
 from tests.conformance.problems import PROBLEMS
 from tests.support.engine import from_function, from_tables
 
@@ -40,10 +38,3 @@ def test_bookkeeping_in_torch_gives_the_same_reply(
             np.testing.assert_allclose(found[key], expected[key], atol=1e-12)
         # A square root turns rounding of 1e-16 in a variance of 0 into 1e-8.
         np.testing.assert_allclose(found["interval"], expected["interval"], atol=1e-7)
-
-
-@every_problem
-def test_torchs_generator_gives_no_bias(problem, monkeypatch):
-    monkeypatch.setattr(generators, "HostGenerator", generators.DeviceGenerator)
-    reply = from_tables(problem.with_table(4000, estimator="rloo", samples=16, seed=0))
-    assert_unbiased(reply["gradient"], problem.gradient)

@@ -88,10 +88,11 @@ def test_the_ends_of_the_cdf_fall_on_allowed_categories(categories):
     assert invert_cdf(masses, levels).flatten().tolist() == [3, middle, categories - 3]
 
 
-@pytest.mark.parametrize("kind", [generators.HostGenerator, generators.DeviceGenerator])
-def test_both_generators_draw_categories_at_their_rates(kind):
+@pytest.mark.parametrize("few_bits_from", [0, np.inf], ids=["few_bits", "float64"])
+def test_both_kinds_of_draw_give_categories_at_their_rates(few_bits_from, monkeypatch):
+    monkeypatch.setattr(generators, "_WORTH_COARSE_DRAWS", few_bits_from)
     edges = torch.tensor([[[0.0, 0.2, 0.2, 0.7, 1.0]]], dtype=torch.float64)
-    drawn = kind(0, 0, 0, torch.device("cpu")).count_edges_passed(edges, 10**6)
+    drawn = generators.Generator(0, 0, 0).count_edges_passed(edges, 10**6)
     counts = np.bincount(drawn.flatten().numpy(), minlength=6)
     assert not counts[[0, 2, 5]].any()
     assert stats.chisquare(counts[[1, 3, 4]], [2e5, 5e5, 3e5]).pvalue > 1e-6

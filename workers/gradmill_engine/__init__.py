@@ -1,6 +1,6 @@
 """Distributions, estimators, table rewards and diagnostics. Synchronous, and free of I/O."""
 
-from gradmill_engine.backend.devices import select_device
+from gradmill_engine.backend.devices import is_out_of_memory, select_device
 from gradmill_engine.rollouts import RolloutsRun
 from gradmill_engine.runs.comparison import Comparison
 from gradmill_engine.runs.fusing import fuse_key
@@ -11,6 +11,7 @@ from gradmill_engine.runs.loop import (
     estimate_from_function,
     estimate_from_tables,
 )
+from gradmill_engine.runs.placement import Devices
 from gradmill_engine.runs.questions import Answer, Question
 from gradmill_engine.runs.run import Run
 from gradmill_engine.runs.table_answerer import TableAnswerer
@@ -20,6 +21,7 @@ __all__ = [
     "Answer",
     "Answerer",
     "Comparison",
+    "Devices",
     "Question",
     "Relay",
     "RolloutsRun",
@@ -29,6 +31,7 @@ __all__ = [
     "estimate_from_function",
     "estimate_from_tables",
     "fuse_key",
+    "is_out_of_memory",
     "select_device",
     "warm_up",
 ]

@@ -10,8 +10,6 @@ import torch
 from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
-from gradmill_engine.backend.choice import Backend
-
 _WORTH_COARSE_DRAWS = 1024
 
 
@@ -25,42 +23,40 @@ class _Key(ISeedSequence):
         return np.frombuffer(self.digest, dtype, n_words)
 
 
-class DeviceGenerator:
-    """torch's own generator, which on CUDA reads 64 bits of a seed."""
+class Generator:
+    """numpy's SFC64, on the host whatever the device.
 
-    def __init__(self, seed: int, step: int, index: int, device: torch.device) -> None:
+    So a seed gives the same draws on every worker, and a job that is resumed on another device
+    meets the rows whose rewards it has stored. CUDA's own Poisson sampler is approximate, too.
+    """
+
+    def __init__(self, seed: int, step: int, index: int) -> None:
         self._key = _Key(seed, step, index)
-        self._device = device
 
     @cached_property
     def for_torch(self) -> torch.Generator:
-        return torch.Generator(self._device).manual_seed(int.from_bytes(self._key.digest[-8:]))
-
-    def uniform(self, shape: tuple[int, ...]) -> Tensor:
-        """float64 in [0, 1)."""
-        return torch.rand(shape, generator=self.for_torch, dtype=torch.float64, device=self._device)
-
-    def count_edges_passed(self, edges: Tensor, draws: int) -> Tensor:
-        """For edges [b, D, E] in [0, 1], how many lie at or below each uniform: [b, draws, D]."""
-        levels = self.uniform((*edges.shape[:2], draws))
-        return torch.searchsorted(edges.contiguous(), levels, right=True).mT
-
-
-class HostGenerator(DeviceGenerator):
-    """On a CPU, numpy's SFC64: it reads the whole key, where torch reads 32 bits, and is faster."""
+        """For torch's CPU samplers. It reads only 32 bits of the key."""
+        return torch.Generator().manual_seed(int.from_bytes(self._key.digest[-8:]))
 
     @cached_property
     def _stream(self) -> np.random.Generator:
         return np.random.Generator(np.random.SFC64(self._key))  # type: ignore[arg-type]
 
     def uniform(self, shape: tuple[int, ...]) -> Tensor:
+        """float64 in [0, 1)."""
         return torch.from_numpy(self._stream.random(shape))
 
     def count_edges_passed(self, edges: Tensor, draws: int) -> Tensor:
-        """Draw 8 or 16 bits of each uniform, and 53 more only where those tie with an edge."""
+        """For edges [b, D, E] in [0, 1], how many lie at or below each uniform: [b, draws, D].
+
+        Many draws take 8 or 16 bits of each uniform, and 53 more only where those tie with an edge,
+        which is exact. With float64 uniforms, an HTTP call on 1,000 bits x 4,096 samples takes 1.6
+        times as long (`python -m benchmarks.speed draws`).
+        """
         problems, variables, count = edges.shape
         if (size := draws * problems * variables) < _WORTH_COARSE_DRAWS:
-            return super().count_edges_passed(edges, draws)
+            uniforms = self.uniform((problems, variables, draws))
+            return torch.searchsorted(edges.contiguous(), uniforms, right=True).mT
         # With one edge, 8 bits tie rarely enough.
         width = 1 if count == 1 else 2
         scaled = np.multiply(edges.numpy().reshape(-1, count).T, 256.0**width, order="C")
@@ -74,8 +70,3 @@ class HostGenerator(DeviceGenerator):
         gaps = scaled.take(ties % levels.shape[1], axis=1) - levels.take(ties)
         passed[ties] = np.add.reduce(self._stream.random(len(ties)) >= gaps, 0, np.uint8)
         return torch.from_numpy(passed.reshape(draws, problems, variables).swapaxes(0, 1))
-
-
-def open_generator(seed: int, step: int, index: int, backend: Backend) -> DeviceGenerator:
-    kind = HostGenerator if backend.on_host else DeviceGenerator
-    return kind(seed, step, index, backend.device)

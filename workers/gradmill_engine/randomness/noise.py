@@ -5,9 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.choice import backend_for
 from gradmill_engine.randomness.blocks import Block, Chunk
-from gradmill_engine.randomness.generators import DeviceGenerator, open_generator
+from gradmill_engine.randomness.generators import Generator
 
 # Half the spacing of 53-bit uniforms: it stands in for 0, whose logarithm is not finite.
 _SMALLEST_UNIFORM = 2.0**-54
@@ -15,6 +14,7 @@ _SMALLEST_UNIFORM = 2.0**-54
 
 class Noise:
     """float64 draws shaped [problems, replicates, *tail], each block from its own generator.
+    They are made on the host, and handed over on the device.
 
     The tail must follow from the request's layout and plan, never from the values in a chunk:
     otherwise a seeded result would depend on the chunk's size, or on the jobs fused with it.
@@ -23,8 +23,8 @@ class Noise:
     def __init__(self, chunk: Chunk, step: int, device: torch.device) -> None:
         self.replicates = chunk.replicates
         self._blocks = chunk.blocks
-        backend = backend_for(device)
-        self._generators = [open_generator(b.seed, step, b.index, backend) for b in chunk.blocks]
+        self._device = device
+        self._generators = [Generator(block.seed, step, block.index) for block in chunk.blocks]
         self._joining_axis = int(chunk.blocks[0].replicates < chunk.replicates)
 
     def uniform(self, *tail: int) -> Tensor:
@@ -34,7 +34,7 @@ class Noise:
     def levels(self, *tail: int) -> Tensor:
         """Uniform in [0, 1), for inverting a CDF."""
 
-        def draw(generator: DeviceGenerator, block: Block) -> Tensor:
+        def draw(generator: Generator, block: Block) -> Tensor:
             problems = block.problems.stop - block.problems.start
             return generator.uniform((problems, block.replicates, *tail))
 
@@ -55,6 +55,7 @@ class Noise:
 
     def count_edges_passed(self, edges: Tensor, rows: int) -> Tensor:
         """Invert short CDFs: for edges [B, D, under 256], integers [B, replicates x rows, D]."""
+        edges = edges.cpu()
         return self._join(
             lambda generator, block: generator.count_edges_passed(
                 edges[block.problems], block.replicates * rows
@@ -67,13 +68,16 @@ class Noise:
             block.replicates if self._joining_axis else block.problems.stop - block.problems.start
             for block in self._blocks
         ]
-        parts = iter(zip(*(p.split(sizes, self._joining_axis) for p in parameters), strict=True))
+        parts = iter(
+            zip(*(p.cpu().split(sizes, self._joining_axis) for p in parameters), strict=True)
+        )
         return self._join(
             lambda generator, _: sampler(
                 *(part.contiguous() for part in next(parts)), generator=generator.for_torch
             )
         )
 
-    def _join(self, draw: Callable[[DeviceGenerator, Block], Tensor]) -> Tensor:
+    def _join(self, draw: Callable[[Generator, Block], Tensor]) -> Tensor:
         parts = list(map(draw, self._generators, self._blocks))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, self._joining_axis)
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, self._joining_axis)
+        return joined.to(self._device, non_blocking=True)

@@ -8,6 +8,7 @@ suits the device, never changes a draw.
 import torch
 
 from gradmill_engine.backend.choice import backend_for
+from gradmill_engine.backend.devices import free_bytes
 from gradmill_engine.randomness.blocks import Block, Chunk
 from gradmill_protocol.work.plans import BlockShape, Plan, RunPlan
 
@@ -91,7 +92,5 @@ def blocks_that_fit(device: torch.device) -> int:
     """One on a CPU, where a block suits the cache; on CUDA, as many as free memory allows."""
     if backend_for(device).on_host:
         return 1
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free = torch.cuda.mem_get_info(device)[0] + cached
-    fitting = free // (BLOCK_ELEMENTS * _DEVICE_BYTES_PER_ELEMENT)
+    fitting = free_bytes(device) // (BLOCK_ELEMENTS * _DEVICE_BYTES_PER_ELEMENT)
     return max(1, min(_MOST_BLOCKS_IN_A_CHUNK, fitting))

@@ -18,3 +18,5 @@ def warm_up(device: torch.device) -> None:
         for estimator in ("exact", "rloo"):
             request = problem | {"estimator": estimator, "samples": 16}
             estimate_from_tables([read_estimate(request, Limits())], device)
+    # On a GPU, torch loads its linear algebra at first use, which two threads must not do at once.
+    torch.linalg.cholesky_ex(torch.eye(2, device=device))
