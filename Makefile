@@ -7,7 +7,7 @@ ENGINE ?= docker
 BASE ?= python:3.11-slim
 
 .PHONY: images kubernetes installs
-.PHONY: serve test lint bench bench-error limits chaos soak overload redis example-tools
+.PHONY: serve test lint bench bench-error bench-coverage limits chaos soak overload redis example-tools
 
 serve: .venv/.server .venv/.plot
 	$(BIN)/gradmill serve $(ARGS)
@@ -27,6 +27,9 @@ bench: .venv/.bench redis
 
 bench-error: .venv/.bench
 	$(BIN)/python -m benchmarks.error $(ARGS)
+
+bench-coverage: .venv/.bench
+	$(BIN)/python -m benchmarks.coverage $(ARGS)
 
 limits: .venv/.dev redis
 	$(BIN)/python -m benchmarks.limits $(ARGS)

@@ -17,11 +17,11 @@ from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.estimates import Estimate
 
 CPU = torch.device("cpu")
-_LIMITS = Limits(max_ask_elements=2**30)
+_LIMITS = Limits(max_ask_rows=2**30, max_ask_elements=2**30)
 
 
 def validated_ask(request: dict[str, Any]) -> Estimate:
-    request = request | {"reward": {"deterministic": True, "differentiable": True}}
+    request = {"reward": {"deterministic": True, "differentiable": True}} | request
     return read_ask(_sent(request), _LIMITS).estimate
 
 

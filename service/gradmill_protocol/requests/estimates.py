@@ -75,8 +75,10 @@ class SamplingFields(PolicyFields):
         default=None, description="The most reward evaluations for each problem; usually 256."
     )
     seed: Index | None = Field(default=None, description="Random unless given.")
-    diagnostics: Annotated[Literal["full", "summary"], Name] = Field(
-        default="full", description="`summary` leaves out `stderr` and `interval`."
+    diagnostics: Annotated[Literal["full", "compact", "summary"], Name] = Field(
+        default="full",
+        description="`summary` leaves out `stderr` and `interval`. `compact` does so only when "
+        "every problem is exact, so that they are 0.",
     )
     state: str | None = Field(
         default=None, description='"new", or the `state` of the previous reply.'

@@ -53,12 +53,17 @@ class Problem(BaseModel):
 
 
 class Diagnostics(BaseModel):
-    """The first four hold one value for each problem: a scalar, or a vector when `batched`."""
+    """The first five hold one value for each problem: a scalar, or a vector when `batched`."""
 
     status: Status | list[Status]
     evaluations: PerProblem = Field(description="Reward evaluations spent.")
     variance: PerProblem = Field(description="Of the gradient, summed over its entries.")
-    snr: PerProblem = Field(description="Squared length, corrected for noise, over `variance`.")
+    snr: PerProblem = Field(
+        description="Squared length, less noise, over the variance that the intervals imply."
+    )
+    expected_reward_interval: PerProblem = Field(
+        default=None, description="Half-width of the 95% interval of `expected_reward`."
+    )
     details: dict[str, Any] = Field(description="What is particular to the estimator.")
     stderr: Errors | None = Field(default=None, description="The standard error of each entry.")
     interval: Errors | None = Field(

@@ -75,6 +75,8 @@ class Estimate(Struct, tag="estimate"):
     problem_ids: list[str] | None = None
     precision: float | None = None
     """Stop once the error is this share of the gradient. `samples` is then the most to spend."""
+    compact: bool = False
+    """With `full_diagnostics`: a wholly exact reply leaves out its tensors of zeros."""
 
 
 class Ask(Struct, tag="ask"):

@@ -1,22 +1,79 @@
-"""95% intervals for the entries of a gradient."""
+"""95% intervals, which allow for the outcomes that were never drawn.
 
+    half-width = t sqrt(variance + allowance)
+
+The variance is measured on the rows that were drawn, so it is blind to an outcome rarer than one in
+their number. The allowance is the square of what such an outcome could add: a reward as far from
+the mean as any that was seen, times the score of a rare draw. docs/error-bars.md has the figures.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import as_tensor
+from gradmill_engine.backend.arrays import BackendArray, as_tensor
 from gradmill_engine.diagnostics.observations import Observations
-from gradmill_engine.distributions.base import Distribution, per_entry
+from gradmill_engine.distributions.base import TAIL_DRAWS, Distribution, per_entry
 from gradmill_engine.interface import Summary
+from gradmill_protocol.wire.tensors import Array
 
-_NORMAL_QUANTILE = 1.959963984540054
+NORMAL_QUANTILE = 1.959963984540054
+# An undrawn reward is taken to lie up to this many times further out again than any seen.
+_MOST_STRETCH = 2
+_LEAST_SHARE = 1e-300
+_NORMAL_90_PERCENT = 1.2815515655446004
 _SMALL_SAMPLE_QUANTILES = (12.7062047, 4.3026527, 3.1824463, 2.7764451, 2.5705818, 2.4469119)
 
 
+class Variances(NamedTuple):
+    measured: BackendArray
+    """[B, *E]."""
+    allowed: BackendArray
+    """[B, *E]: with the allowance."""
+    of_expected_reward: BackendArray
+    """[B]: with its allowance."""
+
+
+def variances_of(
+    summary: Summary, observed: Observations, distribution: Distribution, replicates: int
+) -> Variances:
+    assert summary.variance is not None
+    backend, measured = distribution.backend, summary.variance
+    view = backend.view
+    draws = replicates if summary.unseen_draws is None else summary.unseen_draws
+    share = backend.zeros((distribution.problems,)) + _LEAST_SHARE
+    share += 1 / (view(draws) if isinstance(draws, Tensor) else draws)
+    reach = observed.largest_deviation()
+    # Where the largest reward holds most of the variance, the next may well be larger still.
+    largest = reach * reach * share
+    dominance = backend.xp.where(largest < observed.squares, largest / observed.squares, 1.0)
+    stretch = 1 + _MOST_STRETCH * dominance
+    allowance = summary.allowance
+    if allowance is None:
+        scores = distribution.unseen_score(as_tensor(share))
+        rewards = reach if summary.unseen_reward is None else view(summary.unseen_reward)
+        rewards = rewards * per_entry(stretch, rewards)
+        allowance = scores.mul_(per_entry(as_tensor(rewards), scores)).square_()
+    if summary.categories is not None:
+        measured = torch.zeros_like(allowance).scatter_add_(2, summary.categories, measured)
+    of_reward, for_reward = summary.expected_reward_variance, summary.expected_reward_allowance
+    return Variances(
+        view(measured),
+        view(measured) + view(allowance),
+        (observed.variance_of_mean() if of_reward is None else view(of_reward))
+        + (TAIL_DRAWS * (reach * stretch * share) ** 2 if for_reward is None else view(for_reward)),
+    )
+
+
+@lru_cache(maxsize=256)
 def student_quantile(degrees: int) -> float:
     """The 97.5% point of Student's t. Past the table, Fisher's expansion is good to 3e-5."""
     if degrees <= len(_SMALL_SAMPLE_QUANTILES):
         return _SMALL_SAMPLE_QUANTILES[degrees - 1]
-    z = _NORMAL_QUANTILE
+    z = NORMAL_QUANTILE
     terms = (
         (z**3 + z) / 4,
         (5 * z**5 + 16 * z**3 + 3 * z) / 96,
@@ -26,25 +83,12 @@ def student_quantile(degrees: int) -> float:
     return z + sum(term / degrees**power for power, term in enumerate(terms, 1))
 
 
-def half_widths(
-    summary: Summary,
-    variance: Tensor,
-    distribution: Distribution,
-    observed: Observations,
-    draws: int,
-) -> Tensor:
-    """t sqrt(variance + (R min(p (1 - p), 1 / N))²): the plain interval, widened by what one more
-    draw of a rare value could do. Without that, a category never drawn would look certain."""
-    if (mass := distribution.unseen_mass) is not None:
-        reach = summary.unseen_reward
-        if reach is None:
-            lowest, highest = as_tensor(observed.lowest), as_tensor(observed.highest)
-            centre = as_tensor(observed.expected).clamp(lowest, highest)
-            reach = torch.maximum(highest - centre, centre - lowest)
-        count = draws if summary.unseen_draws is None else summary.unseen_draws
-        if isinstance(count, Tensor):
-            unseen = torch.minimum(mass, per_entry(1 / count, mass))
-        else:
-            unseen = mass.clamp(max=1 / count)
-        variance = variance + unseen.mul_(per_entry(reach, mass)).square_()
-    return variance.sqrt().mul_(student_quantile(summary.degrees))
+def error_length(variance: Array, concentration: Array) -> Array:
+    """A length that the whole error stays under 90% of the time.
+
+    `variance` is the sum of the entries' variances, and `concentration` the sum of their squared
+    shares of it. The squared length is then about chi-squared (Satterthwaite), whose quantile is
+    Wilson and Hilferty's. Its degrees are halved, because a variable's entries move together.
+    """
+    spread = np.fmin(2 * concentration, 1) * (2 / 9)
+    return np.sqrt(variance * (1 - spread + _NORMAL_90_PERCENT * np.sqrt(spread)) ** 3)  # type: ignore[no-any-return]

@@ -3,12 +3,16 @@
 import math
 from typing import Any
 
+import numpy as np
+
+from gradmill_engine.diagnostics.float_range import refuse_tiny_rewards
 from gradmill_engine.interface import Estimator
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 
-_DIAGNOSTICS = ("status", "evaluations", "variance", "snr", "stderr", "interval")
+_PER_PROBLEM = ("status", "evaluations", "variance", "snr", "expected_reward_interval")
+_PER_ENTRY = ("stderr", "interval")
 
 
 def build_reply(
@@ -26,7 +30,14 @@ def build_reply(
         value = column[problems.start].item()
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    diagnostics = {name: share(columns[name]) for name in _DIAGNOSTICS if name in columns}
+    refuse_tiny_rewards(estimate, float(columns["largest_reward"][problems].max()))
+    diagnostics = {name: share(columns[name]) for name in _PER_PROBLEM}
+    exact = columns["status"] == "exact"
+    if estimate.full_diagnostics and not (estimate.compact and exact[problems].all()):
+        for name in _PER_ENTRY:
+            if name not in columns:
+                columns[name] = _no_errors(columns["gradient"], exact)
+            diagnostics[name] = share(columns[name])
     diagnostics["details"] = {"method": estimator.label} if estimator.label else {}
     for name, column in details.items():
         # Plain lists, because `details` has no schema that would tell a client to unpack them.
@@ -41,3 +52,10 @@ def build_reply(
         "seed": estimate.seed,
         "diagnostics": diagnostics,
     }
+
+
+def _no_errors(gradient: Array, exact: Array) -> Array:
+    """Where no variance was measured: 0 for an exact problem, and undefined for any other."""
+    errors = np.zeros(gradient.shape, gradient.dtype)
+    errors[~exact] = np.nan
+    return errors

@@ -1,35 +1,44 @@
-"""Collecting finished problems on the device, and turning them into replies."""
+"""Collecting finished problems on the device, and working out their figures on the host."""
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import add_at, as_numpy
+from gradmill_engine.backend.arrays import BackendArray, add_at, as_numpy
 from gradmill_engine.backend.choice import Backend
 from gradmill_engine.backend.devices import to_host
-from gradmill_engine.diagnostics.intervals import half_widths
+from gradmill_engine.diagnostics import float_range
+from gradmill_engine.diagnostics.intervals import (
+    NORMAL_QUANTILE,
+    error_length,
+    student_quantile,
+    variances_of,
+)
 from gradmill_engine.diagnostics.observations import ENOUGH_DISTINCT, Observations
 from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.interface import Summary
-from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Policy
 
 _STATUSES = np.array(["ok", "unresolved", "exact"])
-_LARGEST = {4: float(np.finfo(np.float32).max), 8: float(np.finfo(np.float64).max)}
+# n distinct samples show n - 1 differences in reward, and the unseen outcomes are judged by those.
+# So they get Student's t on that many degrees. One difference alone gives no scale.
+_QUANTILE_BY_DISTINCT = np.array(
+    [math.nan] * 3 + [student_quantile(n - 1) for n in range(3, ENOUGH_DISTINCT)]
+)
 
 
 class Results:
-    def __init__(self, policy: Policy, full_diagnostics: bool, backend: Backend) -> None:
-        self._policy, self._backend = policy, backend
-        self._figures = backend.empty((7, policy.problems))
-        dtype = "float32" if policy.logits.itemsize == 4 else "float64"
-        names = ("gradient", "stderr", "interval") if full_diagnostics else ("gradient",)
-        self._tensors = {name: backend.empty(policy.logits.shape, dtype) for name in names}
+    def __init__(self, estimate: Estimate, backend: Backend) -> None:
+        self._estimate, self._policy, self._backend = estimate, estimate.policy, backend
+        self._figures = backend.empty((7, estimate.policy.problems))
+        self._error_figures = backend.zeros((5, estimate.policy.problems)) + math.nan
+        # Each is allocated when it is first written, so an exact answer never pays for errors.
+        self._tensors: dict[str, BackendArray] = {}
         self._details: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(
@@ -42,15 +51,12 @@ class Results:
     ) -> None:
         """Take the next problems, in order. Nothing here waits for the device."""
         view = self._backend.view
-        if summary.expected_reward is not None:
-            observed.expected = view(summary.expected_reward)
-        gradient, exact = view(summary.gradient), summary.exact
-        axes = tuple(range(1, gradient.ndim))
+        expected, exact = summary.expected_reward, summary.exact
         figures = (
-            observed.expected,
-            (gradient * gradient).sum(axes),
-            math.nan if summary.variance is None else view(summary.variance).sum(axes),
-            observed.highest - observed.lowest,
+            observed.expected if expected is None else view(expected),
+            self._sum_of_squares(view(summary.gradient)),
+            observed.lowest,
+            observed.highest,
             observed.evaluations,
             observed.distinct(),
             view(exact) if isinstance(exact, Tensor) else exact,
@@ -59,39 +65,65 @@ class Results:
             self._figures[row, problems] = figure
         for name, values in summary.details.items():
             self._details[name].append(values)
-        self._write("gradient", problems, summary.gradient, summary.categories)
-        if "stderr" in self._tensors and summary.variance is not None:
-            variance = summary.variance
-            if summary.categories is not None:
-                dense = variance.new_zeros(self._tensors["stderr"][problems].shape)
-                variance = dense.scatter_add_(2, summary.categories, variance)
-            widths = half_widths(summary, variance, distribution, observed, replicates)
-            self._write("stderr", problems, variance.sqrt())
-            self._write("interval", problems, widths)
+        self._write("gradient", problems, view(summary.gradient), summary.categories)
+        if summary.variance is None:
+            return
+        measured, allowed, of_reward = variances_of(summary, observed, distribution, replicates)
+        quantile, axes = student_quantile(summary.degrees), tuple(range(1, allowed.ndim))
+        total = allowed.sum(axes)
+        concentration = self._sum_of_squares(allowed) / total / total
+        for row, part in enumerate((measured.sum(axes), total, concentration, of_reward)):
+            self._error_figures[row, problems] = part
+        self._error_figures[-1, problems] = quantile
+        if self._estimate.full_diagnostics:
+            sqrt = self._backend.xp.sqrt
+            self._write("stderr", problems, sqrt(measured))
+            self._write("interval", problems, sqrt(allowed) * quantile)
 
+    @np.errstate(all="ignore")
     def finish(self) -> dict[str, Array]:
-        """Everything that has one row for each problem, on the host."""
+        """Everything that has one row for each problem, on the host.
+
+        `stderr` and `interval` are absent if no problem has them. `error_length` is a 90% bound on
+        the length of the gradient's error.
+        """
         policy = self._policy
-        expected, length, variance, spread, spent, distinct, solved = as_numpy(self._figures)
-        exact = solved > 0
-        unresolved = np.isnan(variance) | (spread <= 0) | self._too_few_seen(distinct)
-        unresolved &= ~exact
-        variance[exact], variance[unresolved] = 0.0, np.nan
         dtype, scale = policy.logits.dtype, 1 / policy.temperature
-        with np.errstate(all="ignore"):
-            snr = np.minimum(np.maximum(length / variance - 1, 0), _LARGEST[dtype.itemsize])
-            snr[variance == 0] = np.nan
-            variance = variance * scale * scale
-            _require_representable(np.sqrt(length) * scale, expected, variance, dtype)
+        expected, length, lowest, highest, spent, distinct, solved = as_numpy(self._figures)
+        variance, allowed, concentration, of_reward, written = as_numpy(self._error_figures)
+        exact, sizes = solved > 0, np.maximum(highest, -lowest)
+        quantile = self._allow_for_few_distinct(written, distinct)
+        resolved = (highest > lowest) & (sizes >= float_range.SMALLEST_REWARD[dtype.itemsize])
+        unresolved = ~(exact | (resolved & (quantile * allowed >= 0)))
+
+        def where_ok(figure: Array) -> Array:
+            return np.where(exact, 0.0, np.where(unresolved, np.nan, figure))
+
+        variance = where_ok(variance)
+        implied = where_ok(allowed * (quantile / NORMAL_QUANTILE) ** 2)
+        snr = np.where(implied > 0, np.maximum(length - variance, 0) / implied, np.nan)
+        variance, largest = variance * scale * scale, float_range.LARGEST[dtype.itemsize]
+        # A NaN in the length spreads, and fails the comparison; in the variance it is `unresolved`.
+        biggest = np.maximum(
+            np.sqrt(np.maximum(length, np.fmax(implied, 0))) * scale,
+            np.fmax(np.abs(expected), variance),
+        ).max()
+        if not biggest <= largest:
+            raise float_range.too_large(dtype.name)
         columns = {
             "status": _STATUSES[unresolved + 2 * exact],
-            "expected_reward": expected.astype(dtype),
+            "expected_reward": np.minimum(np.maximum(expected, lowest), highest).astype(dtype),
+            "expected_reward_interval": where_ok(quantile * np.sqrt(of_reward)).astype(dtype),
             "evaluations": spent.astype(np.int64),
-            "variance": variance.astype(dtype),
-            "snr": snr.astype(dtype),
+            "variance": float_range.narrow_variance(variance, dtype),
+            "snr": np.minimum(snr, largest).astype(dtype),
+            "largest_reward": sizes,
+            "error_length": error_length(implied, concentration) * scale,
         }
         for name, tensor in self._tensors.items():
             array = as_numpy(tensor)
+            if name == "interval" and quantile is not written:
+                array *= (quantile / written).reshape(-1, *[1] * (array.ndim - 1))
             if name != "gradient":
                 array[exact], array[unresolved] = 0.0, np.nan
             columns[name] = policy.layout.from_engine(array)
@@ -100,43 +132,34 @@ class Results:
     def details(self) -> dict[str, Array]:
         return {name: to_host(torch.cat(parts)) for name, parts in self._details.items()}
 
+    def _sum_of_squares(self, values: BackendArray) -> BackendArray:
+        flat = values.reshape(len(values), -1)
+        return self._backend.xp.einsum("bi,bi->b", flat, flat)
+
     def _write(
-        self, name: str, problems: slice, values: Tensor, categories: Tensor | None = None
+        self, name: str, problems: slice, values: BackendArray, categories: Tensor | None = None
     ) -> None:
-        backend = self._backend
-        target, source = self._tensors[name][problems], backend.view(values)
+        backend, logits = self._backend, self._policy.logits
+        if name not in self._tensors:
+            floats = "float32" if logits.itemsize == 4 else "float64"
+            self._tensors[name] = backend.empty(logits.shape, floats)
+        target = self._tensors[name][problems]
         if self._policy.temperature != 1:
-            source = source / self._policy.temperature
+            values = values / self._policy.temperature
         if categories is None:
-            target[...] = source
+            target[...] = values
         else:
             target[...] = 0
-            add_at(target, backend.flat_indices(backend.view(categories), target.shape[-1]), source)
+            add_at(target, backend.flat_indices(backend.view(categories), target.shape[-1]), values)
 
-    def _too_few_seen(self, distinct: Array) -> Array:
-        """Fewer than ENOUGH_DISTINCT samples, while some allowed outcome went unseen."""
-        few: Array = distinct < ENOUGH_DISTINCT
-        if np.count_nonzero(few):
-            policy = self._policy
-            doubtful = Policy(policy.layout, policy.logits[few], policy.temperature)
-            few[few] = distinct[few] < doubtful.supports()
-        return few
-
-
-def _require_representable(
-    length: Array, expected: Array, variance: Array, dtype: np.dtype[Any]
-) -> None:
-    """An overflow must never reach a caller looking like a gradient."""
-    # A NaN in the length spreads, and fails the comparison; in the variance it is `unresolved`.
-    largest = np.maximum(length, np.fmax(np.abs(expected), variance)).max()
-    if not largest <= _LARGEST[dtype.itemsize]:
-        raise too_large(dtype.name)
-
-
-def too_large(floats: str) -> InvalidRequest:
-    wider = "" if floats == "float64" else ", or send the logits as float64"
-    return InvalidRequest(
-        f"The gradient or its variance is too large for {floats}. Scale the rewards down, or "
-        f"raise `temperature`{wider}.",
-        code="overflow",
-    )
+    def _allow_for_few_distinct(self, quantile: Array, distinct: Array) -> Array:
+        """Raise the quantile where few samples were seen, while some allowed outcome was not."""
+        few: Array = (distinct < ENOUGH_DISTINCT) & (quantile > 0)
+        if not np.count_nonzero(few):
+            return quantile
+        policy = self._policy
+        doubtful = Policy(policy.layout, policy.logits[few], policy.temperature)
+        few[few] = distinct[few] < doubtful.supports()
+        raised = quantile.copy()
+        raised[few] = np.maximum(quantile[few], _QUANTILE_BY_DISTINCT[distinct[few].astype(int)])
+        return raised

@@ -15,6 +15,11 @@ from gradmill_protocol.work.layout import Layout
 
 _Values = TypeVar("_Values", Tensor, BackendArray)
 
+# A tail that should get three draws gets none 5% of the time.
+TAIL_DRAWS = 3
+_MOST_CAUTION = 2
+_RARE_DRAWS_TO_HALVE_IT = 8
+
 
 @dataclass(slots=True)
 class PowerSums:
@@ -52,6 +57,18 @@ def per_row(parameter: Tensor, axes: int) -> Tensor:
 def per_entry(values: _Values, like: _Values) -> _Values:
     """Append axes, so that one value for each problem or row broadcasts over `like`."""
     return values.reshape(*values.shape, *(1,) * (like.ndim - values.ndim))
+
+
+def tail_score(scale: Tensor, skew: Tensor | float, share: Tensor) -> Tensor:
+    """`unseen_score` for an unbounded score: a few more draws from a tail of mass `share` / 4.
+
+    `scale` is the score's standard deviation, and `skew` its third cumulant over its second. The
+    quantile is the Cornish-Fisher expansion's.
+    """
+    share = per_entry(share, scale)
+    z = -torch.special.ndtri((share / 4).clamp_(1e-16, 0.125))
+    quantile: Tensor = z * scale + (z.square() - 1) * skew / 6
+    return quantile.mul_(share * TAIL_DRAWS**0.5)
 
 
 class Distribution(ABC):
@@ -107,9 +124,19 @@ class Distribution(ABC):
         raise NotImplementedError
 
     @property
-    def unseen_mass(self) -> Tensor | None:
-        """[B, *E]: the score's variance, for entries where a rare outcome can go unseen."""
-        return None
+    def unseen_mass(self) -> Tensor:
+        """[B, *E]: the score's variance, which for a rare outcome is about its probability."""
+        raise NotImplementedError
+
+    def unseen_score(self, share: Tensor) -> Tensor:
+        """[B, *E]: how far the outcomes that 1 / `share` [B] draws can miss may move the mean
+        score. This serves a score of at most 1: one more draw, or all that the outcome weighs."""
+        mass = self.unseen_mass
+        one_draw = per_entry(share, mass)
+        # Until some rare outcomes have come up, the rewards seen say little about theirs.
+        rare_draws = (mass * (mass < one_draw)).flatten(1).sum(1).div_(share)
+        caution = 1 + _MOST_CAUTION / (1 + rare_draws / _RARE_DRAWS_TO_HALVE_IT)
+        return (mass * per_entry(caution, mass)).clamp_(max=one_draw)
 
     def weighted_score(self, samples: Tensor, weights: Tensor) -> Tensor:
         """Σ_i weights[b, i] score(samples[b, i]): [B, *E]."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from gradmill_engine.distributions.base import Distribution, Quantity, per_row
+from gradmill_engine.distributions.base import Distribution, Quantity, per_row, tail_score
 from gradmill_engine.distributions.bernoulli import kl_of_trials
 from gradmill_engine.distributions.categorical import AsCategorical, Categorical
 from gradmill_engine.distributions.reals import draw_standard_gamma
@@ -38,6 +38,15 @@ class Counts(Distribution):
     def flow(self, counts: Tensor) -> Tensor:
         """-(∂CDF/∂θ) / mass: how fast probability moves from each count to the next."""
 
+    @property
+    @abstractmethod
+    def score_skew(self) -> Tensor | float:
+        """As `tail_score` takes it."""
+
+    def unseen_score(self, share: Tensor) -> Tensor:
+        mass = self.unseen_mass
+        return torch.minimum(mass, tail_score(mass.sqrt(), self.score_skew, share))
+
     def log_prob(self, samples: Tensor) -> Tensor:
         return self.log_masses(samples.double()).sum(-1)
 
@@ -65,6 +74,10 @@ class Poisson(Counts):
     @property
     def unseen_mass(self) -> Tensor:
         return self.mean
+
+    @property
+    def score_skew(self) -> float:
+        return 1.0
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
         rates = self._for_each_draw(self.mean, noise, rows)
@@ -95,6 +108,10 @@ class Binomial(Counts, AsCategorical):
     @property
     def unseen_mass(self) -> Tensor:
         return self.mean * (-self.logits).sigmoid()
+
+    @property
+    def score_skew(self) -> Tensor:
+        return (self.logits / 2).tanh().abs_()
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
         # The rarer result is counted, since a probability near 1 has lost its digits.
@@ -137,6 +154,10 @@ class NegativeBinomial(Counts):
     @property
     def unseen_mass(self) -> Tensor:
         return self._stops * (self._sign * self.logits).sigmoid()
+
+    @property
+    def score_skew(self) -> Tensor:
+        return 1 + (self._sign * self.logits).sigmoid()
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
         odds = self._for_each_draw((self._sign * self.logits).exp(), noise, rows)

@@ -35,12 +35,8 @@ class Mixed(Distribution):
     def score(self, samples: Tensor) -> Tensor:
         return join((part.score(own) for part, own in self.split(samples)), samples.ndim - 1)
 
-    @property
-    def unseen_mass(self) -> Tensor:
-        masses = ((part, part.unseen_mass) for part in self.parts)
-        return join(
-            torch.zeros_like(part.logits) if mass is None else mass for part, mass in masses
-        )
+    def unseen_score(self, share: Tensor) -> Tensor:
+        return join(part.unseen_score(share) for part in self.parts)
 
     def weighted_score(self, samples: Tensor, weights: Tensor) -> Tensor:
         return join(part.weighted_score(own, weights) for part, own in self.split(samples))

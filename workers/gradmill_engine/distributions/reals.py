@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gradmill_engine.distributions.base import Distribution, Quantity, per_row
+from gradmill_engine.distributions.base import Distribution, Quantity, per_row, tail_score
 from gradmill_engine.distributions.gamma_slope import log_gamma_slope
 from gradmill_engine.randomness.noise import Noise
 
@@ -31,6 +31,14 @@ class Reals(Distribution):
     @abstractmethod
     def score_scale(self) -> Tensor:
         """[B, D, 2]: the standard deviation of the score."""
+
+    @property
+    @abstractmethod
+    def score_skew(self) -> Tensor:
+        """[B, D, 2], as `tail_score` takes it."""
+
+    def unseen_score(self, share: Tensor) -> Tensor:
+        return tail_score(self.score_scale, self.score_skew, share)
 
     def _parameters(self, both: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
         return per_row(both, samples.ndim - 2).unbind(-1)
@@ -81,6 +89,11 @@ class Normal(Reals):
         standard, excess = shift * precision, torch.expm1(2 * log_ratio)
         each = (standard.square() + excess) / 2 - log_ratio
         return self._summed(each, standard * precision, excess)
+
+    @property
+    def score_skew(self) -> Tensor:
+        symmetric = torch.zeros_like(self.logits[..., 0])
+        return torch.stack([symmetric, symmetric + 4], -1)
 
     def _standardise(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_scale = self._parameters(self.logits, samples)
@@ -134,6 +147,12 @@ class Gamma(Reals):
         gap, excess = shape - other, shape * torch.expm1(log_ratio)
         each = gap * shape.digamma() - shape.lgamma() + other.lgamma() - other * log_ratio + excess
         return self._summed(each, shape * gap * shape.polygamma(1) + excess, -gap - excess)
+
+    @property
+    def score_skew(self) -> Tensor:
+        concentration = self._natural[..., 0]
+        of_log = -concentration * concentration.polygamma(2) / concentration.polygamma(1)
+        return torch.stack([of_log, torch.full_like(of_log, 2.0)], -1)
 
     @cached_property
     def _natural(self) -> Tensor:

@@ -14,8 +14,11 @@ Shapes: logits [B, D, 2], points [B, R, D].
 array([6., 2.])
 """
 
+import torch
+
 from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
 from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.annotated import Annotated
 from gradmill_engine.reductions.moments import ReplicateMoments
 
 
@@ -26,7 +29,11 @@ def ask(context: Context, noise: Noise) -> Rows:
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     assert answers.gradients is not None
     gradients = answers.gradients[..., None] * context.distribution.velocity(rows.points)
-    return Findings(ReplicateMoments.of_gradients(gradients))
+    # An undrawn tail may be as steep as this variable's steepest draw, or as the other variables'.
+    # Over the score's scale, that is in the reward's units.
+    steepest = gradients.abs() / context.distribution.score_scale[:, None]
+    reach = torch.maximum(steepest, steepest.mean((2, 3), keepdim=True)).amax(1)
+    return Findings(Annotated(ReplicateMoments.of_gradients(gradients), unseen_reward=reach))
 
 
 ESTIMATOR = Estimator(ask, tell)

@@ -57,11 +57,13 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
         distribution, rows.samples[:, drawn, None], terms[:, drawn, None] * replicates
     ).summarise()
     certain = distribution.weighted_score(rows.samples[:, summed], terms[:, summed])
+    of_reward = terms[:, drawn].var(1) * replicates if replicates > 1 else None
     return Findings(
         replace(
             summary,
             gradient=summary.gradient + certain,
             unseen_draws=1 / rows.weights[:, -1],
+            expected_reward_variance=of_reward,
             details={"mass_evaluated": rows.weights[:, summed].sum(1).clamp_(max=1)},
         )
     )

@@ -25,19 +25,25 @@ class Annotated:
     extremes: Tensor | None = None
     """From `extremes_of`, where the baseline may be far from the rewards. An outcome that was never
     drawn would then move the estimate by much more than their spread."""
+    unseen_reward: Tensor | None = None
+    """As in `Summary`, where the largest over all chunks is wanted."""
 
     def merge(self, later: Self) -> Self:
         moments = self.moments.merge(later.moments)
         share = later.moments.count / moments.count
         means = {name: mean.lerp(later.means[name], share) for name, mean in self.means.items()}
-        extremes = None
-        if self.extremes is not None and later.extremes is not None:
-            extremes = torch.maximum(self.extremes, later.extremes)
-        return replace(self, moments=moments, means=means, extremes=extremes)
+        extremes = _larger(self.extremes, later.extremes)
+        unseen = _larger(self.unseen_reward, later.unseen_reward)
+        return replace(self, moments=moments, means=means, extremes=extremes, unseen_reward=unseen)
 
     def summarise(self) -> Summary:
         summary = self.moments.summarise()
+        summary.unseen_reward = self.unseen_reward
         if self.extremes is not None:
             highest, minus_lowest, multiplier = self.extremes
             summary.unseen_reward = torch.maximum(highest + minus_lowest, multiplier)
         return replace(summary, details=self.means, unseen_draws=self.unseen_draws)
+
+
+def _larger(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return None if first is None or second is None else torch.maximum(first, second)

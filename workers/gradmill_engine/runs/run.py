@@ -56,7 +56,7 @@ class Run:
         self._asked = self._told = 0
         self._learning = Learning(self._estimator.learner, estimate, device)
         self._backend = backend_for(device)
-        self._results = Results(estimate.policy, estimate.full_diagnostics, self._backend)
+        self._results = Results(estimate, self._backend)
         self._opened: tuple[slice, Distribution] | None = None
         self._moments: Moments | None = None
         self._observed: Observations | None = None
@@ -108,7 +108,7 @@ class Run:
             self._results.add(chunk.problems, answers.summary, observed, distribution, 1)
             return
         assert draw.rows is not None
-        observed = Observations.of(draw.rows, answers.rewards, evaluations, distribution)
+        observed = Observations.of(draw.rows, answers.rewards, evaluations, draw.context)
         self._observed = observed = self._observed.merge(observed) if self._observed else observed
         findings = self._estimator.tell(draw.context, draw.rows, answers)
         self._learning.take(findings.lessons)
