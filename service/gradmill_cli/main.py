@@ -15,6 +15,9 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    # torch reads this when it is imported. Otherwise it hands some CUDA operators, such as outer
+    # products, to Triton, which fails where there is no C compiler, as in our images.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     try:
         options.run(options)
         sys.stdout.flush()
@@ -46,6 +49,12 @@ def _worker(options: argparse.Namespace) -> None:
     with needing_extra("worker", "`gradmill worker`"):
         from gradmill_cli.worker import work
     work(options.device)
+
+
+def _check(options: argparse.Namespace) -> None:
+    with needing_extra("worker", "`gradmill check`"):
+        from gradmill_cli.check import check
+    check(options.device or os.environ.get("GRADMILL_DEVICE") or "auto")
 
 
 def _estimate(options: argparse.Namespace) -> None:
@@ -89,7 +98,9 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 picks a free one")
 
     worker = command("worker", "Run one worker of the pool at GRADMILL_REDIS_URL.", _worker)
-    worker.add_argument("--device", help="cpu, cuda, cuda:1, or auto (default): CUDA if present")
+    check = command("check", "Test this machine's device against exact gradients.", _check)
+    for local in (worker, check):
+        local.add_argument("--device", help="cpu, cuda, cuda:1, or auto (default): a GPU if usable")
 
     estimate = command("estimate", "Send a request file and print the reply.", _estimate)
     compare = command("compare", "Rank the estimators that suit a request file.", _compare)

@@ -1,0 +1,131 @@
+"""`gradmill check`: does this machine's device give the right gradients, and how fast?"""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradmill_cli.check_problems import LARGE_COUNTS, PROBLEMS, Problem
+from gradmill_cli.failures import Failure
+from gradmill_engine import estimate_from_function, estimate_from_tables, select_device, warm_up
+from gradmill_engine.backend.devices import CPU
+from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.validation import read_ask, read_estimate
+from gradmill_protocol.wire.encoding import MSGPACK, decode, encode
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import Array
+
+_COPIES = 200
+_SAMPLES = 48
+# Over the few thousand entries that are compared, a right answer passes this about once in 1,000
+# choices of seed. The seed is fixed, and gives the same draws on every device.
+_MOST_STANDARD_ERRORS = 5.5
+# As a share of the gradient's size. `auto` fits in float32, which devices round differently.
+_ROUNDING = 1e-3
+
+
+def check(device_name: str) -> None:
+    try:
+        device = select_device(device_name)
+    except ValueError as error:
+        raise Failure(error) from None
+    model = "the CPU" if device == CPU else torch.cuda.get_device_name(device)
+    print(f"Checking {device} ({model}) with torch {torch.__version__}.\n", flush=True)
+    wrong = 0
+    for name, trials in accuracy_trials():
+        faults = [f"{label}: {fault}" for label, trial in trials if (fault := trial(device))]
+        print(f"{name:<18}{'; '.join(faults) or 'ok'}", flush=True)
+        wrong += len(faults)
+    if wrong:
+        raise Failure(f"{wrong} checks failed on {device}. Set GRADMILL_DEVICE=cpu to avoid it.")
+    _print_speeds(device)
+
+
+def accuracy_trials() -> Iterator[tuple[str, list[tuple[str, Callable[[torch.device], str]]]]]:
+    """For each estimator, a trial of each distribution. A trial returns its fault, if any."""
+    for name, spec in CATALOG.items():
+        served = [problem for problem in PROBLEMS if problem.name in spec.distributions]
+        yield name, [(problem.name, partial(_fault, name, problem)) for problem in served]
+    yield "large counts", [("poisson", partial(_fault, "rloo", LARGE_COUNTS))]
+
+
+def _fault(estimator: str, problem: Problem, device: torch.device) -> str:
+    """Against the exact gradient where the estimator is unbiased, and against the CPU's reply."""
+    try:
+        gradients = _estimate(estimator, problem, device)
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    truth = _exact_gradient(problem)
+    if not np.isfinite(gradients).all():
+        return "not finite"
+    if CATALOG[estimator].unbiased and estimator != "exact":
+        spread = gradients.std(0, ddof=1) / np.sqrt(len(gradients)) + 1e-7 * np.abs(truth).max()
+        if (off := (np.abs(gradients.mean(0) - truth) / spread).max()) > _MOST_STANDARD_ERRORS:
+            return f"{off:.0f} standard errors from the exact gradient"
+    if device != CPU:
+        gap = np.abs(gradients - _estimate(estimator, problem, CPU)).max() / np.abs(truth).max()
+        if gap > _ROUNDING:
+            return f"differs from the CPU's answer by {gap:.1%}"
+    return ""
+
+
+def _estimate(estimator: str, problem: Problem, device: torch.device) -> Array:
+    copies, samples = (1, 1000) if estimator == "exact" else (_COPIES, _SAMPLES)
+    request = problem.request(copies, estimator=estimator, samples=samples)
+    estimate = read_ask(_as_received(request), Limits()).estimate
+    gradients: Array = estimate_from_function(estimate, device, problem.answer)["gradient"]
+    return gradients
+
+
+def _exact_gradient(problem: Problem) -> Array:
+    if problem.slope_of_mean is None:
+        return _estimate("exact", problem, CPU)[0]  # type: ignore[no-any-return]
+    slopes: Array = (problem.slope_of_mean(problem.logits).T * problem.worth).T
+    return slopes
+
+
+def _print_speeds(device: torch.device) -> None:
+    devices = list(dict.fromkeys([CPU, device]))
+    print(f"\n{'milliseconds':<52}{''.join(f'{each!s:>10}' for each in devices)}")
+    for each in devices:
+        warm_up(each)
+    for label, compute in _timed_work():
+        times = "".join(f"{1e3 * _best_seconds(compute, each):>10,.1f}" for each in devices)
+        print(f"{label:<52}{times}", flush=True)
+
+
+def _timed_work() -> Iterator[tuple[str, Callable[[torch.device], object]]]:
+    rng = np.random.default_rng(0)
+    for estimator, shape, samples in [
+        ("rloo", (1, 1, 10), 64),
+        ("rloo", (256, 32, 256), 256),
+        ("gumbel_softmax", (64, 32, 64), 64),
+        ("exact", (32, 1, 150_000), 1),
+    ]:
+        logits, table = rng.standard_normal((2, *shape), np.float32)
+        request = {"logits": logits, "reward": {"table": table}, "batched": True}
+        request |= {"estimator": estimator, "samples": samples}
+        estimate = read_estimate(_as_received(request), Limits())
+        label = f"{estimator}, logits {list(shape)}" + f", {samples} samples" * (samples > 1)
+        yield label, partial(estimate_from_tables, [estimate])
+    bits = Problem({"name": "bernoulli"}, np.zeros(60), rng.standard_normal(60))
+    estimate = read_ask(_as_received(bits.request(32, samples=256)), Limits()).estimate
+    label = "auto, logits [32, 60], 256 samples"
+    yield label, partial(estimate_from_function, estimate, reward=bits.answer)
+
+
+def _best_seconds(compute: Callable[[torch.device], object], device: torch.device) -> float:
+    """A reply is on the host, so the device has finished by the time that it is returned."""
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        compute(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _as_received(request: dict[str, Any]) -> object:
+    return decode(encode(request, MSGPACK), MSGPACK)

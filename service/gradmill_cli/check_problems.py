@@ -1,0 +1,83 @@
+"""The problems of `gradmill check`: one for each distribution, with a known exact gradient."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradmill_engine import Answer, Question
+from gradmill_protocol.wire.tensors import Array
+
+_RNG = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class Problem:
+    distribution: dict[str, Any]
+    logits: Array
+    worth: Array
+    """The reward is the sum of each variable's value times its worth."""
+    slope_of_mean: Callable[[Array], Array] | None = None
+    """From the logits, the derivative of each variable's mean. None if `exact` can list it."""
+
+    @property
+    def name(self) -> str:
+        return str(self.distribution["name"])
+
+    def request(self, copies: int, **fields: Any) -> dict[str, Any]:
+        return {
+            "logits": np.repeat(self.logits[None], copies, 0),
+            "distribution": self.distribution,
+            "batched": True,
+            "reward": {"deterministic": True, "differentiable": True},
+            "seed": 0,
+        } | fields
+
+    def answer(self, question: Question) -> Answer:
+        if question.samples is not None:
+            return Answer(question.samples @ self.worth)
+        points, slopes = question.points, self.worth
+        assert points is not None
+        if points.ndim == 3:
+            # A categorical variable's value is the index of its category.
+            slopes = np.outer(self.worth, np.arange(points.shape[2]))
+        rewards = points.reshape(len(points), -1) @ slopes.ravel()
+        return Answer(rewards, np.broadcast_to(slopes, points.shape))
+
+
+def _problem(
+    name: str,
+    logits: Any,
+    variables: int,
+    slope_of_mean: Callable[[Array], Array] | None = None,
+    **options: Any,
+) -> Problem:
+    worth = _RNG.uniform(0.5, 1.5, variables) * (-1) ** np.arange(variables)
+    return Problem({"name": name, **options}, np.array(logits), worth, slope_of_mean)
+
+
+def _logits(*shape: int) -> Array:
+    return _RNG.uniform(-1, 1, shape)
+
+
+_PARTS = [
+    {"name": "categorical", "sizes": [3, 4]},
+    {"name": "binomial", "total_count": 5, "count": 2},
+]
+
+PROBLEMS = (
+    _problem("categorical", _logits(5, 3), 5),
+    _problem("bernoulli", _logits(8), 8),
+    _problem("ranking", _logits(7), 3, k=3),
+    _problem("subset", _logits(10), 10, k=4),
+    _problem("binomial", _logits(3), 3, total_count=6),
+    _problem("mixed", _logits(9), 4, parts=_PARTS),
+    _problem("poisson", _logits(3), 3, np.exp),
+    _problem("geometric", _logits(3), 3, lambda logits: -np.exp(-logits)),
+    _problem("negative_binomial", _logits(3), 3, lambda logits: 2 * np.exp(logits), total_count=2),
+    _problem("normal", _logits(3, 2), 3, lambda logits: np.ones_like(logits) * [1, 0]),
+    _problem("gamma", _logits(3, 2), 3, lambda logits: np.exp(-np.diff(logits)) * [1, -1]),
+)
+# Samplers that approximate go wrong at large rates.
+LARGE_COUNTS = _problem("poisson", np.log([3000.0, 5000.0]), 2, np.exp)
