@@ -40,7 +40,7 @@ chaos soak overload: .venv/.dev redis
 # ENGINE may also be buildah.
 images: .venv/.dev redis
 	for image in api worker; do \
-		$(ENGINE) build --target $$image --tag gradmill-$$image \
+		BUILDAH_FORMAT=docker $(ENGINE) build --target $$image --tag gradmill-$$image \
 			--build-arg BASE=$(BASE) --build-arg TORCH_INDEX=$(TORCH_INDEX) . || exit; \
 	done
 	ENGINE=$(ENGINE) $(BIN)/pytest tests/deployment/check_images.py
