@@ -77,6 +77,8 @@ class Answers:
     """[B, N]."""
     gradients: Tensor | None = None
     """Shaped like the points."""
+    minibatch_shifts: Tensor | None = None
+    """[B, N, G], with `per_example`. The run uses these, and estimators need not."""
 
 
 @dataclass(slots=True)
@@ -136,6 +138,21 @@ class Learner:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """For an estimator that takes all of a problem's rows at once: how to change their number."""
+
+    extend: Callable[[Context, Noise, Rows], Rows]
+    """The given rows followed by new ones, `Context.samples` in all, weighted as one draw."""
+    subset: Callable[[Context, Rows, Tensor], Rows]
+    """The rows at places [B, n], weighted as if the others had been lost at random."""
+    refit: Callable[[Estimate], "Estimator"]
+    """The estimator for the same kind of draws at another number of `samples`."""
+    independent: bool
+    """Whether rows are drawn independently, so that a lost one leaves no doubt."""
+    least_rows: int
+
+
+@dataclass(frozen=True)
 class Estimator:
     ask: Callable[[Context, Noise], Rows]
     tell: Callable[[Context, Rows, Answers], Findings]
@@ -147,6 +164,9 @@ class Estimator:
     """The reply's `details.method`, for an estimator that has several."""
     recipe: Recipe | None = None
     """Set where tuning constants made the choice. It is stored, so the choice is made once."""
+    enumerates: bool = False
+    """Its replicates are the outcomes themselves, not independent draws."""
+    pooling: Pooling | None = None
 
 
 Chooser: TypeAlias = Callable[[Estimate], Estimator]

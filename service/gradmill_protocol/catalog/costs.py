@@ -16,6 +16,8 @@ Options: TypeAlias = Mapping[str, Any]
 GAMMA_NODES = 48
 SET_NODES = 128
 HIDDEN_UNITS = 16
+# With `per_example`, an estimate is made again for each of this many groups of examples.
+MINIBATCH_GROUPS = 12
 # A search over joint outcomes takes the variables one by one, and cannot be interrupted.
 MOST_SEARCHED_VARIABLES = 2**12
 # A window of counts leaves out a mass of at most e^-41 at each end.

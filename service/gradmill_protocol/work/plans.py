@@ -42,3 +42,27 @@ class RunPlan(Struct, frozen=True):
     """None for an estimator that has no tuning constants."""
     budget: Plan
     block: BlockShape
+    first_round: int | None = None
+    """With `precision`, the samples that `budget` is for. Later rounds follow from the rewards."""
+
+
+class Round(Struct, frozen=True):
+    """With `precision`: how a problem is estimated once this round's rewards are in."""
+
+    recipe: Recipe | None
+    budget: Plan
+    samples: int
+    """What `budget` was planned for."""
+    spent: int
+    """Of the request's `samples`, by the end of this round."""
+    first_replicate: int
+    """Those before it belong to earlier rounds."""
+
+
+class RoundChunk(Struct, frozen=True):
+    """Some of the replicates of one problem's round."""
+
+    round: Round
+    problem: int
+    first_replicate: int
+    replicates: int

@@ -12,6 +12,7 @@ from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 
 _PER_PROBLEM = ("status", "evaluations", "variance", "snr", "expected_reward_interval")
+_ON_REQUEST = ("precision", "missing")
 _PER_ENTRY = ("stderr", "interval")
 
 
@@ -32,6 +33,7 @@ def build_reply(
 
     refuse_tiny_rewards(estimate, float(columns["largest_reward"][problems].max()))
     diagnostics = {name: share(columns[name]) for name in _PER_PROBLEM}
+    diagnostics |= {name: share(columns[name]) for name in _ON_REQUEST if name in columns}
     exact = columns["status"] == "exact"
     if estimate.full_diagnostics and not (estimate.compact and exact[problems].all()):
         for name in _PER_ENTRY:

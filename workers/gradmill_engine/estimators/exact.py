@@ -72,4 +72,4 @@ class _PartialSum:
         return Summary(self.gradient, None, exact=True)
 
 
-ESTIMATOR = Estimator(ask, tell, plan)
+ESTIMATOR = Estimator(ask, tell, plan, enumerates=True)

@@ -16,7 +16,9 @@ _LARGEST_FUSED = BLOCK_ELEMENTS // 16
 def fuse_key(estimate: Estimate) -> Hashable | None:
     """Requests with equal keys may share a run. None for one that must run alone."""
     policy, reward = estimate.policy, estimate.reward
-    if not isinstance(reward, Tables) or estimate.state or policy.logits.size > _LARGEST_FUSED:
+    if estimate.state or estimate.precision:
+        return None
+    if not isinstance(reward, Tables) or policy.logits.size > _LARGEST_FUSED:
         return None
     estimator = choose_estimator(estimate)
     plan = estimator.plan(estimate)

@@ -26,14 +26,13 @@ class Learning:
             raise damaged_state()
 
     def take(self, lessons: Tensors) -> None:
-        for name, lesson in lessons.items():
-            self._lessons[name] = self._lessons[name] + lesson if name in self._lessons else lesson
+        add_lessons(self._lessons, lessons)
 
     def next_state(self) -> str:
         state = self._estimate.state
         assert state is not None
         state = replace(state, step=state.step + 1)
-        if self._learner is not None:
+        if self._learner is not None and self._lessons:
             now = self._learner.learn(self.learned, self._lessons, self._estimate)
             # A lesson that overflowed is dropped, or it would spoil every later step of the run.
             if all(bool((t.double().abs() <= LARGEST_VALUE**3).all()) for t in now.values()):
@@ -41,6 +40,11 @@ class Learning:
         text = write_state(state)
         assert len(text) <= MAX_STATE_CHARACTERS, "a learner must bound what it keeps"
         return text
+
+
+def add_lessons(total: Tensors, lessons: Tensors) -> None:
+    for name, lesson in lessons.items():
+        total[name] = total[name] + lesson if name in total else lesson
 
 
 def _matches(learned: Tensors, initial: Tensors) -> bool:

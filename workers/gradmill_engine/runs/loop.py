@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from gradmill_engine.runs.questions import Answer, Answered, Draw, Question, pose
+from gradmill_engine.runs.questions import Answer, Answered, Draw, Question
 from gradmill_engine.runs.run import Run
 from gradmill_engine.runs.table_answerer import TableAnswerer
 from gradmill_protocol.work.estimates import Estimate
@@ -30,13 +30,13 @@ class Answerer(Protocol):
 
 def advance(run: Run, answerer: Answerer) -> bool:
     """Ask at most once and tell at most once. False if neither was possible."""
-    draw = run.ask() if answerer.has_room() else None
-    if draw is not None:
+    asking = run.can_ask and answerer.has_room()
+    if asking and (draw := run.ask()) is not None:
         answerer.put(draw)
     answered = answerer.take()
     if answered is not None:
         run.tell(answered)
-    return draw is not None or answered is not None
+    return asking or answered is not None
 
 
 class Relay:
@@ -57,7 +57,7 @@ class Relay:
         return not self.full and not self.answered
 
     def put(self, draw: Draw) -> None:
-        self.asked.append(pose(draw, self._run.estimate))
+        self.asked.append(self._run.pose(draw))
 
     def take(self) -> Answered | None:
         return self._run.recall(*self.answered.popleft()) if self.answered else None

@@ -6,15 +6,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from gradmill_engine.backend.devices import to_device, to_host
 from gradmill_engine.interface import Answers, Context, Rows, Summary
 from gradmill_engine.randomness.blocks import Chunk
+from gradmill_engine.runs.minibatches import shifts_of
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Policy
+from gradmill_protocol.work.plans import RoundChunk
 
 _ROW_FIELDS = ("samples", "weights", "points", "live")
 _MEMO_PREFIX = "memo."
@@ -32,6 +35,7 @@ class Draw:
     """None asks a table for its exact gradient, which takes no rows."""
     rows_answered: int
     """Leading rows of each problem that an earlier chunk has had evaluated."""
+    round: RoundChunk | None = None
 
 
 class Solution(NamedTuple):
@@ -46,10 +50,17 @@ class Answered(NamedTuple):
     answers: Answers | Solution
     evaluations: Tensor | None = None
     """[B], where that differs from the number of live rows."""
+    sources: Tensor | None = None
+    """[B, N]: the place of each row's evaluation among all that the run sent out, or -1."""
+    missing: Array | int = 0
+    """[B]: evaluations that came back as NaN."""
 
 
 class Answer(NamedTuple):
-    """What an outside reward says to a question: [rows], and [rows, *point_shape]."""
+    """What an outside reward says to a question: [rows], and [rows, *point_shape].
+
+    With `per_example`, the rewards are [rows, examples].
+    """
 
     rewards: Array
     gradients: Array | None = None
@@ -67,14 +78,18 @@ class Question(Struct):
     points: np.ndarray | None
     weights: np.ndarray
     memo: dict[str, np.ndarray]
+    round: RoundChunk | None = None
+
+
+def merges_repeats(estimate: Estimate) -> bool:
+    # Where the objective is over groups of rows, callers must see the groups whole.
+    return estimate.reward.deterministic and not CATALOG[estimate.estimator].other_objective
 
 
 def pose(draw: Draw, estimate: Estimate) -> Question:
     """List the rows that need a reward: the live ones, and of a deterministic reward each once."""
     rows, policy = draw.rows, estimate.policy
     assert rows is not None
-    # Where the objective is over groups of rows, callers must see the groups whole.
-    merge = estimate.reward.deterministic and not CATALOG[estimate.estimator].other_objective
     layout, floats = policy.layout, policy.logits.dtype
     asked = rows.samples if rows.points is None else rows.points
     assert asked is not None
@@ -99,7 +114,7 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
             # The rare sample that underflows must still be positive.
             values[:, part.variables] = np.maximum(values[:, part.variables], np.finfo(floats).tiny)
     answer_of, row_weights = np.arange(len(values)), memo["weights"][wanted]
-    if merge and len(values):
+    if merges_repeats(estimate) and len(values):
         firsts, answer_of = _find_repeats(problems, values)
         problems, values = problems[firsts], values[firsts]
         row_weights = np.bincount(answer_of, row_weights)
@@ -114,7 +129,8 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
         points = layout.from_engine(values) if layout.sizes else values
         points = points.reshape(len(values), *layout.point_shape)
     problems = (problems + draw.chunk.problems.start).astype(np.int32)
-    return Question(draw.index, problems, samples, points, row_weights.astype(floats), memo)
+    row_weights = row_weights.astype(floats)
+    return Question(draw.index, problems, samples, points, row_weights, memo, draw.round)
 
 
 def with_known(question: Question, known: Array, rewards: Array) -> Question:
@@ -132,7 +148,7 @@ def with_known(question: Question, known: Array, rewards: Array) -> Question:
     memo["evaluations"] = np.bincount(owners[new], minlength=len(answer_of))
     assert question.samples is not None
     problems, samples, weights = question.problems[new], question.samples[new], question.weights
-    return Question(question.index, problems, samples, None, weights[new], memo)
+    return replace(question, problems=problems, samples=samples, weights=weights[new], memo=memo)
 
 
 def recall(
@@ -148,7 +164,9 @@ def recall(
         padded = np.concatenate([answers, np.zeros((1, *answers.shape[1:]))])
         return to_device(padded[question.memo["answer_of"]], device)
 
-    (rewards, gradients), slopes = answer, None
+    (rewards, gradients), slopes, shifts = answer, None, None
+    if rewards.ndim == 2:
+        rewards, shifts = rewards.mean(1), spread(shifts_of(rewards))
     if points is not None:
         assert gradients is not None
         if policy.layout.sizes:
@@ -158,7 +176,7 @@ def recall(
     earned = spread(rewards)
     if "known_rewards" in kept:
         earned += kept["known_rewards"]
-    return rows, Answers(earned, slopes), kept["evaluations"]
+    return rows, Answers(earned, slopes, shifts), kept["evaluations"]
 
 
 def _find_repeats(problems: Array, values: Array) -> tuple[Array, Array]:
