@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, add_at, as_numpy
+from gradmill_engine.backend.arrays import BackendArray, add_at, as_numpy, dot_rows
 from gradmill_engine.backend.choice import Backend
 from gradmill_engine.backend.devices import to_host
 from gradmill_engine.diagnostics import float_range
@@ -51,10 +51,10 @@ class Results:
     ) -> None:
         """Take the next problems, in order. Nothing here waits for the device."""
         view = self._backend.view
-        expected, exact = summary.expected_reward, summary.exact
+        gradient, expected, exact = view(summary.gradient), summary.expected_reward, summary.exact
         figures = (
             observed.expected if expected is None else view(expected),
-            self._sum_of_squares(view(summary.gradient)),
+            dot_rows(gradient, gradient),
             observed.lowest,
             observed.highest,
             observed.evaluations,
@@ -65,13 +65,13 @@ class Results:
             self._figures[row, problems] = figure
         for name, values in summary.details.items():
             self._details[name].append(values)
-        self._write("gradient", problems, view(summary.gradient), summary.categories)
+        self._write("gradient", problems, gradient, summary.categories)
         if summary.variance is None:
             return
         measured, allowed, of_reward = variances_of(summary, observed, distribution, replicates)
         quantile, axes = student_quantile(summary.degrees), tuple(range(1, allowed.ndim))
         total = allowed.sum(axes)
-        concentration = self._sum_of_squares(allowed) / total / total
+        concentration = dot_rows(allowed, allowed) / total / total
         for row, part in enumerate((measured.sum(axes), total, concentration, of_reward)):
             self._error_figures[row, problems] = part
         self._error_figures[-1, problems] = quantile
@@ -131,10 +131,6 @@ class Results:
 
     def details(self) -> dict[str, Array]:
         return {name: to_host(torch.cat(parts)) for name, parts in self._details.items()}
-
-    def _sum_of_squares(self, values: BackendArray) -> BackendArray:
-        flat = values.reshape(len(values), -1)
-        return self._backend.xp.einsum("bi,bi->b", flat, flat)
 
     def _write(
         self, name: str, problems: slice, values: BackendArray, categories: Tensor | None = None

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray
+from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
 from gradmill_engine.backend.choice import backend_for
 from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.work.layout import Layout
@@ -131,12 +131,12 @@ class Distribution(ABC):
     def unseen_score(self, share: Tensor) -> Tensor:
         """[B, *E]: how far the outcomes that 1 / `share` [B] draws can miss may move the mean
         score. This serves a score of at most 1: one more draw, or all that the outcome weighs."""
-        mass = self.unseen_mass
-        one_draw = per_entry(share, mass)
+        mass, draw = self.backend.view(self.unseen_mass), self.backend.view(share)
+        one_draw = per_entry(draw, mass)
         # Until some rare outcomes have come up, the rewards seen say little about theirs.
-        rare_draws = (mass * (mass < one_draw)).flatten(1).sum(1).div_(share)
+        rare_draws = dot_rows(mass, self.backend.astype(mass < one_draw, "float64")) / draw
         caution = 1 + _MOST_CAUTION / (1 + rare_draws / _RARE_DRAWS_TO_HALVE_IT)
-        return (mass * per_entry(caution, mass)).clamp_(max=one_draw)
+        return as_tensor(self.backend.xp.minimum(mass * per_entry(caution, mass), one_draw))
 
     def weighted_score(self, samples: Tensor, weights: Tensor) -> Tensor:
         """Σ_i weights[b, i] score(samples[b, i]): [B, *E]."""

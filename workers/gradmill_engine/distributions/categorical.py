@@ -17,6 +17,7 @@ from gradmill_protocol.work.layout import NEGLIGIBLE_GAP
 _LOG2_E = math.log2(math.e)
 # From here on, one softmax is quicker than its steps. On short rows it is far slower.
 _LONG_ROW = 64
+_NEGLIGIBLE_MASS = 1e-304
 
 
 class Categorical(Distribution):
@@ -29,8 +30,8 @@ class Categorical(Distribution):
     @cached_property
     def masses(self) -> Tensor:
         """Probabilities, or a multiple of them."""
-        if self._temperature == 1 and self._given.shape[-1] >= _LONG_ROW:
-            return self._given.softmax(-1, dtype=torch.float64)
+        if self._has_long_rows:
+            return self.probs
         # torch's exp calls MKL, which on AMD processors takes three times as long as this.
         return self._shifted().mul_(_LOG2_E).exp2_()
 
@@ -40,7 +41,10 @@ class Categorical(Distribution):
 
     @cached_property
     def probs(self) -> Tensor:
-        masses = torch.threshold(self.masses, 1e-304, 0.0)
+        if self._has_long_rows:
+            probs = self._given.softmax(-1, dtype=torch.float64)
+            return torch.threshold_(probs, _NEGLIGIBLE_MASS, 0.0)
+        masses = torch.threshold(self.masses, _NEGLIGIBLE_MASS, 0.0)
         return masses.div_(masses.sum(-1, keepdim=True))
 
     @cached_property
@@ -50,7 +54,7 @@ class Categorical(Distribution):
     @cached_property
     def mode(self) -> Tensor:
         """[B, D]."""
-        return self._given.argmax(-1)
+        return as_tensor(self.backend.view(self._given).argmax(-1))
 
     @cached_property
     def by_probability(self) -> Tensor:
@@ -59,7 +63,7 @@ class Categorical(Distribution):
 
     @property
     def unseen_mass(self) -> Tensor:
-        return self.probs * (1 - self.probs)
+        return torch.addcmul(self.probs, self.probs, self.probs, value=-1)
 
     def as_categorical(self) -> Self:
         return self
@@ -160,6 +164,10 @@ class Categorical(Distribution):
         """The log-probability inside `log_ratios` adds no gradient, since a score's mean is 0."""
         log_ratios = log_ratios.masked_fill_(~self.allowed, 0.0)
         return Quantity((self.probs * log_ratios).sum((1, 2)), self.through_softmax(log_ratios))
+
+    @property
+    def _has_long_rows(self) -> bool:
+        return self._temperature == 1 and self._given.shape[-1] >= _LONG_ROW
 
     def _shifted(self) -> Tensor:
         shifted = self._given.to(torch.float64, copy=True)

@@ -27,6 +27,12 @@ class _Group:
             index = index.mul_(size).add_(samples[:, self.variables[:, axis]])
         return self.tables.gather(2, index).double()
 
+    def centred_on(self, mode: Tensor) -> tuple[Tensor, Tensor]:
+        """A copy of the tables less their entries at the mode [B, D], and the sum of those. A
+        table with a large offset then keeps its digits."""
+        at_mode = self.entries(mode[..., None])
+        return self.tables.to(torch.float64, copy=True).sub_(at_mode), at_mode.sum((1, 2))
+
     def contract(self, tables: Tensor, points: Tensor, slopes: Tensor) -> Tensor:
         """Return the extension's value at points [B, N, D, K], and add its gradient to `slopes`."""
         vectors = [points[:, :, self.variables[:, a], :k] for a, k in enumerate(self.sizes)]
@@ -79,20 +85,24 @@ class TableReward:
         """The exact gradient, J(p) times the expected reward given each variable's value, and the
         expected reward."""
         categorical = self._distribution.as_categorical()
-        mode = categorical.mode[..., None]
+        solve = self._solve_separable if self._separable else self._solve_factors
+        gradient, expected = solve(categorical)
+        return Summary(self._distribution.from_categorical(gradient), None, exact=True), expected
+
+    def _solve_separable(self, categorical: Categorical) -> tuple[Tensor, Tensor]:
+        """In place, on one copy of the table: at 150,000 categories the passes are the cost."""
+        centred, at_mode = self._groups[0].centred_on(categorical.mode)
+        terms = centred.mul_(categorical.probs)
+        means = terms.sum(2, keepdim=True)
+        return terms.addcmul_(categorical.probs, means, value=-1), at_mode + means.sum((1, 2))
+
+    def _solve_factors(self, categorical: Categorical) -> tuple[Tensor, Tensor]:
         slopes = torch.zeros_like(categorical.probs)[:, None]
         expected = slopes.new_zeros(len(slopes))
         for group in self._groups:
-            # Less its entry at the mode, a table with a large offset keeps its digits.
-            at_mode = group.entries(mode)
-            centred = group.tables.double() - at_mode
-            if self._separable:
-                slopes, value = centred[:, None], (centred * categorical.probs).sum((1, 2))
-            else:
-                value = group.contract(centred, categorical.probs[:, None], slopes)[:, 0]
-            expected += value + at_mode.sum((1, 2))
-        gradient = self._distribution.from_categorical(categorical.through_softmax(slopes[:, 0]))
-        return Summary(gradient, None, exact=True), expected
+            centred, at_mode = group.centred_on(categorical.mode)
+            expected += at_mode + group.contract(centred, categorical.probs[:, None], slopes)[:, 0]
+        return categorical.through_softmax(slopes[:, 0]), expected
 
     def _at_samples(self, samples: Tensor) -> Tensor:
         if not self._separable:
