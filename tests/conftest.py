@@ -7,6 +7,14 @@ import pytest
 from tests.support.processes import Api, Pool, RedisServer
 
 
+@pytest.fixture(scope="session", autouse=True)
+def data_dir(tmp_path_factory):
+    """Keeps queues in this process, and servers that inherit from it, out of the user's folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADMILL_DATA_DIR", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def embedded():
     """`gradmill serve` with default settings and no key."""

@@ -40,7 +40,8 @@ async def _serve(
     queue_settings: QueueSettings,
     worker: BesideQueue,
 ) -> None:
-    async with open_queue(queue_settings) as queue, worker(queue):
+    host, port = listener.getsockname()[:2]
+    async with open_queue(queue_settings, f"{host}-{port}") as queue, worker(queue):
         await server.serve(listener, queue, settings)
 
 

@@ -1,9 +1,10 @@
-"""The job queue between the API and the workers: in this process, or in Redis."""
+"""The job queue and the record store: in this process and SQLite, or in Redis."""
 
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager
 
-from gradmill_queue.interface import Feed, Queue, UnfitRedis
+from gradmill_queue.interface import Feed, UnfitRedis
 from gradmill_queue.jobs import Idempotency, Job, JobView, Outcome, QueueStats, Timings
+from gradmill_queue.queue import Queue
 from gradmill_queue.settings import QueueSettings
 
 __all__ = [
@@ -21,8 +22,12 @@ __all__ = [
 ]
 
 
-def open_queue(settings: QueueSettings) -> AbstractAsyncContextManager[Queue]:
+def open_queue(
+    settings: QueueSettings, address: str | None = None
+) -> AbstractAsyncContextManager[Queue]:
     """The Redis queue if a URL is set, else the in-process one.
+
+    That keeps its jobs and asks on disk for the next server at `address`, if one is given.
 
     Entering raises `UnfitRedis` for a Redis that must not be used. One that is merely down is no
     error: the queue answers 503 until it is back.
@@ -30,4 +35,4 @@ def open_queue(settings: QueueSettings) -> AbstractAsyncContextManager[Queue]:
     from gradmill_queue.embedded.memory import MemoryQueue
     from gradmill_queue.redis.queue import RedisQueue
 
-    return RedisQueue(settings) if settings.redis_url else nullcontext(MemoryQueue(settings))
+    return RedisQueue(settings) if settings.redis_url else MemoryQueue(settings, address)

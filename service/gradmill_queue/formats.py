@@ -1,4 +1,4 @@
-"""Jobs, outcomes and asks as Redis holds them, in the protocol's versioned format."""
+"""Jobs, outcomes and asks as the record store holds them, in the protocol's versioned format."""
 
 from typing import Any, TypeVar
 
@@ -26,7 +26,7 @@ def unpack(record: bytes, kind: type[T]) -> T:
     except ValueError:
         # The decoder's message can quote the record, and so a callback's headers.
         raise GradmillError(
-            "A record in Redis is damaged. Send the request again.", code="damaged_record"
+            "A stored record is damaged. Send the request again.", code="damaged_record"
         ) from None
     return value
 

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import msgspec
 
@@ -10,11 +10,13 @@ from gradmill_protocol.wire.errors import GradmillError
 from gradmill_protocol.work import upgrades
 from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.stored import Upgrades
+from gradmill_queue.quotas import Usage
 
 Reply = dict[str, Any]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-Lane = Literal["short", "long"]
-"""Long jobs queue apart, so that a busy worker can leave them to an idle one."""
+Lane = Literal["short", "long", "callback"]
+"""Jobs queue apart by what they use up, so that a worker can take one sort and leave another."""
+LANES: tuple[Lane, ...] = get_args(Lane)
 
 MAX_DELIVERIES = 3
 
@@ -42,6 +44,8 @@ class Job(msgspec.Struct, kw_only=True):
     request_id: str = ""
     id: str = msgspec.field(default_factory=new_id)
     submitted_at: float = msgspec.field(default_factory=time.time)
+    background: bool = False
+    """Set by the queue: no request waits for this job."""
 
 
 class Idempotency(msgspec.Struct, frozen=True):
@@ -65,6 +69,8 @@ class Outcome(msgspec.Struct, kw_only=True):
     reply: Reply | None = None
     error: GradmillError | None = None
     timings: Timings = msgspec.field(default_factory=Timings)
+    resumable: bool = False
+    """A waiting request failed after it got answers, and its job has been kept."""
 
 
 class JobView(msgspec.Struct):
@@ -74,6 +80,8 @@ class JobView(msgspec.Struct):
     status: Status
     progress: float = 0.0
     outcome: Outcome | None = None
+    created_at: float | None = None
+    """Given in lists."""
 
 
 class Told(msgspec.Struct):
@@ -93,11 +101,6 @@ class Delivery(msgspec.Struct):
     progress: float = 0.0
 
 
-class Usage(msgspec.Struct, frozen=True):
-    entries: int
-    bytes: int
-
-
 class QueueStats(msgspec.Struct, kw_only=True):
     """The figures behind readiness and metrics."""
 
@@ -106,4 +109,4 @@ class QueueStats(msgspec.Struct, kw_only=True):
     running: int
     oldest_queued_s: float
     usage: dict[str, Usage]
-    """By store: queue, asks, results (not yet read) and repeats (kept for a repeated request)."""
+    """By quota."""

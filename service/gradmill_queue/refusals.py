@@ -9,21 +9,22 @@ from gradmill_protocol.wire.errors import (
     QueueFull,
     Unavailable,
 )
-from gradmill_queue.bounds import Shortage, Store, bounds_of
 from gradmill_queue.jobs import MAX_DELIVERIES
+from gradmill_queue.quotas import Quota, Shortage, bounds_of
 from gradmill_queue.settings import QueueSettings
 
-# For each store: what it holds, the hint, and the settings for its entries and its bytes.
-_STORES = {
+# For each quota: what it holds, the hint, and the settings for its entries and its bytes.
+_QUOTAS = {
     "queue": ("unfinished jobs", "Try again shortly", "QUEUE_JOBS", "QUEUE_BYTES"),
     "asks": ("open asks", "Answer earlier asks with /v1/tell", "ASKS", "ASK_BYTES"),
     "results": ("unread results", "Fetch earlier jobs' results", "RESULTS", "RESULT_BYTES"),
+    "studies": ("studies and their rows", "Delete a study", "STUDIES", "STUDY_BYTES"),
 }
 
 
-def no_room(store: Store, shortage: Shortage, size: int, settings: QueueSettings) -> GradmillError:
-    contents, hint, entries_setting, bytes_setting = _STORES[store]
-    if size > (most := bounds_of(settings)[store].bytes):
+def no_room(quota: Quota, shortage: Shortage, size: int, settings: QueueSettings) -> GradmillError:
+    contents, hint, entries_setting, bytes_setting = _QUOTAS[quota]
+    if size > (most := bounds_of(settings)[quota].bytes):
         return BodyTooLarge(
             f"This request takes {size:,} bytes to keep, and all {contents} may take {most:,} "
             f"(GRADMILL_MAX_{bytes_setting}). Split the batch."
@@ -41,6 +42,21 @@ def redis_full() -> GradmillError:
 
 def no_queue() -> GradmillError:
     return Unavailable("The queue cannot be reached. Try again shortly.", code="no_queue")
+
+
+def script_failed() -> GradmillError:
+    # Not a 503: the same call would fail again.
+    return GradmillError(
+        "A script of the queue failed in Redis. The server has logged the reason.",
+        code="script_failed",
+    )
+
+
+def no_disk() -> GradmillError:
+    return Unavailable(
+        "The server cannot use its data folder (GRADMILL_DATA_DIR), and has logged the reason.",
+        code="no_disk",
+    )
 
 
 def no_worker() -> GradmillError:
@@ -75,6 +91,14 @@ def reused_key() -> GradmillError:
     )
 
 
+def nothing_to_resume() -> GradmillError:
+    return Conflict("This job has succeeded, so there is nothing to resume. Fetch its result.")
+
+
+def request_not_kept() -> GradmillError:
+    return Conflict("This job ended under a release that kept no requests. Submit it again.")
+
+
 def unknown_job() -> GradmillError:
     return NotFound("No job has this id: it is mistyped, has expired, or belongs to another key.")
 
@@ -83,3 +107,13 @@ def unknown_ask() -> GradmillError:
     return NotFound(
         "No ask has this id: it is mistyped, has expired, or belongs to another key. Ask again."
     )
+
+
+ENDINGS = {
+    "overdue": overdue,
+    "killed": killed_workers,
+    "no_worker": no_worker,
+    "no_queue": no_queue,
+    "vanished": vanished,
+}
+"""The ways in which a job fails without a worker's word, by their stored names."""

@@ -1,5 +1,8 @@
 """Settings that the API and the workers share. Give every process the same values."""
 
+from pathlib import Path
+
+from platformdirs import user_data_path
 from pydantic import Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from redis.asyncio import ConnectionPool
@@ -21,6 +24,10 @@ class QueueSettings(EnvironmentSettings):
     redis_url: SecretStr | None = None
     redis_prefix: str = Field("gradmill", pattern=r"^[\w.:-]+$")
     """Starts every key, so that several pools can share a Redis."""
+    redis_durable: bool = False
+    """The operator's word that Redis survives a crash, although it shows no append-only file."""
+    data_dir: Path = Field(default_factory=lambda: user_data_path("gradmill", appauthor=False))
+    """Where an embedded server keeps its jobs, asks and studies."""
 
     max_queue_jobs: PositiveInt = 10_000
     max_queue_bytes: PositiveInt = GIB
@@ -28,17 +35,28 @@ class QueueSettings(EnvironmentSettings):
     max_ask_bytes: PositiveInt = GIB
     max_results: PositiveInt = 100_000
     max_result_bytes: PositiveInt = GIB
-    """The result bounds hold twice: for unread results, and for answers kept for repeats."""
+    """The result bounds hold for unread results, for repeats, and for failed jobs."""
+    max_studies: PositiveInt = 10_000
+    max_study_bytes: PositiveInt = GIB
 
     ask_ttl_s: float = Field(DAY_S, gt=0, le=365 * DAY_S)
     result_ttl_s: float = Field(DAY_S, gt=0, le=365 * DAY_S)
     lease_s: float = Field(6.0, ge=1, le=3600)
     """How long a process may stay silent before it counts as dead."""
 
+    @field_validator("data_dir")
+    @classmethod
+    def _expanded(cls, folder: Path) -> Path:
+        return folder.expanduser().absolute()
+
     @field_validator("redis_url")
     @classmethod
     def _parses(cls, url: SecretStr | None) -> SecretStr | None:
         if url is not None:
+            if "sentinel" in url.get_secret_value().partition(":")[0]:
+                raise ValueError(
+                    "Sentinel is not supported. Give a redis:// address that leads to the primary"
+                )
             try:
                 pool = ConnectionPool.from_url(url.get_secret_value())
                 pool.make_connection()  # type: ignore[no-untyped-call]

@@ -6,10 +6,11 @@ import msgspec
 import numpy as np
 
 from gradmill_protocol.catalog.prices import price_of
-from gradmill_protocol.work.estimates import Ask
+from gradmill_protocol.work.compare import Compare
+from gradmill_protocol.work.estimates import Ask, Callback, Estimate
 from gradmill_protocol.work.kinds import Work
-from gradmill_queue.bounds import Store
-from gradmill_queue.jobs import Lane
+from gradmill_queue.jobs import Job, Lane
+from gradmill_queue.quotas import Quota
 
 # Moving and decoding this much takes a CPU core some tenths of a second.
 _LONG_BYTES = 2**25
@@ -43,8 +44,13 @@ def lane_of(work: Work, size: int) -> Lane:
     return "long" if size >= _LONG_BYTES or price_of(work).long else "short"
 
 
-def destination_of(work: Work, background: bool) -> Store | None:
-    """The store that must have room for what this job leaves behind."""
-    if isinstance(work, Ask):
+def calls_back(work: Work) -> bool:
+    estimate = work.estimate if isinstance(work, Compare) else work
+    return isinstance(estimate, Estimate) and isinstance(estimate.reward, Callback)
+
+
+def destination_of(job: Job) -> Quota | None:
+    """The quota that must have room for what this job leaves behind."""
+    if isinstance(job.work, Ask):
         return "asks"
-    return "results" if background else None
+    return "results" if job.background else None

@@ -110,7 +110,7 @@ class Endpoints:
 
     async def _read_tell(self, exchange: Exchange) -> Work:
         document, ask_id = await exchange.read(lambda body: (body, validation.read_tell_id(body)))
-        expected = await self._queue.ask_shape(ask_id, exchange.owner)
+        expected = await self._queue.asks.shape(ask_id, exchange.owner)
         return await exchange.compute(
             partial(validation.read_tell, document, expected, self._limits)
         )

@@ -26,7 +26,7 @@ def open_redis(exits, redis_server):
 
 
 @pytest.fixture(params=["memory", "redis"])
-def open_ends(request, exits):
+def open_ends(request, exits, tmp_path):
     """Opens a queue and the feed of a live worker."""
     open_redis = request.getfixturevalue("open_redis") if request.param == "redis" else None
 
@@ -34,7 +34,7 @@ def open_ends(request, exits):
         if open_redis:
             queue, workers_queue = await open_redis(**settings), await open_redis(**settings)
         else:
-            opening = open_queue(QueueSettings(redis_url=None, **settings))
+            opening = open_queue(QueueSettings(redis_url=None, data_dir=tmp_path, **settings), "a")
             queue = workers_queue = await exits.enter_async_context(opening)
         feed = await exits.enter_async_context(workers_queue.feed())
         await feed.renew()

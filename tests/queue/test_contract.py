@@ -150,17 +150,17 @@ async def test_only_the_owner_sees_a_job_or_an_ask(open_ends):
     queue, feed = await open_ends()
     job = make_job(owner="aa")
     await queue.submit(job)
-    await feed.store_ask(job, SHAPE, REPLY)
+    await feed.asks.store(job, SHAPE, REPLY)
     for name, owner in [(job.id, "bb"), (job.id, ""), (new_id(), "aa"), ("é *\n", "aa")]:
-        for call in (queue.look, queue.cancel, queue.ask_shape):
+        for call in (queue.look, queue.cancel, queue.asks.shape):
             with refused(404):
                 await call(name, owner)
     with refused(404):
-        await feed.load_ask(job.id, "bb", dict)
+        await feed.asks.load(job.id, "bb", dict)
     with refused(404):
-        await feed.settle_ask(job.id, "bb", Told("x", REPLY))
+        await feed.asks.settle(job.id, "bb", Told("x", REPLY))
     assert (await queue.look(job.id, "aa")).status == "queued"
-    assert await feed.load_ask(job.id, "aa", dict) == REPLY
+    assert await feed.asks.load(job.id, "aa", dict) == REPLY
 
 
 @pytest.mark.parametrize("megabytes", [0.001, 0.5])
@@ -186,10 +186,10 @@ async def test_results_asks_and_idempotency_keys_expire(open_ends):
     job, key = make_job(), Idempotency("k", "digest")
     await queue.submit(job, key)
     await feed.finish(await take_one(feed), Outcome(reply=REPLY))
-    await feed.store_ask(job, SHAPE, REPLY)
+    await feed.asks.store(job, SHAPE, REPLY)
     await asyncio.sleep(0.25)
     await eventually(lambda: is_empty(queue))
-    for call in (queue.look, queue.ask_shape):
+    for call in (queue.look, queue.asks.shape):
         with refused(404, "expired"):
             await call(job.id, "")
     assert (await queue.submit(make_job(), key)).id != job.id
@@ -254,14 +254,14 @@ async def test_repeats_make_way_in_order_of_delivery_not_of_expiry(open_ends):
     queue, feed = await open_ends(max_results=2, result_ttl_s=600)
     first, second = make_job(), make_job()
     for job in (first, second):
-        await feed.store_ask(job, SHAPE, REPLY)
-    await feed.settle_ask(first.id, "", Told("x", REPLY))
+        await feed.asks.store(job, SHAPE, REPLY)
+    await feed.asks.settle(first.id, "", Told("x", REPLY))
     job_id = await complete(queue, feed)
     await queue.look(job_id, "")
-    await feed.settle_ask(second.id, "", Told("x", REPLY))
+    await feed.asks.settle(second.id, "", Told("x", REPLY))
     assert (await queue.look(job_id, "")).outcome.reply == REPLY
     with refused(404):
-        await queue.ask_shape(first.id, "")
+        await queue.asks.shape(first.id, "")
 
 
 async def test_unread_results_are_bounded_by_bytes(open_ends):
@@ -277,15 +277,15 @@ async def test_unread_results_are_bounded_by_bytes(open_ends):
 async def test_the_first_answer_to_an_ask_wins(open_ends, numbers):
     queue, feed = await open_ends()
     job, body = make_job(), {"memo": np.arange(numbers)}
-    await feed.store_ask(job, SHAPE, body)
-    await feed.store_ask(job, SHAPE, body)
+    await feed.asks.store(job, SHAPE, body)
+    await feed.asks.store(job, SHAPE, body)
     assert await entries(queue, "asks") == 1
-    assert np.array_equal((await feed.load_ask(job.id, "", dict))["memo"], body["memo"])
+    assert np.array_equal((await feed.asks.load(job.id, "", dict))["memo"], body["memo"])
     for digest in ("first", "second"):
-        assert (await feed.settle_ask(job.id, "", Told(digest, body))).digest == "first"
-    told = await feed.load_ask(job.id, "", dict)
+        assert (await feed.asks.settle(job.id, "", Told(digest, body))).digest == "first"
+    told = await feed.asks.load(job.id, "", dict)
     assert np.array_equal(told.reply["memo"], body["memo"])
-    assert await queue.ask_shape(job.id, "") == SHAPE
+    assert await queue.asks.shape(job.id, "") == SHAPE
     assert await entries(queue, "asks") == 0
 
 
@@ -293,14 +293,14 @@ async def test_open_asks_are_bounded_and_answered_ones_free_their_room(open_ends
     queue, feed = await open_ends(max_asks=1, max_ask_bytes=10_000)
     job = make_job()
     with refused(413, "GRADMILL_MAX_ASK_BYTES"):
-        await feed.store_ask(job, SHAPE, {"memo": np.ones(2000)})
-    await feed.store_ask(job, SHAPE, REPLY)
+        await feed.asks.store(job, SHAPE, {"memo": np.ones(2000)})
+    await feed.asks.store(job, SHAPE, REPLY)
     with refused(429, "open asks"):
         await queue.run(make_job({"logits": [0, 1]}, read=read_ask))
     with refused(429, "open asks"):
-        await feed.store_ask(make_job(), SHAPE, REPLY)
-    await feed.settle_ask(job.id, "", Told("x", REPLY))
-    await feed.store_ask(make_job(), SHAPE, REPLY)
+        await feed.asks.store(make_job(), SHAPE, REPLY)
+    await feed.asks.settle(job.id, "", Told("x", REPLY))
+    await feed.asks.store(make_job(), SHAPE, REPLY)
 
 
 async def test_stats_give_depth_and_age(open_ends):

@@ -101,11 +101,11 @@ async def test_a_later_result_or_ask_is_refused_and_kept(ends, open_redis, redis
     job = make_job()
     await queue.submit(job)
     await feed.finish(await take_one(feed), Outcome(reply=REPLY))
-    await feed.store_ask(job, Expected(8, None), REPLY)
+    await feed.asks.store(job, Expected(8, None), REPLY)
     with Redis.from_url(redis_server.url) as client:
         for kind, name, read in [
             ("job", "result", lambda: queue.look(job.id, "")),
-            ("ask", "ask", lambda: feed.load_ask(job.id, "", StoredAsk)),
+            ("ask", "ask", lambda: feed.asks.load(job.id, "", StoredAsk)),
         ]:
             key, record = f"{open_redis.prefix}:{kind}:{job.id}", from_the_future(fixture(name))
             client.hset(key, "body", record)

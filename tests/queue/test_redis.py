@@ -11,7 +11,6 @@ from redis import Redis
 
 from gradmill_protocol.wire.answers import Expected
 from gradmill_queue import Idempotency, Outcome, QueueSettings, UnfitRedis, open_queue
-from gradmill_queue.redis import link
 from gradmill_queue.redis.client import Client
 from tests.queue.test_contract import REPLY, job_of, take_one
 from tests.support.jobs import eventually, make_job, refused
@@ -76,7 +75,7 @@ async def test_every_key_expires_but_the_job_streams(open_redis, new_feed, redis
     job = job_of(0.2)
     await queue.submit(job, Idempotency("k", "d"))
     await queue.look(job.id, "", wait_s=0.01)
-    await feed.store_ask(job, Expected(1, None), large)
+    await feed.asks.store(job, Expected(1, None), large)
     await queue.submit(job_of(0.2))
     await feed.finish(await take_one(feed), Outcome(reply=large))
     with Redis.from_url(redis_server.url) as client:
@@ -86,21 +85,22 @@ async def test_every_key_expires_but_the_job_streams(open_redis, new_feed, redis
     assert {key.partition(":")[2] for key in lives if lives[key] == -1} == {
         "jobs:short",
         "jobs:long",
+        "jobs:callback",
     }
     # A result, an ask and the second job's payload, each outliving the job's deadline.
     assert [life > 3600 for key, life in lives.items() if ":blob:" in key] == [True] * 3
 
 
 async def test_a_job_whose_upload_expired_is_not_accepted(open_redis, monkeypatch):
-    queue, stow = await open_redis(), Client.stow
+    queue, command = await open_redis(), Client.command
 
-    async def stow_and_lose(client, value):
-        body, blob = await stow(client, value)
-        client.discard(blob)
-        assert await client.fetch(body, blob) is None
-        return body, blob
+    async def lose_chunks(client, *words):
+        answer = await command(client, *words)
+        if words[0] == "SET":
+            assert await command(client, "DEL", words[1]) == 1
+        return answer
 
-    monkeypatch.setattr(Client, "stow", stow_and_lose)
+    monkeypatch.setattr(Client, "command", lose_chunks)
     with refused(503):
         await queue.submit(job_of(0.2))
     assert (await queue.stats()).queued == 0
@@ -172,7 +172,7 @@ async def test_a_waiter_gets_503_when_redis_loses_its_job(open_both):
 
 
 async def test_a_redis_that_hangs_gives_503_and_then_serves_again(open_both, monkeypatch):
-    monkeypatch.setattr(link, "_PATIENCE_S", 1)
+    monkeypatch.setattr("gradmill_queue.redis.client._PATIENCE_S", 1)
     with RedisServer() as redis:
         queue, _ = await open_both(redis.url)
         redis.signal(signal.SIGSTOP)

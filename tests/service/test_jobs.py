@@ -21,7 +21,8 @@ from tests.support.processes import wait_until
 
 def test_a_job_runs_and_keeps_its_result(server, embedded):
     response = post(server, "/v1/jobs", THREE_ARMS)
-    assert reply(response, 202)["durable"] == (server is not embedded)
+    # The shared pool's Redis has no append-only file.
+    assert reply(response, 202)["durable"] == (server is embedded)
     place = response.headers["location"]
     job = reply(server.http.get(f"{place}?wait=1e9"))
     assert (job["status"], job["progress"]) == ("succeeded", 1)

@@ -11,7 +11,7 @@
         pool.workers[0].start()
 
 A keyword is a setting: `max_samples=1000` sets GRADMILL_MAX_SAMPLES. `kill` and `stop` end a
-process, and `start` brings it back on the same port, a Redis with its data.
+process, and `start` brings it back on the same port, with its data.
 """
 
 import json
@@ -31,6 +31,8 @@ import httpx
 
 GRADMILL = (sys.executable, "-m", "gradmill_cli")
 _START_S = 120
+DATA_DIR = tempfile.TemporaryDirectory(prefix="gradmill-data-")
+"""For a process that is given no other, so that none touches the user's own data folder."""
 
 
 def free_port():
@@ -58,6 +60,7 @@ def wait_until(condition, timeout_s=30.0, what="the condition"):
 def environment(env=None, **settings):
     """This process's environment, with only these Gradmill settings and one torch thread."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("GRADMILL_")}
+    settings = {"data_dir": DATA_DIR.name} | settings
     given = {f"GRADMILL_{k.upper()}": str(v) for k, v in settings.items() if v is not None}
     return inherited | {"OMP_NUM_THREADS": "1"} | given | (env or {})
 
@@ -180,7 +183,8 @@ class Api(Process):
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
         command = [*command, "serve", "--port", self.port, *arguments]
-        super().__init__(command, environment(env, **settings))
+        super().__init__(command)
+        self.env = environment(env, **({"data_dir": self.folder / "data"} | settings))
 
     def is_ready(self):
         return self._answers("/health/live")

@@ -20,7 +20,7 @@ def tell(queue, ask, rewards):
 async def test_an_ask_of_many_chunks_gives_the_tables_gradient(queue, monkeypatch):
     monkeypatch.setattr(schedule, "BLOCK_ELEMENTS", 50)
     ask = await reply_to(queue, QUESTION, read=read_ask)
-    assert (await queue.ask_shape(ask["id"], "")).rows == len(ask["samples"]) == 256
+    assert (await queue.asks.shape(ask["id"], "")).rows == len(ask["samples"]) == 256
     left = datetime.fromisoformat(ask["expires_at"]) - datetime.now(UTC)
     assert timedelta(hours=23.9) < left <= timedelta(days=1)
     told = (await tell(queue, ask, ask["samples"] + 1.0)).reply

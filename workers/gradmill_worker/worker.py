@@ -7,7 +7,7 @@ from functools import cache
 
 import structlog
 
-from gradmill_protocol.wire.errors import GradmillError
+from gradmill_protocol.wire.errors import GradmillError, QueueFull, Unavailable
 from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Delivery, Outcome
 from gradmill_worker import allocator, metrics
@@ -165,9 +165,11 @@ class Worker:
         while True:
             try:
                 await self._feed.finish(handle.delivery, outcome)
-            except GradmillError:
+            except (Unavailable, QueueFull):
                 await asyncio.sleep(_BEAT_S)
             except Exception as error:
+                if outcome.error:  # Not even an error can be stored. The deadline ends the job.
+                    return outcome
                 outcome = self._executor.failure(handle, error)
             else:
                 return outcome

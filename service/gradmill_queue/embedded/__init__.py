@@ -1,1 +1,1 @@
-"""The queue of a server that runs its own worker, without Redis."""
+"""The queue and the record store of a server that runs its own worker, without Redis."""

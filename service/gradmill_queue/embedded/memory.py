@@ -1,127 +1,103 @@
-"""The in-process queue. Objects pass as they are, and nothing outlives the process."""
+"""The in-process queue. A waiting request's job and reply pass as they are, without encoding."""
 
 import asyncio
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Self
+from weakref import WeakValueDictionary
 
-from gradmill_protocol.wire.answers import Expected
-from gradmill_queue import refusals
-from gradmill_queue.bounds import Store, bounds_of
-from gradmill_queue.embedded.ledger import Ledger
-from gradmill_queue.interface import Feed, Queue
-from gradmill_queue.jobs import (
-    Delivery,
-    Idempotency,
-    Job,
-    JobView,
-    Lane,
-    Outcome,
-    QueueStats,
-    Status,
-    Told,
-)
+import msgspec
+
+from gradmill_protocol.wire.errors import GradmillError
+from gradmill_queue import formats
+from gradmill_queue.embedded.slots import Slot
+from gradmill_queue.embedded.store import EmbeddedStore
+from gradmill_queue.interface import Feed
+from gradmill_queue.jobs import LANES, MAX_DELIVERIES, Delivery, Job, Lane, Outcome, QueueStats
+from gradmill_queue.notices import Notice
+from gradmill_queue.queue import Admission, JobState, Queue
+from gradmill_queue.quotas import Quota, Usage
+from gradmill_queue.records import Key
 from gradmill_queue.settings import QueueSettings
 from gradmill_queue.sizing import destination_of, lane_of, weigh
 
-
-@dataclass(kw_only=True, slots=True)
-class _Record:
-    name: str
-    owner: str
-    store: Store
-    timer: asyncio.TimerHandle
-    """Fires at the deadline of a live job, and at the expiry of anything else."""
+# A take that skips an owner ends this soon, since the worker may by then have room for it.
+_SKIPPING_WAIT_S = 0.02
 
 
-@dataclass(kw_only=True, slots=True)
-class _JobRecord(_Record):
-    view: JobView
-    background: bool
-    delivery: Delivery | None
-    """Dropped when the job ends, and its tensors with it."""
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
-    idempotency: Idempotency | None = None
+class _Notes(msgspec.Struct):
+    """The `state` of a job's record."""
+
+    lane: Lane
+    submitted_at: float
+    overdue_at: float
+    token: str = ""
+    digest: str = ""
+    deliveries: int = 0
+    ending: str = ""
+    progress: float = 0.0
 
 
-@dataclass(kw_only=True, slots=True)
-class _AskRecord(_Record):
-    shape: Expected
-    content: Any
+@dataclass(slots=True)
+class _Live:
+    slot: Slot
+    notes: _Notes
+    waiting: Job | None
+    """A waiting request's job. A background one is the body of its record."""
+    timer: asyncio.TimerHandle | None = None
 
 
 class MemoryQueue(Queue, Feed):
     """Both ends in one object, for an API and a worker on the same event loop."""
 
-    durable = False
-
-    def __init__(self, settings: QueueSettings) -> None:
-        self._settings = settings
-        self._ledgers = {store: Ledger(bound) for store, bound in bounds_of(settings).items()}
-        self._records: dict[str, _Record] = {}
-        self._idempotent: dict[tuple[str, str], _JobRecord] = {}
-        self._queued: dict[Lane, OrderedDict[str, Delivery]] = {
-            "short": OrderedDict(),
-            "long": OrderedDict(),
+    def __init__(self, settings: QueueSettings, address: str | None = None) -> None:
+        self._store = EmbeddedStore(settings, address)
+        super().__init__(self._store)
+        self._settings, self._address = settings, address
+        self._slots, self._journal = self._store.slots, self._store.journal
+        self._live: dict[str, _Live] = {}
+        self._by_token: WeakValueDictionary[str, Slot] = WeakValueDictionary()
+        self._queued: dict[Lane, dict[str, OrderedDict[str, _Live]]] = {
+            lane: defaultdict(OrderedDict) for lane in LANES
         }
-        self._arrivals = {lane: asyncio.Event() for lane in self._queued}
+        self._arrivals = {lane: asyncio.Event() for lane in LANES}
         self._running: dict[str, Delivery] = {}
-        self._to_stop: set[str] = set()
+        self._stopping: dict[str, Delivery] = {}
         self._has_worker = False
 
-    async def run(self, job: Job) -> Outcome:
-        if not self._has_worker:
-            raise refusals.no_worker()
-        record = self._admit(job, background=False)
-        try:
-            await record.ended.wait()
-        finally:
-            self._close(job.id, "cancelled")
-        assert record.view.outcome is not None
-        return record.view.outcome
+    @property
+    def durable(self) -> bool:
+        return self._journal.working
 
-    async def submit(self, job: Job, idempotency: Idempotency | None = None) -> JobView:
-        if idempotency and (earlier := self._idempotent.get((job.owner, idempotency.key))):
-            if earlier.idempotency != idempotency:
-                raise refusals.reused_key()
-            return self._view(earlier)
-        record = self._admit(job, background=True)
-        if idempotency:
-            record.idempotency = idempotency
-            self._idempotent[job.owner, idempotency.key] = record
-        return self._view(record)
+    async def __aenter__(self) -> Self:
+        if self._address:
+            await self._journal.open()
+        for slot in [slot for slot in self._slots.by_key.values() if slot.state]:
+            notes = formats.unpack(slot.state, _Notes)
+            if notes.token:
+                self._by_token[notes.token] = slot
+            if not notes.ending:
+                self._start(_Live(slot, notes, None))
+                if notes.deliveries >= MAX_DELIVERIES:
+                    self._close(slot.key.id, "killed")
+        return self
 
-    async def look(self, job_id: str, owner: str, wait_s: float = 0.0) -> JobView:
-        record = self._records.get(f"job:{job_id}")
-        if not (isinstance(record, _JobRecord) and record.background and record.owner == owner):
-            raise refusals.unknown_job()
-        if wait_s > 0:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(wait_s):
-                    await record.ended.wait()
-        if record.store == "results" and record.name in self._records:
-            self._keep_for_repeats(record, self._ledgers["results"].refund(record.name))
-        return self._view(record)
-
-    async def cancel(self, job_id: str, owner: str) -> JobView:
-        await self.look(job_id, owner)
-        self._close(job_id, "cancelled")
-        return await self.look(job_id, owner)
-
-    async def ask_shape(self, ask_id: str, owner: str) -> Expected:
-        return self._ask(ask_id, owner).shape
+    async def __aexit__(self, *_: object) -> None:
+        await self._journal.close()
+        await self._store.studies.close()
 
     async def stats(self) -> QueueStats:
-        firsts = [next(iter(lane.values())).job for lane in self._queued.values() if lane]
+        backlogs = [jobs for lane in self._queued.values() for jobs in lane.values() if jobs]
+        firsts = [next(iter(jobs.values())).notes.submitted_at for jobs in backlogs]
         return QueueStats(
             workers=int(self._has_worker),
-            queued=sum(map(len, self._queued.values())),
+            queued=sum(map(len, backlogs)),
             running=len(self._running),
-            oldest_queued_s=max((time.time() - job.submitted_at for job in firsts), default=0.0),
-            usage={store: ledger.total for store, ledger in self._ledgers.items()},
+            oldest_queued_s=time.time() - min(firsts) if firsts else 0.0,
+            usage={**self._slots.totals, "studies": self._store.studies.usage},  # type: ignore[dict-item]
         )
 
     @asynccontextmanager
@@ -131,135 +107,188 @@ class MemoryQueue(Queue, Feed):
             yield self
         finally:
             self._has_worker = False
-            for delivery in self._running.values():
-                self._enqueue(delivery)
-            self._running.clear()
-            for record in list(self._records.values()):
-                if isinstance(record, _JobRecord) and not record.background:
-                    self._close(record.view.id, "failed", Outcome(error=refusals.no_worker()))
+            for job_id, live in list(self._live.items()):
+                if live.waiting:
+                    self._close(job_id, "no_worker")
+                elif self._running.pop(job_id, None):
+                    live.notes.deliveries -= 1
+                    self._note(live)
+                    self._backlog(live)[job_id] = live
+            self._stopping.clear()
 
-    async def take(self, lane: Lane, limit: int, *, wait: bool = True) -> list[Delivery]:
-        queued = self._queued[lane]
-        if wait and not queued and self._has_worker:
+    async def take(
+        self, lane: Lane, limit: int, *, wait: bool = True, skip: Collection[str] = ()
+    ) -> list[Delivery]:
+        def backlogs() -> list[OrderedDict[str, _Live]]:
+            return [
+                jobs for owner, jobs in self._queued[lane].items() if jobs and owner not in skip
+            ]
+
+        if wait and not backlogs() and self._has_worker:
             self._arrivals[lane].clear()
-            await self._arrivals[lane].wait()
-        taken = [queued.popitem(last=False) for _ in range(min(limit, len(queued)))]
-        self._running.update(taken)
-        return [delivery for _, delivery in taken]
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SKIPPING_WAIT_S if skip else None):
+                    await self._arrivals[lane].wait()
+        taken = [
+            jobs.popitem(last=False)[1] for jobs in backlogs() for _ in range(min(limit, len(jobs)))
+        ]
+        deliveries = [delivery for live in taken if (delivery := self._deliver(live))]
+        if suspects := [live.slot.key for live in taken if live.notes.deliveries > 1]:
+            # The count must be on disk before a job can kill the server again.
+            await self._journal.save(suspects)
+        return deliveries
 
     async def reclaim(self, limit: int) -> list[Delivery]:
         return []
 
     async def renew(self) -> Collection[str]:
-        stop, self._to_stop = self._to_stop, set()
-        return stop
+        stop, self._stopping = self._stopping, {}
+        return stop.keys()
 
     async def finish(self, delivery: Delivery, outcome: Outcome) -> None:
-        self._running.pop(delivery.job.id, None)
-        self._close(delivery.job.id, "failed" if outcome.error else "succeeded", outcome)
+        job_id = delivery.job.id
+        if self._running.get(job_id) is delivery:
+            self._close(job_id, "failed" if outcome.error else "succeeded", outcome)
+        self._stopping.pop(job_id, None)
 
     async def retire(self) -> None:
         self._has_worker = False
         for arrival in self._arrivals.values():
             arrival.set()
 
-    async def store_ask(self, job: Job, shape: Expected, body: Any) -> float:
-        name, size, ttl_s = f"ask:{job.id}", weigh(body), self._settings.ask_ttl_s
-        if name in self._records:
-            self._erase(name)
-        self._require_room("asks", job, size)
-        timer = asyncio.get_running_loop().call_later(ttl_s, self._erase, name)
-        self._records[name] = _AskRecord(
-            name=name, owner=job.owner, store="asks", timer=timer, shape=shape, content=body
-        )
-        self._ledgers["asks"].charge(name, job.owner, size)
-        return time.time() + ttl_s
+    async def _enqueue(self, job: Job, token: str, digest: str) -> Admission:
+        earlier = self._by_token.get(token) if token else None
+        if earlier and earlier.key in self._slots.by_key:
+            same = formats.unpack(earlier.state, _Notes).digest == digest
+            await self._journal.save([earlier.key])
+            return Admission("repeat" if same else "conflict", earlier.key.id)
+        key = Key("job", job.owner, job.id)
+        if slot := self._slots.by_key.get(key):
+            before = formats.unpack(slot.state, _Notes)
+            if before.ending in ("", "succeeded"):
+                return Admission("repeat", job.id)
+            token, digest = before.token, before.digest
+        if not (job.background or self._has_worker):
+            return Admission("no_worker", "")
+        body = formats.pack(job) if job.background else b""
+        size = (len(body) or weigh(job)) + (sum(map(len, slot.entries)) if slot else 0)
+        needs: list[tuple[Quota | None, int]] = [("queue", size), (destination_of(job), 1)]
+        for quota, more in needs:
+            lack = quota and self._slots.lack_of_room(quota, job.owner, job.shared, Usage(1, more))
+            if lack:
+                return Admission(lack.shortage, lack.quota, size)
 
-    async def load_ask(self, ask_id: str, owner: str, body_type: type[Any]) -> Any:
-        return self._ask(ask_id, owner).content
+        slot = slot or self._slots.new(key, job.shared)
+        entries = slot.entries
+        slot.replace_body(body)
+        slot.head, slot.entries, slot.lasting = b"", entries, job.background
+        overdue_at = time.time() + job.deadline_s
+        self._slots.charge(slot, "queue", size, overdue_at + self._settings.result_ttl_s)
+        notes = _Notes(lane_of(job.work, size), job.submitted_at, overdue_at, token, digest)
+        self._start(live := _Live(slot, notes, None if job.background else job))
+        if token:
+            self._by_token[token] = slot
+        if job.background:
+            self._note(live)
+            await self._journal.save([key])
+        return Admission("accepted", job.id)
 
-    async def settle_ask(self, ask_id: str, owner: str, told: Told) -> Told:
-        record = self._ask(ask_id, owner)
-        if isinstance(record.content, Told):
-            return record.content
-        record.content = told
-        self._ledgers["asks"].refund(record.name)
-        self._keep_for_repeats(record, weigh(told))
-        return told
+    async def _state(
+        self, job_id: str, owner: str, *, end: str = "", watch: bool = False
+    ) -> JobState | None:
+        key = Key("job", owner, job_id)
+        if not (slot := self._slots.by_key.get(key)) or not (slot.lasting or end == "overdue"):
+            return None
+        if end:
+            self._close(job_id, end)
+        if delivery := self._running.get(job_id):
+            return JobState("running", delivery.progress)
+        if not slot.lasting:
+            return None
+        notes = formats.unpack(slot.state, _Notes)
+        return JobState(notes.ending or "queued", notes.progress)
 
-    def _ask(self, ask_id: str, owner: str) -> _AskRecord:
-        record = self._records.get(f"ask:{ask_id}")
-        if not (isinstance(record, _AskRecord) and record.owner == owner):
-            raise refusals.unknown_ask()
-        return record
+    async def _mark_read(self, job_id: str, owner: str) -> None:
+        slot = self._slots.by_key.get(Key("job", owner, job_id))
+        if slot and slot.quota == "results":
+            succeeded = formats.unpack(slot.state, _Notes).ending == "succeeded"
+            quota: Quota = "repeats" if succeeded else "failures"
+            self._slots.charge(slot, quota, slot.size, slot.expires_at)
 
-    def _require_room(self, store: Store, job: Job, size: int) -> None:
-        if shortage := self._ledgers[store].shortage(job.owner, job.shared, size):
-            raise refusals.no_room(store, shortage, size, self._settings)
+    def _abandon(self, job_id: str) -> None:
+        if (live := self._live.get(job_id)) and live.waiting:
+            self._close(job_id, "cancelled")
 
-    def _admit(self, job: Job, *, background: bool) -> _JobRecord:
-        size = weigh(job)
-        self._require_room("queue", job, size)
-        if destination := destination_of(job.work, background):
-            self._require_room(destination, job, 1)
-        delivery = Delivery(job, lane_of(job.work, size))
-        record = _JobRecord(
-            name=f"job:{job.id}",
-            owner=job.owner,
-            store="queue",
-            timer=asyncio.get_running_loop().call_later(job.deadline_s, self._overdue, job.id),
-            view=JobView(job.id, "queued"),
-            background=background,
-            delivery=delivery,
-        )
-        self._records[record.name] = record
-        self._ledgers["queue"].charge(record.name, job.owner, size)
-        self._enqueue(delivery)
-        return record
+    def _backlog(self, live: _Live) -> OrderedDict[str, _Live]:
+        return self._queued[live.notes.lane][live.slot.key.owner if live.slot.shared else ""]
 
-    def _enqueue(self, delivery: Delivery) -> None:
-        self._queued[delivery.lane][delivery.job.id] = delivery
-        self._arrivals[delivery.lane].set()
+    def _start(self, live: _Live) -> None:
+        job_id = live.slot.key.id
+        self._live[job_id] = live
+        if not live.waiting:
+            left_s = live.notes.overdue_at - time.time()
+            live.timer = asyncio.get_running_loop().call_later(
+                left_s, self._close, job_id, "overdue"
+            )
+        if delivery := self._stopping.pop(job_id, None):
+            # Resumed before its worker heard of the cancellation.
+            self._running[job_id], live.notes.deliveries = delivery, 1
+        else:
+            self._backlog(live)[job_id] = live
+            self._arrivals[live.notes.lane].set()
 
-    def _view(self, record: _JobRecord) -> JobView:
-        if delivery := self._running.get(record.view.id):
-            return JobView(record.view.id, "running", delivery.progress)
-        return record.view
+    def _deliver(self, live: _Live) -> Delivery | None:
+        try:
+            job = live.waiting or formats.unpack(live.slot.body, Job)
+        except GradmillError as error:
+            self._close(live.slot.key.id, "failed", Outcome(error=error))
+            return None
+        live.notes.deliveries += 1
+        if not live.waiting:
+            self._note(live)
+        self._running[job.id] = Delivery(job, live.notes.lane, live.notes.deliveries)
+        return self._running[job.id]
 
-    def _overdue(self, job_id: str) -> None:
-        self._close(job_id, "failed", Outcome(error=refusals.overdue()))
+    def _note(self, live: _Live) -> None:
+        live.slot.state = formats.pack(live.notes)
+        self._slots.touch(live.slot)
 
-    def _close(self, job_id: str, status: Status, outcome: Outcome | None = None) -> None:
-        record = self._records.get(f"job:{job_id}")
-        if not isinstance(record, _JobRecord) or record.delivery is None:
+    def _close(self, job_id: str, ending: str, outcome: Outcome | None = None) -> None:
+        """End a job, unless it has ended. `Queue` says what its record then holds."""
+        if not (live := self._live.get(job_id)):
             return
-        delivery, record.delivery = record.delivery, None
-        self._queued[delivery.lane].pop(job_id, None)
-        if self._running.pop(job_id, None):
-            self._to_stop.add(job_id)
-        progress = 1.0 if status == "succeeded" else delivery.progress
-        record.view = JobView(job_id, status, progress, outcome)
-        record.ended.set()
-        if not record.background:
-            self._erase(record.name)
+        slot, succeeded = live.slot, ending == "succeeded"
+        kept = not live.waiting or (slot.entries and not succeeded)
+        # First, since a reply that cannot be stored raises, and the worker then reports that.
+        packed = formats.pack_outcome(outcome) if kept and outcome else b""
+        del self._live[job_id]
+        self._backlog(live).pop(job_id, None)
+        if live.timer:
+            live.timer.cancel()
+        if delivery := self._running.pop(job_id, None):
+            self._stopping[job_id], live.notes.progress = delivery, delivery.progress
+        self._notices.deliver(job_id, _notice(ending, outcome))
+        if slot.key not in self._slots.by_key:
             return
-        record.timer.cancel()
-        loop = asyncio.get_running_loop()
-        record.timer = loop.call_later(self._settings.result_ttl_s, self._erase, record.name)
-        self._ledgers["queue"].refund(record.name)
-        self._ledgers["results"].charge(record.name, record.owner, weigh(outcome))
-        record.store = "results"
+        if not kept:
+            self._slots.erase(slot.key)
+            return
+        if succeeded:
+            slot.replace_body(packed)
+        else:
+            slot.head, slot.body = packed, slot.body or formats.pack(live.waiting)
+        slot.lasting, live.notes.ending = True, ending
+        self._note(live)
+        quota: Quota = "failures" if live.waiting else "results"
+        size = len(packed) if succeeded else slot.size
+        self._slots.charge(slot, quota, size, time.time() + self._settings.result_ttl_s)
 
-    def _keep_for_repeats(self, record: _Record, size: int) -> None:
-        repeats = self._ledgers["repeats"]
-        while repeats.shortage(record.owner, False, size) and (oldest := repeats.oldest()):
-            self._erase(oldest)
-        repeats.charge(record.name, record.owner, size)
-        record.store = "repeats"
 
-    def _erase(self, name: str) -> None:
-        record = self._records.pop(name)
-        record.timer.cancel()
-        self._ledgers[record.store].refund(name)
-        if isinstance(record, _JobRecord) and record.idempotency:
-            del self._idempotent[record.owner, record.idempotency.key]
+def _notice(ending: str, outcome: Outcome | None) -> Notice:
+    if outcome is None:
+        return Notice(ending)
+
+    async def fetch() -> Outcome:
+        return outcome
+
+    return Notice(ending, fetch)

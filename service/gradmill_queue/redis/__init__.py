@@ -1,1 +1,1 @@
-"""The queue on Redis Streams. Every step that must be atomic is an operation in `lua/`."""
+"""The queue on Redis Streams, and its records. Every atomic step is an operation in `lua/`."""

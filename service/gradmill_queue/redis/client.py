@@ -1,27 +1,24 @@
-"""Runs the Lua operations, moves large values in chunks, and turns Redis faults into ours."""
+"""Runs the Lua operations, moves large values in chunks, and turns Redis's errors into ours."""
 
 import asyncio
-import hashlib
 from collections.abc import Awaitable
+from contextlib import suppress
 from importlib.resources import files
 from ssl import SSLError
 from typing import Any
 
 import structlog
+from msgspec import json
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import (
-    AuthenticationError,
-    NoScriptError,
-    OutOfMemoryError,
-    ReadOnlyError,
-    ResponseError,
-)
 
+from gradmill_protocol.wire.errors import GradmillError
 from gradmill_queue import refusals
-from gradmill_queue.bounds import bounds_of
 from gradmill_queue.interface import UnfitRedis
-from gradmill_queue.jobs import MAX_DELIVERIES, new_id
-from gradmill_queue.redis.link import Argument, Link, LinkDown
+from gradmill_queue.jobs import LANES, MAX_DELIVERIES, new_id
+from gradmill_queue.quotas import bounds_of
+from gradmill_queue.records import NEVER
 from gradmill_queue.settings import QueueSettings
 
 log = structlog.get_logger()
@@ -34,151 +31,167 @@ _CHUNK_BYTES = 4 * 2**20 - 64
 _ORPHAN_TTL_S = 120
 # A blocking read returns this often, which shows that the connection is alive.
 BLOCK_MS = 500
+# Redis counts as gone after this many seconds without an answer that is due.
+_PATIENCE_S = 5
 # An older one serves jobs, but its scripts hide that it is full or has become a replica.
 _OLDEST_REDIS = 7
+# Error replies that pass by themselves. Any other would come again if the call were repeated.
+_TRANSIENT = ("BUSY", "EXPIRED", "MISCONF", "NOGROUP", "NOREPLICAS", "UNBLOCKED")
+_NOT_NOW = (exceptions.ReadOnlyError, exceptions.MasterDownError, exceptions.OutOfMemoryError)
 
-Stowed = tuple[bytes, bytes]
-"""A value as a record holds it: (the bytes, nothing) or (nothing, a reference to chunks)."""
+Argument = bytes | str | int | float
 
 
 class Client:
     def __init__(self, settings: QueueSettings) -> None:
         assert settings.redis_url is not None
         self.settings = settings
-        self._url = settings.redis_url.get_secret_value()
-        self._script = _script_for(settings)
-        self._sha = hashlib.sha1(self._script.encode(), usedforsecurity=False).hexdigest()
-        self._links: list[Link] = []
-        self._commands = self.new_link()
-        self._bulk = self.new_link()
+        self.durable = settings.redis_durable
+        self._pool = BlockingConnectionPool.from_url(
+            settings.redis_url.get_secret_value(),
+            max_connections=32,
+            timeout=None,
+            socket_connect_timeout=2,
+            socket_read_size=2**20,
+            redis_connect_func=self._on_connect,
+        )
+        # Whatever the URL says, replies are RESP2 bytes. We time them ourselves, because with a
+        # socket timeout redis-py can swallow a task's cancellation on Python 3.11.
+        self._pool.connection_kwargs.update(protocol=2, decode_responses=False, socket_timeout=None)
+        self._redis = Redis(connection_pool=self._pool)
+        self._redis.response_callbacks.clear()
+        self._script = self._redis.register_script(_script_for(settings))
         self._fault: str | None = None
-
-    @property
-    def connected(self) -> bool:
-        return self._commands.connected
 
     def key(self, name: str) -> str:
         return f"{self.settings.redis_prefix}:{name}"
 
-    def new_link(self) -> Link:
-        """A connection of its own, for a blocking read."""
-        self._links.append(Link(self._url, _vet))
-        return self._links[-1]
-
     async def check(self) -> None:
         """Raise for a Redis that must not be used. One that is down may yet come up."""
         try:
-            await self._commands.call("PING")
-        except LinkDown as error:
-            if isinstance(error.__cause__, UnfitRedis):
-                raise error.__cause__ from None
-            # A ResponseError here comes from the handshake: no such database, or no permission.
-            if isinstance(error.__cause__, AuthenticationError | ResponseError):
+            async with asyncio.timeout(_PATIENCE_S):
+                await self._script(args=["stats"])
+        except (exceptions.RedisError, TimeoutError) as error:
+            if isinstance(error.__cause__, SSLError):
                 raise UnfitRedis(
-                    f"Redis refused the connection ({error.__cause__}). "
-                    "Check the user, password and database in GRADMILL_REDIS_URL."
-                ) from None
-            if isinstance(untrusted := error.__cause__ and error.__cause__.__cause__, SSLError):
-                raise UnfitRedis(
-                    f"TLS with Redis failed ({untrusted}). For a private authority, add "
+                    f"TLS with Redis failed ({error.__cause__}). For a private authority, add "
                     "?ssl_ca_certs=FILE to GRADMILL_REDIS_URL."
                 ) from None
-            self._report(error)
-        except ResponseError as error:
+            if isinstance(error, exceptions.AuthenticationError) or not _is_transient(error):
+                raise UnfitRedis(
+                    f"Redis refused us ({error}). Check the user, password and database in "
+                    f"GRADMILL_REDIS_URL. The user needs the ACL rules ~{self.key('*')} +@all "
+                    "-@dangerous +info."
+                ) from None
             self._report(error)
 
     async def close(self) -> None:
-        await asyncio.gather(*(link.close() for link in self._links))
+        await self._pool.aclose()
 
     async def run(self, operation: str, *arguments: Argument) -> Any:
-        return await self.answer(self._evaluate(operation, arguments))
+        return await self._answer(self._script(args=[operation, *arguments]))
 
-    async def answer(self, call: Awaitable[Any]) -> Any:
-        try:
-            return await call
-        except OutOfMemoryError:
-            raise refusals.redis_full() from None
-        except (LinkDown, ResponseError) as error:
-            self._report(error)
-            if isinstance(error, ReadOnlyError):
-                # After a failover, the same address leads to the new primary.
-                for link in self._links:
-                    link.drop()
-            raise refusals.no_queue() from None
+    async def command(self, *words: Argument) -> Any:
+        return await self._answer(self._redis.execute_command(*words))  # type: ignore[no-untyped-call]
 
-    async def stow(self, value: bytes) -> Stowed:
+    async def run_with(self, value: bytes, operation: str, *arguments: Argument) -> Any:
+        """Run an operation whose last two arguments are a value: its bytes, or its chunks."""
         if len(value) <= INLINE_BYTES:
-            return value, b""
-        name, starts = new_id(), range(0, len(value), _CHUNK_BYTES)
-        blob = f"{name} {len(starts)}".encode()
+            return await self.run(operation, *arguments, value, b"")
+        starts = range(0, len(value), _CHUNK_BYTES)
+        blob, unused = f"{new_id()} {len(starts)}".encode(), True
         try:
             for key, start in zip(self._chunk_keys(blob), starts, strict=True):
                 chunk = value[start : start + _CHUNK_BYTES]
-                await self.answer(self._bulk.call("SET", key, chunk, "EX", _ORPHAN_TTL_S))
-        except BaseException:
-            self.discard(blob)
-            raise
-        return b"", blob
+                await self.command("SET", key, chunk, "EX", _ORPHAN_TTL_S)
+            unused = False  # Without an answer, the operation may still have taken place.
+            answer = await self.run(operation, *arguments, b"", blob)
+            unused = answer[0] != b"accepted"
+            return answer
+        finally:
+            with suppress(GradmillError):
+                if unused:
+                    await self.command("UNLINK", *self._chunk_keys(blob))
 
-    async def fetch(self, body: bytes, blob: bytes) -> bytes | None:
-        """A stowed value, or None if it has been deleted since its record was read."""
+    async def fetch(self, body: bytes, blob: bytes, command: str = "GET") -> bytes | None:
+        """A value, or None if its chunks have been deleted since its record was read."""
         if not blob:
             return body
-        chunks = [await self.answer(self._bulk.call("GET", key)) for key in self._chunk_keys(blob)]
+        chunks = [await self.command(command, key) for key in self._chunk_keys(blob)]
         return None if None in chunks else b"".join(chunks)
-
-    def discard(self, blob: bytes) -> None:
-        if blob:
-            self._bulk.post("UNLINK", *self._chunk_keys(blob))
 
     def _chunk_keys(self, blob: bytes) -> list[str]:
         name, count = blob.decode().split()
         return [self.key(f"blob:{name}:{index + 1}") for index in range(int(count))]
 
-    async def _evaluate(self, operation: str, arguments: tuple[Argument, ...]) -> Any:
+    async def _answer(self, call: Awaitable[Any]) -> Any:
         try:
-            result = await self._commands.call("EVALSHA", self._sha, 0, operation, *arguments)
-        except NoScriptError:
-            result = await self._commands.call("EVAL", self._script, 0, operation, *arguments)
+            async with asyncio.timeout(_PATIENCE_S):
+                answer = await call
+        except exceptions.OutOfMemoryError:
+            raise refusals.redis_full() from None
+        except (exceptions.RedisError, TimeoutError, UnfitRedis) as error:
+            if not _is_transient(error):
+                log.error("redis script failed", reason=str(error))
+                raise refusals.script_failed() from None
+            self._report(error)
+            if isinstance(error, exceptions.ReadOnlyError):
+                # After a failover, the same address leads to the new primary.
+                await self._pool.disconnect()
+            raise refusals.no_queue() from None
         if self._fault:
             self._fault = None
             log.info("redis is back")
-        return result
+        return answer
 
     def _report(self, error: Exception) -> None:
-        if str(error) != self._fault:
-            self._fault = str(error)
+        if (reason := str(error) or "no answer") != self._fault:
+            self._fault = reason
             log.warning("redis is unavailable", reason=self._fault)
 
+    async def _on_connect(self, connection: AbstractConnection) -> None:
+        await connection.on_connect()
+        # INFO, because hosted Redis often disables CONFIG.
+        await connection.send_command("INFO")
+        lines = (await connection.read_response()).decode().splitlines()
+        info = dict(line.partition(":")[::2] for line in lines)
+        if objection := _objection_to(info):
+            await connection.disconnect()
+            raise UnfitRedis(objection)
+        self.durable = self.settings.redis_durable or info.get("aof_enabled") == "1"
 
-async def _vet(connection: AbstractConnection) -> None:
-    # INFO, because hosted Redis often disables CONFIG.
-    await connection.send_command("INFO")
-    lines = (await connection.read_response()).decode().splitlines()
-    info = dict(line.partition(":")[::2] for line in lines)
+
+def _objection_to(info: dict[str, str]) -> str | None:
     if int((version := info["redis_version"]).partition(".")[0]) < _OLDEST_REDIS:
-        raise UnfitRedis(f"This Redis is version {version}. Use version {_OLDEST_REDIS} or later.")
-    if info.get("role") == "slave":
-        raise UnfitRedis("This Redis is a replica. Point GRADMILL_REDIS_URL at the primary.")
+        return f"This Redis is version {version}. Use version {_OLDEST_REDIS} or later."
+    if info.get("cluster_enabled") == "1":
+        return "Redis Cluster is not supported. Use one primary, with cluster mode off."
+    if info.get("redis_mode") == "sentinel" or info.get("role") == "slave":
+        return "This Redis is a replica or a Sentinel. Point GRADMILL_REDIS_URL at the primary."
     if (policy := info.get("maxmemory_policy")) != "noeviction":
-        raise UnfitRedis(
-            f"This Redis may evict jobs: its maxmemory-policy is {policy}. Set it to noeviction."
-        )
+        return f"This Redis may evict jobs: its maxmemory-policy is {policy}. Set it to noeviction."
+    return None
+
+
+def _is_transient(error: Exception) -> bool:
+    if isinstance(error, _NOT_NOW):
+        return True
+    return not isinstance(error, exceptions.ResponseError) or str(error).startswith(_TRANSIENT)
 
 
 def _script_for(settings: QueueSettings) -> str:
-    bounds = ", ".join(
-        f"{store} = {{entries = {bound.entries}, bytes = {bound.bytes}}}"
-        for store, bound in bounds_of(settings).items()
-    )
-    config = (
-        f"local config = {{prefix = '{settings.redis_prefix}', bounds = {{{bounds}}}, "
-        f"lease = {to_ms(settings.lease_s)}, ask_ttl = {to_ms(settings.ask_ttl_s)}, "
-        f"result_ttl = {to_ms(settings.result_ttl_s)}, max_deliveries = {MAX_DELIVERIES}}}"
-    )
-    folder = files("gradmill_queue.redis") / "lua"
-    parts = ("stores", "jobs", "leases", "asks")
-    return "\n".join([config, *((folder / f"{part}.lua").read_text() for part in parts)])
+    config = {
+        "prefix": settings.redis_prefix,
+        "bounds": bounds_of(settings),
+        "lanes": LANES,
+        "lease": to_ms(settings.lease_s),
+        "result_ttl": to_ms(settings.result_ttl_s),
+        "never": to_ms(NEVER),
+        "max_deliveries": MAX_DELIVERIES,
+    }
+    parts = ("quotas", "upgrade", "jobs", "leases", "records")
+    texts = [(files(__package__) / "lua" / f"{part}.lua").read_text() for part in parts]
+    return "\n".join([f"local config = cjson.decode('{json.encode(config).decode()}')", *texts])
 
 
 def to_ms(seconds: float) -> int:

@@ -54,18 +54,19 @@ async def ask(work: Ask, feed: Feed, compute: Compute, handle: JobHandle) -> Rep
     # A tell needs only the memo, which holds the rows in the engine's own form.
     kept = [replace(question, samples=None, points=None) for question in caller.relay.asked]
     stored = StoredAsk(estimate, caller.run.plan, kept)
-    expires = await feed.store_ask(handle.job, rows.expected, stored)
+    expires = await feed.asks.store(handle.job, rows.expected, stored)
     expires_at = datetime.fromtimestamp(expires, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     return rows.document(handle.job.id, None) | {"expires_at": expires_at}
 
 
 async def tell(work: Tell, feed: Feed, compute: Compute, handle: JobHandle) -> Reply:
     digest = digest_of(work.rewards, work.gradients)
-    found: StoredAsk | Told = await feed.load_ask(work.id, handle.job.owner, StoredAsk)
+    found = await feed.asks.load(work.id, handle.job.owner, StoredAsk)
     if isinstance(found, StoredAsk):
         reply = await _answer(found, work, compute, handle)
         metrics.count_evaluations(reply)
-        found = await feed.settle_ask(work.id, handle.job.owner, Told(digest, reply))
+        job = handle.job
+        found = await feed.asks.settle(work.id, job.owner, Told(digest, reply), shared=job.shared)
     if found.digest != digest:
         raise Conflict(
             "This ask has been answered with other rewards. Send those again for the same reply, "

@@ -1,12 +1,18 @@
--- A job's life: a hash for its state, and an entry in its lane's stream until it ends.
+-- A job's life: a record for its state, and an entry in a stream until it ends. The record's
+-- `lane` names the stream: a lane, or "LANE:OWNER" for the backlog of one of several keys.
 
 local GROUP = 'workers'
-local LANES = {'short', 'long'}
 -- How long a reply waits for an API process that has stopped reading.
 local REPLY_TTL = 60000
 
 local function stream_of(lane)
   return prefix .. 'jobs:' .. lane
+end
+
+local function all_lanes()
+  local lanes = call('SMEMBERS', prefix .. 'backlogs')
+  for _, lane in ipairs(config.lanes) do table.insert(lanes, lane) end
+  return lanes
 end
 
 local function create_stream(lane)
@@ -36,131 +42,143 @@ end
 
 local function notify(api, id, ending, body, blob)
   local replies = prefix .. 'replies:' .. api
-  call('XADD', replies, '*', 'id', id, 'ending', ending, 'body', body, 'blob', blob)
+  call('XADD', replies, '*', 'id', id, 'ending', ending, 'body', body or '', 'blob', blob or '')
   call('PEXPIRE', replies, REPLY_TTL)
   each_chunk(blob, 'PEXPIRE', REPLY_TTL)
 end
 
--- End a job, unless it has ended. An outcome goes to the waiting request, or into `results`.
-local function close(id, ending, body, blob, size)
+-- End a job, unless it has ended. The outcome goes to the waiting request, or into the record: a
+-- reply as its body, and an error as its head, with the job as its body so that it can be resumed.
+local function close(id, ending, size, body, blob)
   local record = 'job:' .. id
-  local key = prefix .. record
-  local lane, entry, line, payload, api, owner, idempotency, ended = unpack(call(
-    'HMGET', key, 'lane', 'entry', 'line', 'blob', 'api', 'owner', 'idempotency', 'ending'))
+  local lane, entry, line, payload, api, owner, ended =
+    fields(record, 'lane', 'entry', 'line', 'blob', 'api', 'owner', 'ending')
   if not lane or ended then return false end
-  body, blob = body or '', blob or ''
-  remove_entry(lane, entry)
-  refund('queue', line)
-  each_chunk(payload, 'UNLINK')
-  if api ~= '' then
-    call('DEL', key)
-    if ending ~= 'cancelled' then notify(api, id, ending, body, blob) end
+  if api ~= '' and ending ~= 'cancelled' then notify(api, id, ending, body, blob) end
+  if api ~= '' and (ending == 'succeeded' or call('EXISTS', entries_of(record)) == 0) then
+    remove_entry(lane, entry)
+    erase(record)
     return true
   end
-  local expires = now + config.result_ttl
-  call('HSET', key, 'ending', ending, 'body', body, 'blob', blob)
-  charge('results', record, owner, size or 0, expires)
-  expire_at(record, blob, expires)
-  if idempotency then call('PEXPIREAT', idempotency, expires) end
-  for _, watcher in ipairs(call('SMEMBERS', prefix .. 'watchers:' .. id)) do
-    notify(watcher, id, ending, '', '')
+  if ending == 'succeeded' then
+    each_chunk(payload, 'UNLINK')
+    call('UNLINK', entries_of(record))
+    call('HSET', prefix .. record, 'body', body, 'blob', blob)
+  else
+    local message = call('XRANGE', stream_of(lane), entry, entry)[1]
+    call('HSET', prefix .. record, 'head', body or '', 'body', message and message[2][4] or '')
+    size = select(3, parse_line(line))
   end
-  call('DEL', prefix .. 'watchers:' .. id)
+  remove_entry(lane, entry)
+  call('HSET', prefix .. record, 'ending', ending, 'api', '')
+  list(record, owner, now_us)
+  charge(record, api == '' and 'results' or 'failures', size, now + config.result_ttl)
+  for _, watcher in ipairs(call('SPOP', prefix .. 'watchers:' .. id, SWEEP)) do
+    notify(watcher, id, ending)
+  end
   return true
 end
 
 local function sweep()
-  for _, line in ipairs(due('queue')) do
-    close(string.match(line, '^job:(%S+)'), 'overdue')
-    refund('queue', line)
-  end
-  for _, store in ipairs({'asks', 'results', 'repeats'}) do
-    for _, line in ipairs(due(store)) do refund(store, line) end
+  upgrade()
+  for quota in pairs(config.bounds) do
+    local due = call('ZRANGEBYSCORE', prefix .. 'ledger:' .. quota, 0, now - 1, 'LIMIT', 0, SWEEP)
+    for _, line in ipairs(due) do
+      if quota == 'queue' then close(string.match(line, '^job:(%S+)'), 'overdue') end
+      refund(quota, line)
+    end
   end
 end
 
-local function shortage_after_sweep(store, owner, shared, size)
-  if not shortage(store, owner, shared, size) then return nil end
+local function shortage_after_sweep(quota, ...)
+  if config.bounds[quota].evicts or not shortage(quota, ...) then return nil end
   sweep()
-  return shortage(store, owner, shared, size)
+  return shortage(quota, ...)
 end
 
 -- With neither body nor blob this only checks, so that a refused payload is never uploaded.
-function ops.submit(id, owner, shared, size, deadline, lane, destination, api, token, digest,
-                    body, blob)
-  local idempotency = token ~= '' and prefix .. 'idempotency:' .. token
+-- A job that failed or was cancelled is queued again, and keeps its answers.
+function ops.submit(id, owner, shared, deadline, lane, destination, api, token, digest,
+                    size, body, blob)
+  local record, idempotency = 'job:' .. id, token ~= '' and 'idempotency:' .. token
   if idempotency then
-    local earlier = call('HMGET', idempotency, 'id', 'digest')
-    if earlier[1] then return {earlier[2] == digest and 'repeat' or 'conflict', earlier[1]} end
+    local earlier, known_digest = fields(idempotency, 'id', 'digest')
+    if earlier then return {known_digest == digest and 'repeat' or 'conflict', earlier} end
   end
+  local exists, ended, old_blob, logged = fields(record, 'owner', 'ending', 'blob', 'logged')
+  if exists and (not ended or ended == 'succeeded') then return {'repeat', id} end
   if api ~= '' and live_workers() == 0 then return {'no_worker', ''} end
-  local lacking = shortage_after_sweep('queue', owner, shared, tonumber(size))
+  size = size + (logged or 0)
+  local lacking = shortage_after_sweep('queue', owner, shared, 1, size)
   if lacking then return {lacking, 'queue'} end
-  lacking = destination ~= '' and shortage_after_sweep(destination, owner, shared, 1)
+  lacking = destination ~= '' and shortage_after_sweep(destination, owner, shared, 1, 1)
   if lacking then return {lacking, destination} end
   if body == '' and blob == '' then return {'accepted', id} end
 
   require_whole(blob)
+  -- A key's only job goes to the lane that all share. Any more wait in a backlog of its own.
+  if shared == '1' and usage('queue', owner .. ':') > 0 then
+    lane = lane .. ':' .. owner
+    call('SADD', prefix .. 'backlogs', lane)
+  end
   create_stream(lane)
   local entry = call('XADD', stream_of(lane), '*', 'id', id, 'body', body, 'blob', blob)
-  local record, overdue = 'job:' .. id, now + deadline
-  call('HSET', prefix .. record, 'owner', owner, 'lane', lane, 'entry', entry, 'api', api,
-    'blob', blob, 'overdue', overdue)
-  charge('queue', record, owner, size, overdue)
-  expire_at(record, blob, overdue + config.result_ttl)
-  if api ~= '' then call('SET', prefix .. 'api:' .. api, '', 'PX', config.lease) end
+  each_chunk(old_blob, 'UNLINK')
+  if ended then call('HDEL', prefix .. record, 'ending', 'head', 'body') end
+  call('HSET', prefix .. record, 'owner', owner, 'shared', shared, 'lane', lane, 'entry', entry,
+    'api', api, 'blob', blob, 'overdue', now + deadline)
   if idempotency then
-    call('HSET', prefix .. record, 'idempotency', idempotency)
-    call('HSET', idempotency, 'id', id, 'digest', digest)
-    call('PEXPIREAT', idempotency, overdue + config.result_ttl)
+    call('HSET', prefix .. record, 'idempotency', prefix .. idempotency)
+    call('HSET', prefix .. idempotency, 'id', id, 'digest', digest)
   end
+  if api == '' then
+    list(record, owner, now_us)
+  else
+    call('SET', prefix .. 'api:' .. api, '', 'PX', config.lease)
+  end
+  charge(record, 'queue', size, now + deadline + config.result_ttl, now + deadline)
   return {'accepted', id}
 end
 
-local function is_visible(id, owner)
-  local found = call('HMGET', prefix .. 'job:' .. id, 'owner', 'api')
-  return found[1] == owner and found[2] == ''
-end
-
-function ops.look(id, owner, watcher)
-  if not is_visible(id, owner) then return nil end
-  local key = prefix .. 'job:' .. id
-  if tonumber(call('HGET', key, 'overdue')) <= now then close(id, 'overdue') end
-  local state, progress, body, blob, lane, entry = unpack(call(
-    'HMGET', key, 'ending', 'progress', 'body', 'blob', 'lane', 'entry'))
-  if state then return {state, progress or '0', body, blob} end
-  if watcher ~= '' then
+-- Returns {ending or status, progress}, after ending the job if `ending` says how.
+function ops.look(id, owner, ending, watcher)
+  local record = 'job:' .. id
+  local holder, api, overdue = fields(record, 'owner', 'api', 'overdue')
+  if holder ~= owner or (api ~= '' and ending ~= 'overdue') then return nil end
+  if tonumber(overdue) <= now then ending = 'overdue' end
+  if ending ~= '' then close(id, ending) end
+  local ended, progress, lane, entry = fields(record, 'ending', 'progress', 'lane', 'entry')
+  if watcher ~= '' and not ended then
     call('SADD', prefix .. 'watchers:' .. id, watcher)
     call('PEXPIRE', prefix .. 'watchers:' .. id, REPLY_TTL)
   end
-  return {is_running(lane, entry) and 'running' or 'queued', progress or '0', '', ''}
-end
-
-function ops.cancel(id, owner)
-  if is_visible(id, owner) then close(id, 'cancelled') end
+  return lane and {ended or is_running(lane, entry) and 'running' or 'queued', progress or '0'}
 end
 
 function ops.mark_read(id)
   local record = 'job:' .. id
-  local store, line = unpack(call('HMGET', prefix .. record, 'store', 'line'))
-  if store ~= 'results' then return end
-  local _, owner, size = parse_line(line)
-  refund(store, line)
-  keep_for_repeats(record, owner, size, now + call('PTTL', prefix .. record))
+  local quota, line, ending = fields(record, 'store', 'line', 'ending')
+  if quota ~= 'results' then return end
+  charge(record, ending == 'succeeded' and 'repeats' or 'failures', select(3, parse_line(line)),
+    call('PEXPIRETIME', prefix .. record))
 end
 
--- An API process reports that it lives, which requests it gave up, and which still wait.
-function ops.attend(api, give_up, abandoned, waiting)
+-- An API process reports that it lives, how far it has read its replies, which requests it gave
+-- up, and which still wait.
+function ops.report(api, read_up_to, give_up, abandoned, waiting)
   -- First a write that needs no memory: once a script has written, a full Redis lets it finish.
   call('DEL', prefix .. 'api:' .. api)
   call('SET', prefix .. 'api:' .. api, '', 'PX', config.lease)
-  for id in string.gmatch(abandoned, '%S+') do close(id, 'cancelled') end
+  call('XTRIM', prefix .. 'replies:' .. api, 'MINID', read_up_to)
+  for id in string.gmatch(abandoned, '%S+') do
+    if fields('job:' .. id, 'api') == api then close(id, 'cancelled') end
+  end
   local workers = live_workers()
   for id in string.gmatch(waiting, '%S+') do
-    local lane, entry = unpack(call('HMGET', prefix .. 'job:' .. id, 'lane', 'entry'))
+    local lane, entry = fields('job:' .. id, 'lane', 'entry')
     if not lane then
       -- This lands behind the real reply, if there is one.
-      notify(api, id, 'vanished', '', '')
+      notify(api, id, 'vanished')
     elseif give_up == '1' and workers == 0 and not is_running(lane, entry) then
       close(id, 'no_worker')
     end
@@ -174,7 +192,7 @@ function ops.stats()
   call('DEL', prefix .. 'nothing')
   sweep()
   local queued, running, oldest = 0, 0, now
-  for _, lane in ipairs(LANES) do
+  for _, lane in ipairs(all_lanes()) do
     local stream = stream_of(lane)
     local length = call('XLEN', stream)
     if length > 0 then
@@ -185,9 +203,7 @@ function ops.stats()
       if first then oldest = math.min(oldest, tonumber(string.match(first[1], '%d+'))) end
     end
   end
-  local stores = {}
-  for store in pairs(config.bounds) do
-    table.insert(stores, {store, usage(store, '')})
-  end
-  return {live_workers(), queued, running, now - oldest, stores}
+  local quotas = {}
+  for quota in pairs(config.bounds) do table.insert(quotas, {quota, usage(quota, '')}) end
+  return {live_workers(), queued, running, now - oldest, quotas}
 end

@@ -9,7 +9,7 @@ local function in_grace()
   return call('EXISTS', prefix .. 'grace') == 1
 end
 
--- `held` lists "ID PROGRESS". Returns the ids that this worker should stop working on.
+-- `held` lists "ID PROGRESS". Returns the ids that this worker should stop, and the lanes.
 function ops.renew(worker, available, held)
   local patient = in_grace()
   local workers = prefix .. 'workers'
@@ -20,12 +20,13 @@ function ops.renew(worker, available, held)
   else
     call('ZREM', workers, worker)
   end
-  for _, lane in ipairs(LANES) do create_stream(lane) end
+  local lanes = all_lanes()
+  for _, lane in ipairs(lanes) do create_stream(lane) end
   sweep()
   local stop = {}
   for id, progress in string.gmatch(held, '(%S+) (%S+)') do
-    local key = prefix .. 'job:' .. id
-    local lane, entry, api, known = unpack(call('HMGET', key, 'lane', 'entry', 'api', 'progress'))
+    local record = 'job:' .. id
+    local lane, entry, api, known = fields(record, 'lane', 'entry', 'api', 'progress')
     if lane and api ~= '' and not patient and call('EXISTS', prefix .. 'api:' .. api) == 0 then
       close(id, 'vanished')
     end
@@ -34,20 +35,20 @@ function ops.renew(worker, available, held)
       if lease[3] >= config.lease / 8 then
         call('XCLAIM', stream_of(lane), GROUP, worker, 0, entry, 'JUSTID')
       end
-      if api == '' and progress ~= known then call('HSET', key, 'progress', progress) end
+      if progress ~= known then call('HSET', prefix .. record, 'progress', progress) end
     else
       table.insert(stop, id)
     end
   end
-  return stop
+  return {stop, lanes}
 end
 
 function ops.finish(id, lane, entry, ending, size, body, blob)
   require_whole(blob)
-  if not close(id, ending, body, blob, size) then
-    remove_entry(lane, entry)
-    each_chunk(blob, 'UNLINK')
-  end
+  -- A job that was resumed has a new entry, and a late word on the old one does not end it.
+  local closed = fields('job:' .. id, 'entry') == entry and close(id, ending, size, body, blob)
+  if not closed then remove_entry(lane, entry) end
+  return {closed and 'accepted' or 'late'}
 end
 
 local function forget_departed(stream)
@@ -67,7 +68,7 @@ function ops.reclaim(worker, limit, worst)
   if in_grace() then return claimed end
   limit, worst = tonumber(limit), tonumber(worst)
   local tidying = call('SET', prefix .. 'tidied', '', 'PX', config.lease, 'NX')
-  for _, lane in ipairs(LANES) do
+  for _, lane in ipairs(all_lanes()) do
     local stream = stream_of(lane)
     create_stream(lane)
     if tidying then forget_departed(stream) end
@@ -98,15 +99,15 @@ end
 
 -- A message in a format that this worker cannot read stays, for a worker that can.
 function ops.decline(id, lane, entry, body)
-  local api = call('HGET', prefix .. 'job:' .. id, 'api')
-  if api and api ~= '' then notify(api, id, 'declined', body, '') end
+  local api = fields('job:' .. id, 'api')
+  if api and api ~= '' then notify(api, id, 'declined', body) end
   local lease = lease_of(lane, entry)
   if lease then uncount(lane, lease, 0) end
 end
 
 function ops.leave(worker)
   call('ZREM', prefix .. 'workers', worker)
-  for _, lane in ipairs(LANES) do
+  for _, lane in ipairs(all_lanes()) do
     for _, lease in ipairs(call('XPENDING', stream_of(lane), GROUP, '-', '+', 1000000, worker)) do
       uncount(lane, lease, config.lease)
     end

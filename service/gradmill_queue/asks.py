@@ -1,0 +1,78 @@
+"""Asks as records. The head says what a tell must hold. The body is the ask, and then its reply."""
+
+from typing import NamedTuple, TypeVar
+
+from gradmill_protocol.wire.answers import Expected
+from gradmill_queue import formats, refusals
+from gradmill_queue.jobs import Job, Told, is_id
+from gradmill_queue.records import Key, Page, Record, RecordStore
+
+T = TypeVar("T")
+
+
+class OpenAsk(NamedTuple):
+    id: str
+    shape: Expected
+    created_at: float
+    expires_at: float
+
+
+class Asks:
+    """An id that is unknown, expired or another owner's raises the 404 error."""
+
+    def __init__(self, records: RecordStore, ttl_s: float) -> None:
+        self._records = records
+        self._ttl_s = ttl_s
+
+    async def store(self, job: Job, shape: Expected, body: object) -> float:
+        """Keep an ask under its job's id and return when it expires. Raises 429 without room."""
+        # Nobody can have told an ask whose job is delivered again: its id was never sent.
+        record = await self._records.put(
+            Key("ask", job.owner, job.id),
+            formats.pack(shape),
+            formats.pack(body),
+            quota="asks",
+            shared=job.shared,
+            ttl_s=self._ttl_s,
+        )
+        assert record is not None
+        return record.expires_at
+
+    async def shape(self, ask_id: str, owner: str) -> Expected:
+        """What a tell for this ask must hold, without loading the ask."""
+        return formats.unpack((await self._get(ask_id, owner, body=False)).head, Expected)
+
+    async def load(self, ask_id: str, owner: str, body_type: type[T]) -> T | Told:
+        """The body that was stored, or a `Told` once the ask has been answered."""
+        record = await self._get(ask_id, owner, body=True)
+        if record.quota == "repeats":
+            return formats.unpack(record.body, Told)
+        return formats.unpack(record.body, body_type)
+
+    async def settle(self, ask_id: str, owner: str, told: Told, *, shared: bool = False) -> Told:
+        """Replace an ask with its answer. The first answer wins, and is the one returned."""
+        key, packed = Key("ask", owner, ask_id), formats.pack(told)
+        while (ask := await self._get(ask_id, owner, body=False)).quota != "repeats":
+            if await self._records.put(
+                key, ask.head, packed, quota="repeats", shared=shared, if_version=ask.version
+            ):
+                return told
+        return await self.load(ask_id, owner, Told)
+
+    async def list(self, owner: str, limit: int, before: int | None = None) -> Page[OpenAsk]:
+        records, following = await self._records.list("ask", owner, limit, before)
+        asks = [
+            OpenAsk(ask.id, formats.unpack(ask.head, Expected), ask.created_at, ask.expires_at)
+            for ask in records
+        ]
+        return Page(asks, following)
+
+    async def delete(self, ask_id: str, owner: str) -> None:
+        if not (is_id(ask_id) and await self._records.delete(Key("ask", owner, ask_id))):
+            raise refusals.unknown_ask()
+
+    async def _get(self, ask_id: str, owner: str, *, body: bool) -> Record:
+        key = Key("ask", owner, ask_id)
+        if is_id(ask_id) and (record := await self._records.get(key, body=body)):
+            return record
+        raise refusals.unknown_ask()

@@ -1,0 +1,155 @@
+"""Copies a server's jobs and asks to disk, and back when the next server takes its address."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+
+import structlog
+
+from gradmill_queue.embedded.database import BODY, Database, connect, parts_of
+from gradmill_queue.embedded.slots import Slot, Slots
+from gradmill_queue.records import Key
+
+log = structlog.get_logger()
+
+# A change is written once it is this old, so that an ask which is told at once never is.
+_GRACE_S = 0.5
+_TICK_S = 0.2
+# The last server at this address holds the file until it has drained.
+_LOCK_WAIT_S = 40.0
+_ABANDONED_S = 3600.0
+
+_SAVE = """
+INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+ON CONFLICT (kind, owner, id) DO UPDATE SET
+    version = excluded.version, quota = excluded.quota, expires_at = excluded.expires_at,
+    count = excluded.count, size = excluded.size, head = excluded.head, state = excluded.state
+"""
+_AT_KEY = "FROM records WHERE kind = ? AND owner = ? AND id = ?"
+
+_Change = tuple[Key, tuple[object, ...] | None, int, list[bytes]]
+"""A record's key, its other columns unless it is gone, and its parts from some position on."""
+
+
+class Journal:
+    def __init__(self, slots: Slots, data_dir: Path, address: str) -> None:
+        self.working = False
+        """False while the disk fails. The server then carries on from memory."""
+        self._slots = slots
+        path = data_dir / f"server-{quote(address, safe='')}.sqlite"
+        self._database = Database(path, exclusive=True, wait_s=_LOCK_WAIT_S)
+        self._unsynced = False
+        self._writer: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        try:
+            restored = await self._database.transact(_load)
+        except (sqlite3.Error, OSError) as error:
+            self._complain(error)
+            return
+        for slot in restored:
+            self._slots.charge(slot, slot.quota, slot.size, slot.expires_at)
+        self.working = self._slots.tracking = self._unsynced = True
+        await asyncio.to_thread(_tidy_others, self._database.path)
+        self._writer = asyncio.create_task(self._keep_writing())
+
+    async def close(self) -> None:
+        if self._writer:
+            self._writer.cancel()
+            await self.save(self._slots.changed_at)
+        await self._database.close()
+
+    async def save(self, keys: Iterable[Key]) -> None:
+        """Returns once these records would survive the death of this process."""
+        if not self._slots.tracking:
+            return
+        changes = [self._change(key) for key in list(keys) if self._slots.changed_at.pop(key, None)]
+        writing = self._database.transact(partial(_write, changes))
+        try:
+            await writing
+        except (sqlite3.Error, OSError) as error:
+            if self.working:
+                self._complain(error)
+            for key, *_ in changes:
+                self._slots.changed_at.setdefault(key, time.monotonic())
+                if slot := self._slots.by_key.get(key):
+                    slot.unsaved_from = BODY
+        else:
+            self._unsynced = True
+            self.working = self.working or bool(changes)
+
+    async def _keep_writing(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            ripe = time.monotonic() - _GRACE_S
+            if keys := [key for key, at in self._slots.changed_at.items() if at <= ripe]:
+                await self.save(keys)
+            if self._unsynced:
+                self._unsynced = False
+                with suppress(sqlite3.Error):  # The next write meets the same fault.
+                    await self._database.transact(_sync, begin=None)
+
+    def _change(self, key: Key) -> _Change:
+        if not (slot := self._slots.by_key.get(key)):
+            return key, None, BODY, []
+        start, slot.unsaved_from, slot.saved = slot.unsaved_from, len(slot.entries), True
+        columns = (slot.version, slot.quota, slot.shared, slot.created_us, slot.expires_at)
+        contents = (len(slot.entries), slot.size, slot.head, slot.state)
+        parts = [slot.body, *slot.entries] if start == BODY else slot.entries[start:]
+        return key, (*columns, *contents), start, parts
+
+    def _complain(self, error: Exception) -> None:
+        self.working = False
+        log.error(
+            "jobs and asks will not survive a restart: check GRADMILL_DATA_DIR",
+            file=str(self._database.path),
+            reason=str(error),
+        )
+
+
+def _load(connection: sqlite3.Connection) -> list[Slot]:
+    connection.execute("DELETE FROM records WHERE expires_at <= ?", (time.time(),))
+    slots = []
+    for row in connection.execute("SELECT * FROM records ORDER BY created_us").fetchall():
+        key = Key(row["kind"], row["owner"], row["id"])
+        slot = Slot(key, bool(row["shared"]), row["created_us"], row["version"], row["head"])
+        slot.body, *slot.entries = parts_of(connection, row, BODY, row["count"]) or [b""]
+        slot.state, slot.quota, slot.size = row["state"], row["quota"], row["size"]
+        slot.expires_at, slot.saved, slot.unsaved_from = row["expires_at"], True, row["count"]
+        slot.lasting = key.kind == "job" or slot.quota != "repeats"
+        slots.append(slot)
+    return slots
+
+
+def _write(changes: list[_Change], connection: sqlite3.Connection) -> None:
+    for key, columns, start, parts in changes:
+        if columns is None:
+            connection.execute(f"DELETE {_AT_KEY}", key)
+            continue
+        connection.execute(_SAVE, (*key, *columns))
+        (number,) = connection.execute(f"SELECT number {_AT_KEY}", key).fetchone()
+        connection.execute("DELETE FROM parts WHERE record = ? AND position >= ?", (number, start))
+        rows = [(number, position, part) for position, part in enumerate(parts, start)]
+        connection.executemany("INSERT INTO parts VALUES (?, ?, ?)", rows)
+
+
+def _sync(connection: sqlite3.Connection) -> None:
+    """Shrink the file, sync it, and empty its log, which still holds what was deleted."""
+    connection.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
+
+
+def _tidy_others(own: Path) -> None:
+    """Erase what has expired at addresses where no server is running."""
+    for path in own.parent.glob("server-*.sqlite"):
+        with suppress(sqlite3.Error, OSError):  # A running server holds its file's lock.
+            if path != own and path.stat().st_mtime < time.time() - _ABANDONED_S:
+                with closing(connect(path, exclusive=True, wait_s=0)) as connection:
+                    connection.execute("DELETE FROM records WHERE expires_at <= ?", (time.time(),))
+                    empty = not connection.execute("SELECT 1 FROM records").fetchone()
+                if empty:
+                    path.unlink()

@@ -1,0 +1,117 @@
+"""The record store of an embedded server.
+
+Jobs and asks lie in memory, and a journal copies them to disk. Studies are shared with other
+servers, so they lie on disk alone.
+"""
+
+import heapq
+import time
+
+from gradmill_queue.embedded.journal import Journal
+from gradmill_queue.embedded.slots import Slot, Slots
+from gradmill_queue.embedded.studies import StudyStore
+from gradmill_queue.quotas import Usage
+from gradmill_queue.records import ABSENT, Key, NoRoom, Page, Put, Record, RecordStore
+from gradmill_queue.settings import QueueSettings
+
+
+class EmbeddedStore(RecordStore):
+    def __init__(self, settings: QueueSettings, address: str | None) -> None:
+        super().__init__(settings)
+        self.slots = Slots(settings)
+        self.journal = Journal(self.slots, settings.data_dir, address or "")
+        self.studies = StudyStore(settings)
+
+    @property
+    def durable(self) -> bool:
+        # A study's write fails where it would not last. `MemoryQueue.durable` speaks for jobs.
+        return True
+
+    async def get(
+        self, key: Key, *, body: bool = True, entries_from: int | None = None
+    ) -> Record | None:
+        if _is_study(key.kind):
+            return await self.studies.get(key, body=body, entries_from=entries_from)
+        if not (slot := self.slots.by_key.get(key)):
+            return None
+        record = _record(slot)
+        record.body = slot.body if body else b""
+        record.entries = [] if entries_from is None else slot.entries[entries_from:]
+        return record
+
+    async def list(
+        self, kind: str, owner: str, limit: int, before: int | None = None
+    ) -> Page[Record]:
+        if _is_study(kind):
+            return await self.studies.list(kind, owner, limit, before)
+        listed = (
+            slot
+            for key, slot in self.slots.by_key.items()
+            if slot.lasting and key[:2] == (kind, owner)
+            if before is None or slot.created_us < before
+        )
+        slots = heapq.nlargest(limit + 1, listed, key=lambda slot: slot.created_us)
+        following = slots[limit - 1].created_us if len(slots) > limit else None
+        return Page([_record(slot) for slot in slots[:limit]], following)
+
+    async def delete(self, key: Key) -> bool:
+        if _is_study(key.kind):
+            return await self.studies.delete(key)
+        if found := key in self.slots.by_key:
+            self.slots.erase(key)
+        return found
+
+    async def transfer(self, key: Key, owner: str) -> bool:
+        return await self.studies.transfer(key, owner)
+
+    async def _put(self, key: Key, put: Put) -> Record | NoRoom | None:
+        if _is_study(key.kind):
+            return await self.studies._put(key, put)
+        old = self.slots.by_key.get(key)
+        if put.if_version not in (None, old.version if old else ABSENT):
+            return None
+        stays = old and old.quota == put.quota
+        more = Usage(0, put.size - old.size) if old and stays else Usage(1, put.size)
+        if no_room := self.slots.lack_of_room(put.quota, key.owner, put.shared, more):
+            return no_room
+        slot = old or self.slots.new(key, put.shared)
+        slot.replace_body(put.body)
+        slot.head, slot.shared, slot.lasting = put.head, put.shared, put.quota != "repeats"
+        expires_at = slot.expires_at if put.ttl_s is None else time.time() + put.ttl_s
+        self.slots.charge(slot, put.quota, put.size, expires_at)
+        return _record(slot)
+
+    async def _append(
+        self, key: Key, entry: bytes, if_version: str | None, if_count: int | None
+    ) -> int | NoRoom | None:
+        if _is_study(key.kind):
+            return await self.studies._append(key, entry, if_version, if_count)
+        slot = self.slots.by_key.get(key)
+        if not slot or if_version not in (None, slot.version):
+            return None
+        if if_count not in (None, count := len(slot.entries)):
+            return None
+        more = Usage(0, len(entry))
+        if no_room := self.slots.lack_of_room(slot.quota, key.owner, slot.shared, more):
+            return no_room
+        slot.entries.append(entry)
+        self.slots.charge(slot, slot.quota, slot.size + len(entry), slot.expires_at)
+        if slot.lasting and (key.kind == "job" or slot.saved):
+            await self.journal.save([key])
+        return count + 1
+
+
+def _is_study(kind: str) -> bool:
+    return kind.startswith("study")
+
+
+def _record(slot: Slot) -> Record:
+    return Record(
+        id=slot.key.id,
+        version=slot.version,
+        quota=slot.quota,
+        created_at=slot.created_us / 1e6,
+        expires_at=slot.expires_at,
+        count=len(slot.entries),
+        head=slot.head,
+    )

@@ -1,0 +1,229 @@
+"""The API's end of the queue: what is the same in process and on Redis.
+
+Any method raises the 503 error while the queue cannot be reached. An id that is unknown, expired
+or another owner's raises the 404 error.
+
+A job is also a record, `Key("job", owner, id)`, to which its worker appends the answers that it
+gets. Once it has succeeded, the body is its outcome and the answers are gone. Once it has failed
+or been cancelled, the head is its outcome, if a worker gave one, and the body is the job.
+"""
+
+import asyncio
+import hashlib
+import time
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import NamedTuple, cast
+
+from msgspec.structs import replace
+
+from gradmill_protocol.wire.errors import BodyTooLarge, GradmillError, QueueFull, UnknownFormat
+from gradmill_queue import formats, refusals
+from gradmill_queue.asks import Asks
+from gradmill_queue.interface import Feed
+from gradmill_queue.jobs import Idempotency, Job, JobView, Outcome, QueueStats, Status, is_id
+from gradmill_queue.notices import Notice, Notices
+from gradmill_queue.quotas import Quota, Shortage
+from gradmill_queue.records import Key, Page, RecordStore
+from gradmill_queue.sizing import calls_back
+
+# Whoever waits for a job checks on it this often, in case word of its end was lost.
+RECHECK_S = 2.0
+
+
+class Admission(NamedTuple):
+    verdict: str
+    """One of "accepted", "repeat", "conflict" and "no_worker", or a shortage."""
+    subject: str
+    """The id of the job that was repeated, or the quota that is short."""
+    size: int = 1
+
+
+class JobState(NamedTuple):
+    name: str
+    """A status, or one of `refusals.ENDINGS`."""
+    progress: float
+
+    @property
+    def live(self) -> bool:
+        return self.name in ("queued", "running")
+
+    def view(self, job_id: str) -> JobView:
+        status = "failed" if self.name in refusals.ENDINGS else cast(Status, self.name)
+        return JobView(job_id, status, 1.0 if status == "succeeded" else self.progress)
+
+
+class Queue(ABC):
+    """Takes jobs from the API and brings their outcomes back."""
+
+    def __init__(self, records: RecordStore) -> None:
+        self.records = records
+        self.asks = Asks(records, records.settings.ask_ttl_s)
+        self._notices = Notices()
+
+    @property
+    def durable(self) -> bool:
+        """Whether background jobs survive a crash."""
+        return self.records.durable
+
+    async def run(self, job: Job) -> Outcome:
+        """Queue a job and wait for it. Cancelling the calling task abandons the job.
+
+        Raises when the job is refused: no room (429, or 413 if it could never fit) or no worker
+        (503). An error after that, a missed deadline among them, comes back in the outcome.
+        A job that ends badly after it got answers is kept, as a background job.
+        """
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(job.deadline_s, self._notices.deliver, job.id, Notice("overdue"))
+        # If a connection drops under the call, the job may have been queued all the same.
+        may_be_live = True
+        try:
+            with self._notices.listen(job.id) as arrival:
+                self._judge(await self._enqueue(job, "", ""))
+                ending, fetch = await arrival
+            may_be_live = ending not in ("succeeded", "failed")
+            outcome = await fetch() if fetch else Outcome(error=refusals.ENDINGS[ending]())
+            if ending in ("failed", "overdue") and calls_back(job.work):
+                with suppress(GradmillError):
+                    outcome.resumable = bool(await self._state(job.id, job.owner, end="overdue"))
+            return outcome
+        except (QueueFull, BodyTooLarge):
+            may_be_live = False
+            raise
+        finally:
+            timer.cancel()
+            if may_be_live:
+                self._abandon(job.id)
+
+    async def submit(self, job: Job, idempotency: Idempotency | None = None) -> JobView:
+        """Queue a background job, or return the one that this owner's key already made.
+
+        Raises 409 for a key used with another request, and 429 or 413 as `run` does. The job is
+        accepted even while there is no worker.
+        """
+        token = digest = ""
+        if idempotency:
+            token = hashlib.sha256(f"{job.owner} {idempotency.key}".encode()).hexdigest()
+            digest = idempotency.request_digest
+        admission = await self._enqueue(replace(job, background=True), token, digest)
+        if earlier := self._judge(admission):
+            return await self._view(earlier, job.owner, await self._known(earlier, job.owner))
+        return JobView(job.id, "queued")
+
+    async def look(self, job_id: str, owner: str, wait_s: float = 0.0) -> JobView:
+        """A background job, after waiting up to `wait_s` for it to end."""
+        until = time.monotonic() + wait_s
+        while True:
+            left_s = until - time.monotonic()
+            with self._notices.listen(job_id) as arrival:
+                state = await self._known(job_id, owner, watch=left_s > 0)
+                if not state.live or left_s <= 0:
+                    break
+                await asyncio.wait([arrival], timeout=min(left_s, RECHECK_S))
+        view = await self._view(job_id, owner, state)
+        if not state.live:
+            await self._mark_read(job_id, owner)
+        return view
+
+    async def cancel(self, job_id: str, owner: str) -> JobView:
+        """Stop a background job. One that has ended stays as it is."""
+        await self._known(job_id, owner, end="cancelled")
+        return await self.look(job_id, owner)
+
+    async def resume(self, job_id: str, owner: str) -> JobView:
+        """Queue a failed or cancelled job again, with its answers and a fresh deadline.
+
+        A job that is queued or running stays as it is. Raises 409 for one that succeeded.
+        """
+        state = await self._known(job_id, owner)
+        if state.name == "succeeded":
+            raise refusals.nothing_to_resume()
+        record = None if state.live else await self.records.get(Key("job", owner, job_id))
+        if record is None or record.quota == "queue":
+            return (await self._known(job_id, owner)).view(job_id)
+        try:
+            job = formats.unpack(record.body, Job)
+        except UnknownFormat:
+            raise
+        except GradmillError:
+            raise refusals.request_not_kept() from None
+        return await self.submit(replace(job, submitted_at=time.time()))
+
+    async def jobs(self, owner: str, limit: int, before: int | None = None) -> Page[JobView]:
+        """An owner's background jobs, newest first. They have no outcomes, and stay unread."""
+        records, following = await self.records.list("job", owner, limit, before)
+        states = await asyncio.gather(*(self._state(record.id, owner) for record in records))
+        views = [
+            replace(state.view(record.id), created_at=record.created_at)
+            for record, state in zip(records, states, strict=True)
+            if state
+        ]
+        return Page(views, following)
+
+    @abstractmethod
+    async def stats(self) -> QueueStats:
+        """The service is ready when this answers and counts a worker."""
+
+    @abstractmethod
+    def feed(self) -> AbstractAsyncContextManager[Feed]:
+        """Join as a worker. Leaving hands unfinished jobs back without counting a delivery."""
+
+    @abstractmethod
+    async def _enqueue(self, job: Job, token: str, digest: str) -> Admission:
+        """Admit a job, unless its id or its idempotency token, if any, is already in use.
+
+        The id of a job that failed or was cancelled is free, and its answers stay.
+        """
+
+    @abstractmethod
+    async def _state(
+        self, job_id: str, owner: str, *, end: str = "", watch: bool = False
+    ) -> JobState | None:
+        """A background job's state, after giving it the ending `end` if it is live.
+
+        "overdue" also ends a waiting request's job. `watch` asks for a notice when it ends.
+        """
+
+    @abstractmethod
+    async def _mark_read(self, job_id: str, owner: str) -> None:
+        """Move a job that has ended out of `results`, to `repeats` or `failures`."""
+
+    @abstractmethod
+    def _abandon(self, job_id: str) -> None:
+        """Cancel a waiting request's job, now or soon."""
+
+    def _judge(self, admission: Admission) -> str | None:
+        """Raises for a refusal. Returns the id of the earlier job that this one repeats."""
+        verdict, subject, size = admission
+        if verdict in ("accepted", "repeat"):
+            return subject if verdict == "repeat" else None
+        if verdict == "conflict":
+            raise refusals.reused_key()
+        if verdict == "no_worker":
+            raise refusals.no_worker()
+        quota, shortage = cast(Quota, subject), cast(Shortage, verdict)
+        size = size if quota == "queue" else 1
+        raise refusals.no_room(quota, shortage, size, self.records.settings)
+
+    async def _known(
+        self, job_id: str, owner: str, *, end: str = "", watch: bool = False
+    ) -> JobState:
+        if is_id(job_id) and (state := await self._state(job_id, owner, end=end, watch=watch)):
+            return state
+        raise refusals.unknown_job()
+
+    async def _view(self, job_id: str, owner: str, state: JobState) -> JobView:
+        view, key = state.view(job_id), Key("job", owner, job_id)
+        if state.name in refusals.ENDINGS:
+            view.outcome = Outcome(error=refusals.ENDINGS[state.name]())
+        elif state.name in ("succeeded", "failed"):
+            record = await self.records.get(key, body=state.name == "succeeded")
+            if record and state.name == "failed" and not record.head:
+                # Release 0.1.0 kept an error in the body.
+                record = await self.records.get(key)
+            if record is None:
+                raise refusals.unknown_job()
+            if record.quota == "queue":  # It has just been resumed.
+                return JobView(job_id, "queued", state.progress)
+            view.outcome = formats.unpack_outcome(record.head or record.body)
+        return view

@@ -1,0 +1,144 @@
+"""The record store: everything that is kept between requests, whatever its kind.
+
+A record has a small `head`, which lists show, a `body` of any size, and a log of `entries` that
+only grows. All three are bytes, whose format is up to the kind.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from gradmill_queue import refusals
+from gradmill_queue.quotas import Quota, Shortage
+from gradmill_queue.settings import QueueSettings
+
+T = TypeVar("T")
+
+ABSENT = ""
+"""The version of a record that does not exist."""
+NEVER = 253_402_300_799.0
+"""The expiry of a record that stays until it is deleted: the last second of the year 9999."""
+
+
+class Key(NamedTuple):
+    """Where a record lies. Another owner's record with the same id is out of reach."""
+
+    kind: str
+    owner: str
+    id: str
+
+
+class Record(msgspec.Struct, kw_only=True):
+    id: str
+    version: str
+    """New with every `put`, and never used twice. Appending leaves it as it is."""
+    quota: Quota
+    created_at: float
+    expires_at: float
+    count: int = 0
+    """How many entries it has, whether or not they were read."""
+    head: bytes = b""
+    body: bytes = b""
+    entries: list[bytes] = []
+
+
+class Put(NamedTuple):
+    """The arguments of `RecordStore.put`."""
+
+    head: bytes
+    body: bytes
+    quota: Quota
+    shared: bool
+    ttl_s: float | None
+    if_version: str | None
+
+    @property
+    def size(self) -> int:
+        return len(self.head) + len(self.body)
+
+
+class NoRoom(NamedTuple):
+    quota: Quota
+    shortage: Shortage
+
+
+class Page(NamedTuple, Generic[T]):
+    items: list[T]
+    next: int | None
+    """The `before` that gives the next page, or None after the last."""
+
+
+class RecordStore(ABC):
+    """Each method is atomic, and raises the 503 error while the store cannot be reached."""
+
+    def __init__(self, settings: QueueSettings) -> None:
+        self.settings = settings
+
+    @property
+    @abstractmethod
+    def durable(self) -> bool:
+        """Whether records survive a crash of whatever holds them."""
+
+    async def put(
+        self,
+        key: Key,
+        head: bytes,
+        body: bytes = b"",
+        *,
+        quota: Quota,
+        shared: bool = False,
+        ttl_s: float | None = None,
+        if_version: str | None = None,
+    ) -> Record | None:
+        """Create or replace a record, with no entries. Returns it without its body.
+
+        Returns None if `if_version` is given and is not the record's. Without `ttl_s` a record
+        keeps its expiry, and a new one has none. `shared` says that the owner must leave room for
+        others. Raises 429 without room in `quota`, or 413 if it could never fit.
+        """
+        put = Put(head, body, quota, shared, ttl_s, if_version)
+        return self._unless_refused(await self._put(key, put), put.size)
+
+    async def append(
+        self, key: Key, entry: bytes, *, if_version: str | None = None, if_count: int | None = None
+    ) -> int | None:
+        """Add an entry, and return the new count. Raises 429 without room.
+
+        Returns None if there is no such record, or if a condition that was given does not hold.
+        """
+        appended = await self._append(key, entry, if_version, if_count)
+        return self._unless_refused(appended, len(entry))
+
+    @abstractmethod
+    async def get(
+        self, key: Key, *, body: bool = True, entries_from: int | None = None
+    ) -> Record | None:
+        """A record, with its entries from that index on if one is given."""
+
+    @abstractmethod
+    async def list(
+        self, kind: str, owner: str, limit: int, before: int | None = None
+    ) -> Page[Record]:
+        """Newest first, without bodies. Records that were put into `repeats` are left out."""
+
+    @abstractmethod
+    async def delete(self, key: Key) -> bool:
+        """Whether there was such a record."""
+
+    @abstractmethod
+    async def transfer(self, key: Key, owner: str) -> bool:
+        """Hand a study to another owner. False if it is gone, or if its id is taken there."""
+
+    @abstractmethod
+    async def _put(self, key: Key, put: Put) -> Record | NoRoom | None: ...
+
+    @abstractmethod
+    async def _append(
+        self, key: Key, entry: bytes, if_version: str | None, if_count: int | None
+    ) -> int | NoRoom | None: ...
+
+    def _unless_refused(self, answer: T | NoRoom, size: int) -> T:
+        if isinstance(answer, NoRoom):
+            raise refusals.no_room(*answer, size, self.settings)
+        return answer

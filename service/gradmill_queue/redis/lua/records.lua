@@ -1,0 +1,82 @@
+-- The operations of `RecordStore`. A version of '*', or a count of -1, stands for any.
+
+-- Records of release 0.1.0 have no version, and an ask's head is its `shape`.
+local function version_of(record)
+  local owner, version = fields(record, 'owner', 'version')
+  return owner and (version or '0') or ''
+end
+
+function ops.get(record, owner, with_body, entries_from)
+  local holder, quota, created, head, shape, blob =
+    fields(record, 'owner', 'store', 'created', 'head', 'shape', 'blob')
+  if holder ~= owner then return nil end
+  return {
+    version_of(record), quota, created or '0', call('PEXPIRETIME', prefix .. record),
+    call('LLEN', entries_of(record)), head or shape or '',
+    entries_from == '-1' and {} or call('LRANGE', entries_of(record), entries_from, -1),
+    with_body == '1' and fields(record, 'body') or '', with_body == '1' and blob or '',
+  }
+end
+
+function ops.put(record, owner, if_version, version, quota, shared, ttl, head, size, body, blob)
+  local holder, old_quota, line, old_blob = fields(record, 'owner', 'store', 'line', 'blob')
+  if (holder and holder ~= owner) or (if_version ~= '*' and if_version ~= version_of(record)) then
+    return {'conflict', ''}
+  end
+  local more = old_quota == quota and {0, size - select(3, parse_line(line))} or {1, size}
+  local lacking = shortage_after_sweep(quota, owner, shared, unpack(more))
+  if lacking then return {lacking, quota} end
+  require_whole(blob)
+  local expires = ttl ~= '' and now + ttl or holder and call('PEXPIRETIME', prefix .. record)
+  call('HSET', prefix .. record, 'owner', owner, 'shared', shared, 'version', version,
+    'head', head, 'body', body, 'blob', blob)
+  each_chunk(old_blob, 'UNLINK')
+  call('UNLINK', entries_of(record))
+  list(record, owner, now_us)
+  if quota == 'repeats' then call('ZREM', index(record, owner), record) end
+  charge(record, quota, size, expires or config.never)
+  return {'accepted', ops.get(record, owner, '0', '-1')}
+end
+
+function ops.append(record, owner, if_version, if_count, entry)
+  local holder, quota, shared = fields(record, 'owner', 'store', 'shared')
+  if holder ~= owner then return {'conflict', ''} end
+  local lacking = shortage_after_sweep(quota, owner, shared, 0, #entry)
+  if lacking then return {lacking, quota} end
+  -- The sweep may have ended an overdue job.
+  local quota, line = fields(record, 'store', 'line')
+  local due = line and call('ZSCORE', prefix .. 'ledger:' .. quota, line)
+  if not due or (if_version ~= '*' and if_version ~= version_of(record))
+      or (if_count ~= '-1' and tonumber(if_count) ~= call('LLEN', entries_of(record))) then
+    return {'conflict', ''}
+  end
+  local count = call('RPUSH', entries_of(record), entry)
+  call('HINCRBY', prefix .. record, 'logged', #entry)
+  local expires = call('PEXPIRETIME', prefix .. record)
+  charge(record, quota, select(3, parse_line(line)) + #entry, expires, due)
+  return {'accepted', count}
+end
+
+function ops.list(kind, owner, before, limit)
+  return call('ZREVRANGEBYSCORE', index(kind, owner), before, 0, 'WITHSCORES', 'LIMIT', 0, limit)
+end
+
+function ops.delete(record, owner)
+  if fields(record, 'owner') ~= owner then return 0 end
+  erase(record)
+  return 1
+end
+
+function ops.transfer(record, owner, target, heir)
+  local holder, quota, line = fields(record, 'owner', 'store', 'line')
+  if holder ~= owner or call('RENAMENX', prefix .. record, prefix .. target) == 0 then return 0 end
+  if call('EXISTS', entries_of(record)) == 1 then
+    call('RENAME', entries_of(record), entries_of(target))
+  end
+  call('HSET', prefix .. target, 'owner', heir)
+  list(target, heir, now_us)
+  charge(target, quota, select(3, parse_line(line)), call('PEXPIRETIME', prefix .. target))
+  return 1
+end
+
+return ops[ARGV[1]](unpack(ARGV, 2))

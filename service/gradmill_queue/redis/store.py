@@ -1,0 +1,87 @@
+"""The record store in Redis."""
+
+import asyncio
+from typing import Any
+from urllib.parse import quote, unquote
+
+from gradmill_queue.jobs import new_id
+from gradmill_queue.records import Key, NoRoom, Page, Put, Record, RecordStore
+from gradmill_queue.redis.client import Client, to_ms
+
+
+class RedisStore(RecordStore):
+    def __init__(self, client: Client) -> None:
+        super().__init__(client.settings)
+        self._client = client
+
+    @property
+    def durable(self) -> bool:
+        return self._client.durable
+
+    async def _put(self, key: Key, put: Put) -> Record | NoRoom | None:
+        version = "*" if put.if_version is None else put.if_version
+        ttl = "" if put.ttl_s is None else to_ms(put.ttl_s)
+        terms = (version, new_id(), put.quota, int(put.shared), ttl, put.head, put.size)
+        verdict, found = await self._client.run_with(put.body, "put", *_place(key), *terms)
+        return _record(key, found, b"") if verdict == b"accepted" else _refusal(verdict, found)
+
+    async def _append(
+        self, key: Key, entry: bytes, if_version: str | None, if_count: int | None
+    ) -> int | NoRoom | None:
+        terms = ("*" if if_version is None else if_version, -1 if if_count is None else if_count)
+        verdict, found = await self._client.run("append", *_place(key), *terms, entry)
+        return int(found) if verdict == b"accepted" else _refusal(verdict, found)
+
+    async def get(
+        self, key: Key, *, body: bool = True, entries_from: int | None = None
+    ) -> Record | None:
+        start = -1 if entries_from is None else entries_from
+        # Twice, because another process may replace the chunks while we read them.
+        for _ in range(2):
+            if not (found := await self._client.run("get", *_place(key), int(body), start)):
+                break
+            if (value := await self._client.fetch(*found[-2:])) is not None:
+                return _record(key, found, value)
+        return None
+
+    async def list(
+        self, kind: str, owner: str, limit: int, before: int | None = None
+    ) -> Page[Record]:
+        end = "+inf" if before is None else f"({before}"
+        found = await self._client.run("list", kind, owner, end, limit + 1)
+        ids = [unquote(name.rpartition(b":")[2]) for name in found[: 2 * limit : 2]]
+        records = await asyncio.gather(*(self.get(Key(kind, owner, i), body=False) for i in ids))
+        following = int(float(found[2 * limit - 1])) if len(found) > 2 * limit else None
+        return Page([record for record in records if record], following)
+
+    async def delete(self, key: Key) -> bool:
+        return bool(await self._client.run("delete", *_place(key)))
+
+    async def transfer(self, key: Key, owner: str) -> bool:
+        target = key._replace(owner=owner)
+        return bool(await self._client.run("transfer", *_place(key), *_place(target)))
+
+
+def _place(key: Key) -> tuple[str, str]:
+    """A record's name and its owner. The ids of jobs and asks are unique by themselves."""
+    scope = key.kind if key.kind in ("job", "ask") else f"{key.kind}:{key.owner}"
+    return f"{scope}:{quote(key.id, safe='')}", key.owner
+
+
+def _refusal(verdict: Any, quota: Any) -> NoRoom | None:
+    return None if verdict == b"conflict" else NoRoom(quota.decode(), verdict.decode())
+
+
+def _record(key: Key, found: Any, body: bytes) -> Record:
+    version, quota, created_us, expires_ms, count, head, entries, _, _ = found
+    return Record(
+        id=key.id,
+        version=version.decode(),
+        quota=quota.decode(),
+        created_at=float(created_us) / 1e6,
+        expires_at=expires_ms / 1000,
+        count=count,
+        head=head,
+        body=body,
+        entries=entries,
+    )

@@ -1,0 +1,137 @@
+"""What an embedded queue leaves on disk, and for whom."""
+
+import asyncio
+import os
+import shutil
+import stat
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+
+from gradmill_queue import Idempotency, Outcome, QueueSettings, open_queue
+from gradmill_queue.jobs import Told
+from tests.queue.test_contract import REPLY, SHAPE, complete, take_one
+from tests.queue.test_records import FAILURE, STUDY, key_of
+from tests.support.jobs import calling, eventually, make_job, refused
+
+SECRET = "a-token-for-the-reward-server"
+
+
+@asynccontextmanager
+async def server(folder, address="a", **settings):
+    async with (
+        open_queue(QueueSettings(data_dir=folder, **settings), address) as queue,
+        queue.feed() as feed,
+    ):
+        yield queue, feed
+
+
+def crash_image(folder):
+    """What a SIGKILL would leave at this moment."""
+    return shutil.copytree(folder, folder.with_name(folder.name + "+"), dirs_exist_ok=True)
+
+
+def on_disk(folder, text):
+    return any(text.encode() in file.read_bytes() for file in folder.iterdir())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "data"
+
+
+async def test_jobs_results_asks_and_keys_outlive_their_server(folder):
+    job, key = make_job(), Idempotency("k", "d")
+    async with server(folder) as (queue, feed):
+        done = await complete(queue, feed)
+        await queue.submit(job, key)
+        await take_one(feed)
+        await feed.asks.store(job, SHAPE, REPLY)
+    async with server(folder, "b") as (other, _):
+        assert (await other.jobs("", 9)).items == (await other.asks.list("", 9)).items == []
+    async with server(folder) as (queue, feed):
+        assert queue.durable
+        assert (await queue.look(done, "")).outcome.reply == REPLY
+        assert (await queue.submit(make_job(), key)).id == job.id
+        assert await feed.asks.load(job.id, "", dict) == REPLY
+        assert (await take_one(feed)).count == 1
+
+
+async def test_a_job_and_its_answers_are_on_disk_once_acknowledged(folder):
+    job = make_job()
+    async with server(folder) as (queue, feed):
+        await queue.submit(job)
+        await take_one(feed)
+        for answer in (b"1", b"2"):
+            await feed.records.append(key_of(job), answer)
+        image = crash_image(folder)
+    async with server(image) as (_, feed):
+        assert (await take_one(feed)).count == 2
+        assert (await feed.records.get(key_of(job), entries_from=0)).entries == [b"1", b"2"]
+
+
+async def test_a_job_that_keeps_killing_its_server_fails(folder):
+    job = make_job()
+    for _ in range(3):
+        async with server(folder) as (queue, feed):
+            await queue.submit(job)
+            await take_one(feed)
+            await feed.records.append(key_of(job), b"")
+            folder = crash_image(folder)
+    async with server(folder) as (queue, _):
+        assert (await queue.look(job.id, "")).outcome.error.code == "too_many_deliveries"
+
+
+async def test_only_an_ask_that_stays_open_goes_to_disk(folder):
+    told, slow = make_job(), make_job()
+    async with server(folder) as (_, feed):
+        for job in (told, slow):
+            await feed.asks.store(job, SHAPE, REPLY)
+        await feed.asks.settle(told.id, "", Told("x", REPLY))
+        await eventually(lambda: on_disk(folder, slow.id))
+        await feed.asks.settle(slow.id, "", Told("x", REPLY))
+    assert not on_disk(folder, told.id)
+    async with server(folder) as (_, feed):
+        assert await feed.asks.load(slow.id, "", dict) == Told("x", REPLY)
+
+
+@pytest.mark.parametrize("until", ["success", "expiry"])
+async def test_a_callbacks_headers_last_as_long_as_it_can_be_resumed(folder, until):
+    job = make_job(calling("http://reward.test", headers={"Authorization": SECRET}))
+    async with server(folder, result_ttl_s=60 if until == "success" else 0.7) as (queue, feed):
+        await queue.submit(job)
+        await feed.finish(await take_one(feed, "short"), FAILURE)
+        assert on_disk(folder, SECRET)
+        if until == "success":
+            await queue.resume(job.id, "")
+            await feed.finish(await take_one(feed, "short"), Outcome(reply=REPLY))
+        await eventually(lambda: not on_disk(folder, SECRET))
+
+
+async def test_what_expired_at_an_unused_address_is_erased(folder):
+    async with server(folder, "old", ask_ttl_s=0.3) as (_, feed):
+        await feed.asks.store(make_job(), SHAPE, {"text": SECRET})
+    await asyncio.sleep(0.3)
+    (file,) = folder.iterdir()
+    os.utime(file, (0, time.time() - 7200))
+    async with server(folder):
+        assert not file.exists()
+
+
+async def test_servers_share_studies_in_files_that_only_their_user_can_read(folder):
+    async with server(folder) as (first, _), server(folder, "b") as (second, _):
+        await first.records.put(STUDY, b"", quota="studies")
+        await asyncio.gather(*(end.records.append(STUDY, b"row") for end in (first, second) * 10))
+        assert (await second.records.get(STUDY, entries_from=0)).entries == [b"row"] * 20
+        assert {stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()} == {0o600}
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+async def test_without_a_usable_folder_jobs_run_and_are_not_called_durable(tmp_path):
+    (tmp_path / "file").touch()
+    async with server(tmp_path / "file") as (queue, feed):
+        assert not queue.durable
+        assert (await queue.look(await complete(queue, feed), "")).outcome.reply == REPLY
+        with refused(503, "GRADMILL_DATA_DIR"):
+            await queue.records.put(STUDY, b"", quota="studies")
