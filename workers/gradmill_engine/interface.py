@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self, TypeAlias
 
 from torch import Tensor
 
+from gradmill_engine.distributions import Bernoulli, Categorical, Counts, Distribution, Reals
 from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.work.estimates import Estimate
@@ -37,7 +38,7 @@ def plan_from_catalog(estimate: Estimate, name: str | None = None) -> Plan:
 class Context:
     """One chunk of a request. `ask` and `tell` get equal contexts, perhaps on other machines."""
 
-    distribution: Any
+    distribution: Distribution
     """One of those in the catalog spec, for this chunk's B problems."""
     options: Mapping[str, Any]
     plan: Plan
@@ -53,6 +54,27 @@ class Context:
     """Whether the request has a `state`, so that lessons are wanted."""
     labels: list[str] | None
     """The problems' labels: [""] when not batched, and None for a batch without any."""
+
+    # The distribution again, for an estimator that serves only one kind.
+    @property
+    def choices(self) -> Categorical | Bernoulli:
+        assert isinstance(self.distribution, Categorical | Bernoulli)
+        return self.distribution
+
+    @property
+    def bits(self) -> Bernoulli:
+        assert isinstance(self.distribution, Bernoulli)
+        return self.distribution
+
+    @property
+    def counts(self) -> Counts:
+        assert isinstance(self.distribution, Counts)
+        return self.distribution
+
+    @property
+    def reals(self) -> Reals:
+        assert isinstance(self.distribution, Reals)
+        return self.distribution
 
 
 @dataclass(slots=True)

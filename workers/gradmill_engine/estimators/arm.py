@@ -19,7 +19,7 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 
 def ask(context: Context, noise: Noise) -> Rows:
     uniform = noise.uniform(context.distribution.layout.variables)
-    pairs = draw_pairs(context.distribution, uniform).flatten(1, 2)
+    pairs = draw_pairs(context.bits, uniform).flatten(1, 2)
     return Rows(pairs, 0.5 / context.plan.replicates, memo={"uniform": uniform})
 
 

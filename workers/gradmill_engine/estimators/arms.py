@@ -17,7 +17,6 @@ array([1.])
 
 import torch
 
-from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
 from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
 from gradmill_engine.randomness.noise import Noise
@@ -25,7 +24,7 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    bernoulli: Bernoulli = context.distribution
+    bernoulli = context.bits
     k = context.plan.rows
     waits = noise.exponential(k, bernoulli.layout.variables)
     total = waits.sum(2, keepdim=True)
@@ -37,7 +36,7 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
-    bernoulli: Bernoulli = context.distribution
+    bernoulli = context.bits
     others = context.plan.rows - 1
     rarer = torch.minimum(bernoulli.probs, bernoulli.complements)
     rare_again = (2 - rarer.pow(-1 / others)).clamp_(min=0).pow_(others)

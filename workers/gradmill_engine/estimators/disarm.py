@@ -28,7 +28,7 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    distribution = context.distribution
+    distribution = context.choices
     uniform = noise.uniform(*distribution.layout.engine_shape)
     if isinstance(distribution, Bernoulli):
         pairs = draw_pairs(distribution, uniform)
@@ -43,9 +43,13 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     pairs, rewards = by_replicate(context, rows.samples), by_replicate(context, answers.rewards)
-    binary = isinstance(context.distribution, Bernoulli)
-    gradients = disarm_gradients if binary else _stick_gradients
-    return Findings(ReplicateMoments.of_gradients(gradients(context.distribution, pairs, rewards)))
+    distribution = context.choices
+    pairs, rewards = by_replicate(context, rows.samples), by_replicate(context, answers.rewards)
+    if isinstance(distribution, Bernoulli):
+        gradients = disarm_gradients(distribution, pairs, rewards)
+    else:
+        gradients = _stick_gradients(distribution, pairs, rewards)
+    return Findings(ReplicateMoments.of_gradients(gradients))
 
 
 def _sticks(categorical: Categorical) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,7 +16,6 @@ Shapes: logits [B, D], points [B, kR, D].
 [0, 0, -1]
 """
 
-from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.estimators.parts.hard_points import draw_corners
 from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
 from gradmill_engine.estimators.parts.training import apply_gains, learner
@@ -24,7 +23,7 @@ from gradmill_engine.interface import Answers, Context, Estimator, Findings, Row
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
-    bernoulli: Bernoulli = context.distribution
+    bernoulli = context.bits
     scores = bernoulli.score(by_replicate(context, rows.samples))
     rewards, slopes = (
         by_replicate(context, answers.rewards),

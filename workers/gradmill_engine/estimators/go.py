@@ -43,7 +43,7 @@ def ask(context: Context, noise: Noise) -> Rows:
     if isinstance(distribution, Categorical):
         stepped = _Chain.of(distribution).step(draws)
     else:
-        top = 1 if isinstance(distribution, Bernoulli) else distribution.top
+        top = 1 if isinstance(distribution, Bernoulli) else context.counts.top
         stepped = (draws + 1).clamp_(max=top)
     samples = draws[:, :, None].repeat(1, 1, context.plan.rows, 1)
     samples.diagonal(-1, 2, 3).copy_(stepped)
@@ -62,8 +62,10 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
         # One more draw can move the mean by the largest w, where a score is at most 1.
         draws_worth = context.plan.replicates / chain.largest_flow()
         return Findings(Annotated(moments, unseen_draws=draws_worth))
-    binary = isinstance(distribution, Bernoulli)
-    flow = distribution.probs[:, None] if binary else distribution.flow(draws)
+    if isinstance(distribution, Bernoulli):
+        flow = distribution.probs[:, None]
+    else:
+        flow = context.counts.flow(draws)
     return Findings(ReplicateMoments.of_gradients(gains * flow))
 
 

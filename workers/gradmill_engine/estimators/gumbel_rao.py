@@ -22,7 +22,7 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    relaxation, rows = relaxation_of(context.distribution), draw_corners(context, noise)
+    relaxation, rows = relaxation_of(context.choices), draw_corners(context, noise)
     assert rows.samples is not None
     keys, _ = relaxation.keys_given(rows.samples, noise, context.options["draws"])
     rows.memo["soft"] = relaxation.soften(keys.div_(context.options["tau"]))
@@ -31,7 +31,7 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     assert answers.gradients is not None
-    relaxation = relaxation_of(context.distribution)
+    relaxation = relaxation_of(context.choices)
     slopes = relaxation.pull_back(rows.memo["soft"], answers.gradients[:, :, None]).mean(2)
     return Findings(ReplicateMoments.of_gradients(slopes / context.options["tau"]))
 

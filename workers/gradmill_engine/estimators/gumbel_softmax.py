@@ -35,26 +35,27 @@ _CUT = 1e-6
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    relaxation = relaxation_of(context.distribution)
+    relaxation = relaxation_of(context.choices)
     points = relaxation.soften(relaxation.draw_keys(noise).div_(context.options["tau"]))
     return Rows(None, 1 / context.plan.replicates, points)
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     assert rows.points is not None and answers.gradients is not None
-    slopes = relaxation_of(context.distribution).pull_back(rows.points, answers.gradients)
+    slopes = relaxation_of(context.choices).pull_back(rows.points, answers.gradients)
     return Findings(ReplicateMoments.of_gradients(slopes / context.options["tau"]))
 
 
 def ask_counts(context: Context, noise: Noise, width: int) -> Rows:
-    tau, window = context.options["tau"], context.distribution.window(width)
-    masses, scores, cut_mass = _cut_tails(context.distribution, window)
+    distribution = context.counts
+    tau, window = context.options["tau"], distribution.window(width)
+    masses, scores, cut_mass = _cut_tails(distribution, window)
     keys = noise.gumbel(*masses.shape[1:]).add_(masses.log()[:, None])
     soft, counts = keys.div_(tau).softmax(3), window.mT[:, None]
     points = (soft * counts).sum(3)
     velocity = soft.mul_(counts - points[..., None]).mul_(scores[:, None]).sum(3) / tau
     # Rounding must not carry a point past the end of the support.
-    points = points.clamp_(0, context.distribution.top)
+    points = points.clamp_(0, distribution.top)
     memo = {"velocity": velocity, "cut_mass": cut_mass}
     return Rows(None, 1 / context.plan.replicates, points, memo=memo)
 

@@ -37,7 +37,7 @@ from gradmill_engine.randomness.noise import Noise
 def ask(context: Context, noise: Noise) -> Rows:
     if isinstance(context.distribution, Reals):
         return draw_groups(context, noise)
-    relaxation = relaxation_of(context.distribution)
+    relaxation = relaxation_of(context.choices)
     keys = relaxation.draw_keys(noise)
     return Rows(relaxation.harden(keys), 1 / context.plan.replicates, memo={"keys": keys})
 
@@ -52,8 +52,10 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
             inner_scores = scores
             values, paths = _evaluate_reals(distribution, weights, samples, scores)
         else:
-            inner_scores = relaxation_of(distribution).score_of_keys(rows.memo["keys"])
-            values, paths = surrogate.evaluate_keys(distribution, weights, rows.memo["keys"], tau)
+            inner_scores = relaxation_of(context.choices).score_of_keys(rows.memo["keys"])
+            values, paths = surrogate.evaluate_keys(
+                context.choices, weights, rows.memo["keys"], tau
+            )
         levels = values * learned["spread"]
         centred = per_entry(levels - learned["level"], scores)
         return paths * learned["spread"] - centred * inner_scores, levels

@@ -19,7 +19,7 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    distribution = context.distribution
+    distribution = context.choices
     samples = distribution.sample(noise)
     corners = relaxation_of(distribution).corners(samples)
     points = torch.cat([distribution.probs[:, None], corners], 1)
@@ -34,7 +34,7 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     rises = offsets.flatten(2) @ slope.flatten(2).mT
     residuals = (answers.rewards[:, 1:] - answers.rewards[:, :1])[..., None] - rises
     moments = ReplicateMoments.of_scores(context.distribution, rows.samples[:, :, None], residuals)
-    moments.mean += relaxation_of(context.distribution).through_mean(slope)[:, 0]
+    moments.mean += relaxation_of(context.choices).through_mean(slope)[:, 0]
     return Findings(moments)
 
 

@@ -27,11 +27,12 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
-    assert answers.gradients is not None
-    gradients = answers.gradients[..., None] * context.distribution.velocity(rows.points)
+    assert answers.gradients is not None and rows.points is not None
+    reals = context.reals
+    gradients = answers.gradients[..., None] * reals.velocity(rows.points)
     # An undrawn tail may be as steep as this variable's steepest draw, or as the other variables'.
     # Over the score's scale, that is in the reward's units.
-    steepest = gradients.abs() / context.distribution.score_scale[:, None]
+    steepest = gradients.abs() / reals.score_scale[:, None]
     reach = torch.maximum(steepest, steepest.mean((2, 3), keepdim=True)).amax(1)
     return Findings(Annotated(ReplicateMoments.of_gradients(gradients), unseen_reward=reach))
 

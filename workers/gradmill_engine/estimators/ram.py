@@ -13,14 +13,14 @@ array([-2., -1.,  3.])
 import torch
 from torch import Tensor
 
-from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.distributions import Categorical
 from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
 from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    distribution: Categorical | Bernoulli = context.distribution
+    distribution = context.choices
     categorical = distribution.as_categorical()
     draws = categorical.sample(noise)
     _, replicates, variables = draws.shape
@@ -50,7 +50,7 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
-    distribution: Categorical | Bernoulli = context.distribution
+    distribution = context.choices
     categorical = distribution.as_categorical()
     assert rows.live is not None
     grid = (categorical.problems, context.replicates, context.plan.rows)

@@ -30,7 +30,7 @@ from gradmill_engine.randomness.noise import Noise
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    relaxation = relaxation_of(context.distribution)
+    relaxation = relaxation_of(context.choices)
     samples, memo = draw_coupled_keys(relaxation, noise)
     soft = relaxation.soften(memo["keys"] / temperature(context.learned["weights"]))
     points = torch.cat([relaxation.corners(samples)[:, :, None], soft], 2)
@@ -38,7 +38,8 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
-    relaxation, learned = relaxation_of(context.distribution), context.learned
+    assert rows.samples is not None
+    relaxation, learned = relaxation_of(context.choices), context.learned
     scores = context.distribution.score(rows.samples)
     rewards = by_replicate(context, answers.rewards)
     slopes = by_replicate(context, answers.gradients)[:, :, 1:]

@@ -21,7 +21,7 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     assert rows.points is not None and answers.gradients is not None
-    relaxation = relaxation_of(context.distribution)
+    relaxation = relaxation_of(context.choices)
     tempered = relaxation.soften(context.distribution.logits / context.options["tau"])
     halfway = relaxation.pull_back((rows.points + tempered[:, None]) / 2, answers.gradients)
     gradients = 2 * halfway - relaxation.through_mean(answers.gradients) / 2

@@ -31,12 +31,13 @@ from gradmill_engine.randomness.noise import Noise
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    samples, memo = draw_coupled_keys(relaxation_of(context.distribution), noise)
+    samples, memo = draw_coupled_keys(relaxation_of(context.choices), noise)
     return Rows(samples, 1 / context.plan.replicates, memo=memo)
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
-    distribution, learned = context.distribution, context.learned
+    assert rows.samples is not None
+    distribution, learned = context.choices, context.learned
     relaxation, scores = relaxation_of(distribution), distribution.score(rows.samples)
 
     def control(tau: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

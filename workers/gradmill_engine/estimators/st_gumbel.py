@@ -18,7 +18,7 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    relaxation = relaxation_of(context.distribution)
+    relaxation = relaxation_of(context.choices)
     keys = relaxation.draw_keys(noise)
     samples = relaxation.harden(keys)
     memo = {"soft": relaxation.soften(keys / context.options["tau"])}
@@ -27,7 +27,7 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     assert answers.gradients is not None
-    slopes = relaxation_of(context.distribution).pull_back(rows.memo["soft"], answers.gradients)
+    slopes = relaxation_of(context.choices).pull_back(rows.memo["soft"], answers.gradients)
     return Findings(ReplicateMoments.of_gradients(slopes / context.options["tau"]))
 
 

@@ -18,7 +18,7 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     assert answers.gradients is not None
-    gradients = relaxation_of(context.distribution).through_mean(answers.gradients)
+    gradients = relaxation_of(context.choices).through_mean(answers.gradients)
     return Findings(ReplicateMoments.of_gradients(gradients))
 
 

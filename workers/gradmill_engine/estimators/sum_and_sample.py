@@ -32,14 +32,17 @@ from gradmill_protocol.work.estimates import Estimate
 
 def ask(context: Context, noise: Noise, width: int | None = None) -> Rows:
     """`width` is that of the window, for counts."""
-    distribution, replicates = context.distribution, context.replicates
-    window = None if width is None else distribution.window(width)
-    table = distribution.as_categorical() if window is None else distribution.tabulate(window)
+    replicates, window = context.replicates, None
+    if width is None:
+        table = context.choices.as_categorical()
+    else:
+        counts = context.counts
+        table = counts.tabulate(window := counts.window(width))
     beam = Beam(table, context.samples - replicates)
     indices = torch.cat([beam.outcomes(), beam.draw_outside(noise)], 1)
     outside = beam.log_mass_outside[:, None].expand(-1, replicates)
     return Rows(
-        distribution.from_indices(indices) if window is None else window.gather(1, indices),
+        context.choices.from_indices(indices) if window is None else window.gather(1, indices),
         torch.cat([beam.log_probs.exp(), outside.exp() / replicates], 1),
         live=torch.cat([beam.log_probs, outside], 1) > -torch.inf,
         memo={"shares": beam.log_probs.softmax(1)},

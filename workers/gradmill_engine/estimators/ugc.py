@@ -30,7 +30,7 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    bernoulli: Bernoulli = context.distribution
+    bernoulli = context.bits
     pairs = draw_pairs(bernoulli, noise.uniform(bernoulli.layout.variables))
     certain = _nearly_certain(bernoulli)
     flipping, pairing = certain.any(1, keepdim=True), ~certain.all(1, keepdim=True)
@@ -46,7 +46,7 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
-    bernoulli: Bernoulli = context.distribution
+    bernoulli = context.bits
     samples, rewards = by_replicate(context, rows.samples), by_replicate(context, answers.rewards)
     certain = _nearly_certain(bernoulli)
     slopes = (rewards[..., 2] - rewards[..., 0])[..., None] * (samples[:, :, 2] - samples[:, :, 0])

@@ -29,7 +29,7 @@ from gradmill_protocol.work.estimates import Estimate
 
 
 def ask(context: Context, noise: Noise) -> Rows:
-    distribution = context.distribution
+    distribution = context.choices
     race = run_race(distribution.as_categorical().log_probs, noise, context.plan.rows)
     integral = SetIntegral(race.log_probs, race.log_mass_outside)
     window = integral.find_window()

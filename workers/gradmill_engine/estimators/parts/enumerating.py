@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradmill_engine.distributions import Categorical
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.estimators import exact
 from gradmill_engine.estimators.parts.beam import Beam
@@ -48,7 +47,7 @@ def _smallest_support(policy: Policy) -> float:
 
 
 def _ask(sampling: Estimator, context: Context, noise: Noise) -> Rows:
-    categorical: Categorical = context.distribution.as_categorical()
+    categorical = context.choices.as_categorical()
     drawn, listed = sampling.ask(context, noise), Beam(categorical, context.samples)
     assert drawn.samples is not None and isinstance(drawn.weights, Tensor)
     covered = _is_covered(context)
@@ -60,7 +59,7 @@ def _ask(sampling: Estimator, context: Context, noise: Noise) -> Rows:
         return torch.where(per_entry(covered, sampled), enumerated, sampled)
 
     return Rows(
-        pick(context.distribution.from_indices(listed.outcomes()), drawn.samples),
+        pick(context.choices.from_indices(listed.outcomes()), drawn.samples),
         pick(listed.log_probs.exp(), drawn.weights),
         live=pick(listed.log_probs > -torch.inf, live),
         memo=drawn.memo,
@@ -69,7 +68,7 @@ def _ask(sampling: Estimator, context: Context, noise: Noise) -> Rows:
 
 def _tell(sampling: Estimator, context: Context, rows: Rows, answers: Answers) -> Findings:
     sampled = sampling.tell(context, rows, answers).moments
-    assert isinstance(sampled, Summary)
+    assert isinstance(sampled, Summary) and rows.samples is not None
     covered = _is_covered(context)
     centred = rows.weights * (answers.rewards - answers.rewards[:, :1])
     enumerated = context.distribution.weighted_score(rows.samples, centred)
@@ -79,5 +78,5 @@ def _tell(sampling: Estimator, context: Context, rows: Rows, answers: Answers) -
 
 
 def _is_covered(context: Context) -> Tensor:
-    allowed: Tensor = context.distribution.as_categorical().allowed
+    allowed = context.choices.as_categorical().allowed
     return allowed.sum(-1, dtype=torch.float64).prod(-1) <= context.samples

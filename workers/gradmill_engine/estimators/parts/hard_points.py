@@ -9,5 +9,5 @@ from gradmill_engine.randomness.noise import Noise
 def draw_corners(context: Context, noise: Noise) -> Rows:
     rows = draw_groups(context, noise)
     assert rows.samples is not None
-    rows.points = relaxation_of(context.distribution).corners(rows.samples)
+    rows.points = relaxation_of(context.choices).corners(rows.samples)
     return rows

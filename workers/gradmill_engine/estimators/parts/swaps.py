@@ -27,7 +27,7 @@ class Ranks:
 
     @classmethod
     def of(cls, context: Context, width: int) -> "Ranks":
-        categorical: Categorical = context.distribution.as_categorical()
+        categorical = context.choices.as_categorical()
         order = categorical.by_probability[..., :width]
         return cls(categorical, order[:, None], categorical.allowed.gather(2, order)[:, None])
 
@@ -60,7 +60,7 @@ def ask_with_swaps(context: Context, noise: Noise, ranks: Ranks, swaps: Tensor) 
     weights = live / (live.sum(2, keepdim=True, dtype=torch.float64) * context.plan.replicates)
     waits = waits.mul_(ranks.allowed)
     return Rows(
-        context.distribution.from_indices(samples.flatten(1, 2)),
+        context.choices.from_indices(samples.flatten(1, 2)),
         weights.flatten(1),
         live=live.flatten(1),
         memo={"shares": waits.div_(waits.sum(-1, keepdim=True))},
@@ -79,4 +79,4 @@ def findings_by_rank(context: Context, ranks: Ranks, terms: Tensor) -> Findings:
     terms = (terms - terms.sum(-1, keepdim=True) / ranks.sizes) * ranks.allowed
     gradients = terms.new_zeros(*terms.shape[:3], ranks.categorical.allowed.shape[-1])
     gradients.scatter_(3, ranks.order.expand_as(terms), terms)
-    return Findings(ReplicateMoments.of_gradients(context.distribution.from_categorical(gradients)))
+    return Findings(ReplicateMoments.of_gradients(context.choices.from_categorical(gradients)))
