@@ -1,7 +1,7 @@
 """Distributions, estimators, table rewards and diagnostics. Synchronous, and free of I/O."""
 
 from gradmill_engine.backend.devices import is_out_of_memory, select_device
-from gradmill_engine.rollouts import RolloutsRun
+from gradmill_engine.rollouts import Calculation
 from gradmill_engine.runs.comparison import Comparison
 from gradmill_engine.runs.fusing import fuse_key
 from gradmill_engine.runs.loop import (
@@ -20,11 +20,11 @@ from gradmill_engine.runs.warmup import warm_up
 __all__ = [
     "Answer",
     "Answerer",
+    "Calculation",
     "Comparison",
     "Devices",
     "Question",
     "Relay",
-    "RolloutsRun",
     "Run",
     "TableAnswerer",
     "advance",

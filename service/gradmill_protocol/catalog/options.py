@@ -69,8 +69,23 @@ class NegativeBinomialOptions(Model):
     )
 
 
+class GrpoOptions(Model):
+    epsilon: Annotated[float, Field(ge=0, le=LARGEST_VALUE), Numeric] = Field(
+        default=0.0, description="Added to the standard deviation."
+    )
+
+
 class GaeOptions(Model):
-    values: WirePadded = Field(description="[episodes, steps + 1]: the critic's values.")
+    values: WirePadded = Field(
+        description="The critic's value at each step. Without `last_values` or `next_values`, "
+        "each row ends with one more: the bootstrap."
+    )
+    last_values: WirePadded = Field(
+        default=None, description="The value after each row's last step, or one number for all."
+    )
+    next_values: WirePadded = Field(
+        default=None, description="The value of what each step led to, before any reset."
+    )
     decay: Annotated[float, Field(ge=0, le=1), Numeric] = Field(default=0.95, alias="lambda")
 
 
@@ -126,6 +141,7 @@ DISTRIBUTION_OPTIONS: dict[str, type[Model]] = dict.fromkeys(DISTRIBUTIONS, NoOp
 BASELINE_OPTIONS: dict[str, type[Model]] = {
     "none": NoOptions,
     "rloo": NoOptions,
-    "grpo": NoOptions,
+    "grpo": GrpoOptions,
+    "dr_grpo": NoOptions,
     "gae": GaeOptions,
 }

@@ -14,7 +14,8 @@ from gradmill_protocol.catalog.workload import Workload, workload_of
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Estimate, Tables, Tell
 from gradmill_protocol.work.kinds import Work
-from gradmill_protocol.work.rollouts import Rollouts
+from gradmill_protocol.work.layout import Policy
+from gradmill_protocol.work.rollouts import Ppo, Rollouts
 
 # Work up to this long runs on the event loop: the trip to a thread would be a good part of it.
 BRIEF_SECONDS = 0.008
@@ -27,7 +28,7 @@ _SECONDS_PER_TABLE_ELEMENT = 5e-9
 # Listing rows for an outside reward, merging their repeats and reading the answers back.
 _SECONDS_PER_LISTED_ROW = 300e-9
 _SECONDS_PER_LISTED_VALUE = 15e-9
-_SECONDS_PER_REWARD_OF_ROLLOUTS = 40e-9
+_SECONDS_PER_STEP = 25e-9
 
 # An element lives in several float64 temporaries at once. Huge replicates are built with fewer.
 _BYTES_PER_CHUNK_ELEMENT = 64
@@ -76,7 +77,11 @@ def price_of(work: Work) -> Price:
         case Compare():
             return _of_comparison(work)
         case Rollouts():
-            return _of_rollouts(work)
+            steps = max(work.rewards.size, 0 if work.live is None else work.live.size)
+            return _of_steps(steps, work.played.policy if work.played else None, passes=1)
+        case Ppo():
+            passes = 2 + 2 * (work.reference is not None)
+            return _of_steps(len(work.advantages), work.played.policy, passes)
 
 
 def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
@@ -128,9 +133,10 @@ def _of_comparison(compare: Compare) -> Price:
     )
 
 
-def _of_rollouts(rollouts: Rollouts) -> Price:
-    rewards = rollouts.rewards
-    logits = rollouts.steps.policy.logits if rollouts.steps else rewards[:0]
-    seconds = rewards.size * _SECONDS_PER_REWARD_OF_ROLLOUTS + logits.size * _SECONDS_PER_PARAMETER
-    working = min(rewards.size + logits.size, _CHUNK_ELEMENTS) * _BYTES_PER_CHUNK_ELEMENT
-    return Price(_SECONDS_PER_REQUEST + seconds, working, 3 * logits.nbytes + 64 * rewards.size)
+def _of_steps(steps: int, policy: Policy | None, passes: int) -> Price:
+    """Rollouts and PPO. `passes` counts those over the logits: score, entropy and KL."""
+    each = policy.layout.working_size if policy else 0
+    seconds = steps * (_SECONDS_PER_STEP + passes * each * _SECONDS_PER_PARAMETER)
+    working = (min(steps * (1 + each), _CHUNK_ELEMENTS) + each) * _BYTES_PER_CHUNK_ELEMENT
+    held = 64 * steps + (2 + (passes + 1) // 2) * (policy.logits.nbytes if policy else 0)
+    return Price(_SECONDS_PER_REQUEST + seconds, passes * working, held)

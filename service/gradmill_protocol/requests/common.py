@@ -2,11 +2,13 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PlainValidator
 
 from gradmill_protocol.catalog.options import DISTRIBUTION_OPTIONS
-from gradmill_protocol.wire.fields import Model, Numeric, WireMask
-from gradmill_protocol.wire.schemas import named_schema
+from gradmill_protocol.wire.fields import Model, Numeric, WireMask, canonical
+from gradmill_protocol.wire.schemas import ON_MISSING, named_schema
+from gradmill_protocol.wire.tensors import LARGEST_VALUE
+from gradmill_protocol.work.estimates import OnMissing
 
 LARGEST_SEED = 2**53 - 1
 DEFAULT_DEADLINE_S = 300.0
@@ -14,6 +16,18 @@ DEFAULT_JOB_DEADLINE_S = 86_400.0
 Count = Annotated[int, Field(ge=1, le=LARGEST_SEED), Numeric]
 Index = Annotated[int, Field(ge=0, le=LARGEST_SEED), Numeric]
 Positive = Annotated[float, Field(gt=0), Numeric]
+
+
+def _read_on_missing(value: object) -> OnMissing:
+    match canonical(value):
+        case "refuse" | "drop" as word:
+            return "drop" if word == "drop" else "refuse"
+        case int() | float() as reward if type(reward) is not bool and abs(reward) <= LARGEST_VALUE:
+            return float(reward)
+    raise ValueError('Send "refuse", "drop", or the finite reward that a failure earns')
+
+
+OnMissingField = Annotated[OnMissing, PlainValidator(_read_on_missing), ON_MISSING]
 
 
 class PolicyFields(Model):

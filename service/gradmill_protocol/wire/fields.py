@@ -30,7 +30,8 @@ Name = BeforeValidator(canonical)
 
 # Tensors pass through pydantic untouched; `tensors.read_tensor` reads them in one step.
 WireTensor = Annotated[Any, schemas.TENSOR]
-WirePadded = Annotated[Any, schemas.TENSOR_WITH_NULLS]
+WirePadded = Annotated[Any, schemas.PADDED]
+WireWithNulls = Annotated[Any, schemas.TENSOR_WITH_NULLS]
 WireMask = Annotated[Any, schemas.MASK]
 WireLabels = Annotated[Any, schemas.LABELS]
 

@@ -5,7 +5,7 @@ undefined entry is NaN, and an undefined scalar is None.
 """
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator
@@ -36,9 +36,10 @@ def _to_lists(value: Any) -> Any:
 _AS_LISTS = PlainSerializer(_to_lists, when_used="json")
 
 Tensor = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, schemas.TENSOR]
-Errors = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, schemas.FIGURES]
-PerProblem = Annotated[Any, PlainValidator(_to_scalar_or_array), _AS_LISTS, schemas.FIGURES]
+Errors = Annotated[Array, PlainValidator(_to_array), _AS_LISTS, schemas.TENSOR_WITH_NULLS]
+PerProblem = Annotated[Any, PlainValidator(_to_scalar_or_array), _AS_LISTS, schemas.PER_PROBLEM]
 Status = Literal["exact", "ok", "unresolved"]
+_STATUSES = schemas.one_or_list({"type": "string", "enum": list(get_args(Status))})
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
@@ -55,7 +56,7 @@ class Problem(BaseModel):
 class Diagnostics(BaseModel):
     """The first five hold one value for each problem: a scalar, or a vector when `batched`."""
 
-    status: Status | list[Status]
+    status: Annotated[Status | list[Status], _STATUSES]
     evaluations: PerProblem = Field(description="Reward evaluations spent.")
     variance: PerProblem = Field(description="Of the gradient, summed over its entries.")
     snr: PerProblem = Field(
@@ -102,16 +103,38 @@ class RolloutDiagnostics(BaseModel):
     return_variance: float | None
     advantage_variance: float | None
     no_signal_share: float = Field(description="The share of groups whose returns are all equal.")
-    effective_sample_size: float
+    effective_sample_size: float | None
+    expected_return: float | None = Field(description="Undiscounted, under `logits`.")
+    expected_return_interval: float | None = Field(description="Half-width of its 95% interval.")
+    mean_weight: float | None = Field(description="Of the episodes' importance weights.")
+    missing: int = Field(description="Episodes with a null reward.")
 
 
 class RolloutsReply(BaseModel):
-    advantages: Tensor = Field(description="Shaped like `rewards`.")
+    advantages: Tensor = Field(description="One for each episode, or for each step.")
+    returns: Tensor = Field(description="The critic's targets, shaped like `advantages`.")
     gradient: Tensor | None = Field(
         default=None, description="Shaped like `logits`, when those were sent."
     )
+    log_probs: Tensor | None = Field(default=None, description="Of each action, under `logits`.")
     unbiased: bool
     diagnostics: RolloutDiagnostics
+
+
+class PpoDiagnostics(BaseModel):
+    """Means over the live steps."""
+
+    clip_fraction: float = Field(description="The share of ratios further than `clip` from 1.")
+    approx_kl: float | None = Field(description="Of ratio - 1 - log ratio.")
+    entropy: float | None = Field(description="Null where it has no closed form.")
+    kl: float | None = Field(description="Null without `reference_logits` or a closed form.")
+
+
+class PpoReply(BaseModel):
+    gradient: Tensor = Field(description="d objective / d logits, shaped like `logits`.")
+    objective: float
+    log_probs: Tensor = Field(description="Of each action, under `logits`.")
+    diagnostics: PpoDiagnostics
 
 
 class JobReply(BaseModel):

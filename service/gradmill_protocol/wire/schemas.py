@@ -1,6 +1,7 @@
 """JSON schemas of the values that pydantic does not read: tensors, and names with options.
 
-Each has a name of its own, so that it becomes one type in a generated client.
+Each has several forms, of which a typed language needs one. That one has a name, and becomes a
+plain class in a generated client. The others are there for validators: see `_hidden`.
 """
 
 from collections.abc import Mapping
@@ -17,7 +18,8 @@ COMPONENT = "x-component"
 
 _SHAPE = {"type": "array", "items": {"type": "integer", "minimum": 0}}
 _NUMBER = {"type": "number"}
-_LISTS = {"type": "array", "items": {}, "description": "Nested lists of equal length."}
+_NULL = {"type": "null"}
+_LISTS = {"type": "array", "items": {}}
 
 
 def _object(name: str, description: str, properties: Schema, required: list[str]) -> Schema:
@@ -36,12 +38,20 @@ def _flat(name: str, entry_type: str | list[str]) -> Schema:
     return _object(name, "A shape, and the entries in row-major order.", properties, [*properties])
 
 
-def _union(name: str, *forms: Schema) -> WithJsonSchema:
-    return WithJsonSchema({COMPONENT: name, "anyOf": list(forms)})
+def _hidden(*forms: Schema) -> Schema:
+    """To a validator this is `anyOf`. OpenAPI Generator does not look inside `if`, which is the
+    purpose: from a union that holds a list, it writes Java that does not compile and TypeScript
+    that drops the list."""
+    return {"if": {"anyOf": list(forms)}, "else": {"not": {}}}
 
 
-def _list_of(entry_type: str) -> Schema:
-    return {"type": "array", "items": {"type": entry_type}}
+def _typed_as(typed: Schema, *others: Schema) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [typed, _hidden(*others)]})
+
+
+def one_or_list(entry: Schema) -> WithJsonSchema:
+    """A generated client holds it as a value of any type."""
+    return WithJsonSchema(_hidden(entry, {"type": "array", "items": entry}))
 
 
 _FLAT = _flat("FlatTensor", "number")
@@ -57,12 +67,18 @@ _PACKED = _object(
     ["dtype", "shape", "data"],
 )
 
-TENSOR = _union("Tensor", _FLAT, _LISTS, _PACKED, _NUMBER)
-TENSOR_WITH_NULLS = _union("TensorWithNulls", _FLAT, _FLAT_WITH_NULLS, _LISTS, _PACKED, _NUMBER)
-MASK = _union("Mask", _flat("FlatMask", "boolean"), _FLAT, _LISTS, _PACKED)
-LABELS = _union("Labels", _list_of("string"), _list_of("integer"), _FLAT, _PACKED)
-# It lacks the plain flat form, into which Go would read an undefined figure as 0.
-FIGURES = _union("Figures", _FLAT_WITH_NULLS, _LISTS, _PACKED, _NUMBER, {"type": "null"})
+TENSOR = _typed_as(_FLAT, _LISTS, _PACKED, _NUMBER)
+# Typed as plain numbers, since a caller needs no null to fill the padding.
+PADDED = _typed_as(_FLAT, _FLAT_WITH_NULLS, _LISTS, _PACKED, _NUMBER)
+TENSOR_WITH_NULLS = _typed_as(_FLAT_WITH_NULLS, _LISTS, _PACKED, _NUMBER)
+MASK = _typed_as(_flat("FlatMask", "boolean"), _FLAT_WITH_NULLS, _LISTS, _PACKED)
+LABELS = _typed_as({"type": "array", "items": {"type": "string"}}, _LISTS, _FLAT, _PACKED)
+PER_PROBLEM = WithJsonSchema(
+    {COMPONENT: "PerProblem", "oneOf": [_NUMBER, _FLAT_WITH_NULLS, _hidden(_LISTS, _PACKED, _NULL)]}
+)
+ON_MISSING = WithJsonSchema(
+    {COMPONENT: "OnMissing", "oneOf": [{"type": "string", "enum": ["refuse", "drop"]}, _NUMBER]}
+)
 
 
 def named_schema(models: Mapping[str, type[BaseModel]], name: str) -> WithJsonSchema:
@@ -77,9 +93,8 @@ def named_schema(models: Mapping[str, type[BaseModel]], name: str) -> WithJsonSc
     for option, schema in options.items():
         description = f"For {', '.join(owners[option])}. {schema.get('description', '')}"
         options[option] = schema | {"description": description.strip()}
-    described = "A name, and the options that it takes."
-    with_options = _object(f"{name}Options", described, {"name": names, **options}, ["name"])
-    return _union(name, names, with_options)
+    described = "A name, and the options that it takes. The name alone may be sent in its place."
+    return _typed_as(_object(name, described, {"name": names, **options}, ["name"]), names)
 
 
 def _loosest(first: Schema, second: Schema) -> Schema:

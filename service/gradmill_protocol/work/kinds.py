@@ -4,6 +4,6 @@ from typing import TypeAlias
 
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Estimate, Tell
-from gradmill_protocol.work.rollouts import Rollouts
+from gradmill_protocol.work.rollouts import Ppo, Rollouts
 
-Work: TypeAlias = Estimate | Ask | Tell | Compare | Rollouts
+Work: TypeAlias = Estimate | Ask | Tell | Compare | Rollouts | Ppo

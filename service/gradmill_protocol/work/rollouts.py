@@ -1,31 +1,100 @@
-"""Validated episodes. These structs are stored: see `stored`."""
+"""Validated rollouts and PPO minibatches. These structs are stored: see `stored`.
+
+A buffer has N rows of T steps. Its arrays are [N, T] here, also when they were sent as [T, N]: they
+are then transposed views. Every entry is finite, and a step that is not `live` has a reward of 0.
+"""
 
 import numpy as np
 from msgspec import Struct
 
 from gradmill_protocol.work.layout import Policy
 
+WHOLE_EPISODE_BASELINES = ("grpo", "dr_grpo")
+GROUP_BASELINES = ("rloo", *WHOLE_EPISODE_BASELINES)
 
-class Steps(Struct):
-    """What was played. `policy` has one problem for each of episodes x steps, and `actions` is
-    [episodes, steps, variables]. `behavior_log_probs` is [episodes, steps]. Padding is harmless."""
+
+class Played(Struct):
+    """`policy` has a problem for each step and `actions` a row, in the order that they were sent.
+    `shape` is that of the axes that count them."""
 
     policy: Policy
     actions: np.ndarray
-    timed: bool
-    behavior_log_probs: np.ndarray | None
+    shape: tuple[int, ...]
 
 
-class Rollouts(Struct, tag="rollouts"):
-    """`rewards` is [episodes] or [episodes, steps] with 0 as padding, and `groups` counts from 0.
-    `values` is [episodes, steps + 1], with 0 after the bootstrap."""
+class Critic(Struct):
+    """It has either `next_values`, or `last_values` [N] for what follows each row."""
 
+    values: np.ndarray
+    decay: float
+    next_values: np.ndarray | None = None
+    last_values: np.ndarray | None = None
+
+
+class Ends(Struct):
+    """The live steps at which an episode ended."""
+
+    ended: np.ndarray
+    truncated: np.ndarray | None = None
+    """Those of them that did not terminate. None when there is none."""
+    began_earlier: np.ndarray | None = None
+    """[N]: the row is known to open in the middle of an episode."""
+
+
+class Rollouts(Struct, tag="rollouts", kw_only=True):
     rewards: np.ndarray
-    lengths: np.ndarray | None
+    """[N, T], or [N] where an advantage is the same at every step of its episode."""
+    shape: tuple[int, ...]
+    """Of the advantages in the reply."""
+    time_major: bool = False
+    live: np.ndarray | None = None
+    lengths: np.ndarray | None = None
+    """[N]: each row's live steps. None when all steps are live."""
+    ends: Ends | None = None
+    """None when each row is one whole episode."""
     groups: np.ndarray
+    """[N], counted from 0."""
     gamma: float
     baseline: str
-    values: np.ndarray | None
-    gae_lambda: float
-    steps: Steps | None
+    critic: Critic | None = None
+    epsilon: float = 0.0
+    normalize: bool = False
+    played: Played | None = None
+    behavior_log_probs: np.ndarray | None = None
+    """[N, T], or [N] for their sums."""
+    max_weight: float | None = None
+    whole_episode_rewards: bool = False
+    """Whether they were sent as [N]. Every step then has the importance weight of the last."""
+    missing: int = 0
+    """Episodes with a null reward."""
+    dropped: bool = False
     deadline_s: float
+
+    def name_step(self, row: int, step: int | None = None) -> str:
+        return name_step(row, step, several_episodes=self.ends is not None)
+
+
+class Ppo(Struct, tag="ppo", kw_only=True):
+    """The arrays are [M], for M steps."""
+
+    played: Played
+    advantages: np.ndarray
+    old_log_probs: np.ndarray | None
+    live: np.ndarray | None
+    reference: Policy | None
+    clip: float
+    entropy: float
+    kl: float
+    normalize: bool
+    deadline_s: float
+
+
+def name_step(row: int, step: int | None, *, several_episodes: bool) -> str:
+    name = f"{'row' if several_episodes else 'episode'} {row}"
+    return name if step is None else f"{name}, step {step}"
+
+
+def last_live_steps(live: np.ndarray) -> np.ndarray:
+    """[N], of `live` [N, T]. A row with no live step gives T - 1."""
+    steps: np.ndarray = live.shape[1] - 1 - live[:, ::-1].argmax(1)
+    return steps

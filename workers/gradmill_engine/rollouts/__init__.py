@@ -1,5 +1,9 @@
-"""Advantages and gradients for episodes that the caller has already played."""
+"""Advantages and gradients for steps that the caller has already played.
 
-from gradmill_engine.rollouts.run import RolloutsRun
+Sums over a buffer run in numpy on the host, since they take less time than a trip to a GPU would.
+Whatever reads the logits runs on the worker's device.
+"""
 
-__all__ = ["RolloutsRun"]
+from gradmill_engine.rollouts.calculation import Calculation
+
+__all__ = ["Calculation"]

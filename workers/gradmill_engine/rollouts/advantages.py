@@ -1,105 +1,166 @@
-"""Baselines over rewards [N, T], in which padding is 0.
+"""The advantages of each baseline, and the critic's targets.
 
-For logged actions, `ratios[n, t]` is the product of the probability ratios up to step t. It
-weighs that step's reward, and its baseline too: only then does the baseline's term have mean 0.
+For logged actions, `weights[n, t]` is the product of the probability ratios up to step t. It weighs
+that step's reward, and its baseline too: only then does the baseline's term have mean 0.
 """
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from typing import NamedTuple
 
-# Discounted sums are taken by a matrix product over runs of this many steps.
-_RUN = 16
-# A spread this small beside the rewards is rounding, which grpo would blow up to ±1.
-_ROUNDING = 1e-12
+import numpy as np
+from numpy.typing import DTypeLike
 
-
-class Groups:
-    def __init__(self, numbers: Tensor, count: int, epsilon: float) -> None:
-        """`epsilon` is that of the floats in which the rewards were sent."""
-        self._numbers, self._rounding = numbers, max(_ROUNDING, epsilon)
-        episodes = torch.arange(len(numbers), device=numbers.device)
-        firsts = episodes.new_empty(count)
-        self._firsts = firsts.scatter_reduce_(0, numbers, episodes, "amin", include_self=False)
-        ones = torch.ones(len(numbers), 1, dtype=torch.float64, device=numbers.device)
-        self.sizes = self.sum(ones)
-
-    def sum(self, values: Tensor) -> Tensor:
-        """[N, T] to [groups, T]."""
-        totals = values.new_zeros(len(self._firsts), values.shape[1])
-        return totals.index_add_(0, self._numbers, values)
-
-    def of_episodes(self, values: Tensor) -> Tensor:
-        """[groups, T] to what broadcasts as [N, T]."""
-        return values if len(values) == 1 else values.index_select(0, self._numbers)
-
-    def centre(self, values: Tensor) -> Tensor:
-        """Take off each group's mean, so that equal values give exactly 0."""
-        offsets = values - self.of_episodes(values.index_select(0, self._firsts))
-        return offsets.sub_(self.of_episodes(self.sum(offsets).div_(self.sizes)))
-
-    def deviation(self, centred: Tensor, magnitudes: Tensor) -> Tensor:
-        """Each group's sample standard deviation; 0 where it is rounding of its total magnitude."""
-        deviation = self.sum(centred.square()).div_((self.sizes - 1).clamp(min=1)).sqrt_()
-        rounding = magnitudes * (self._rounding / self.sizes)
-        return deviation.masked_fill_(deviation <= rounding, 0.0)
+from gradmill_engine.rollouts.groups import Groups, compare_episodes, leave_one_out
+from gradmill_engine.rollouts.scan import Pieces, Tile, ToGo, tiles_of
+from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.rollouts import Critic, Rollouts
 
 
-def discounted_sums(values: Tensor, discount: float) -> Tensor:
-    """Σ_{u ≥ t} discount^(u - t) values[n, u], with no loop over steps and no division."""
-    steps = values.shape[1]
-    lags = torch.arange(min(steps, _RUN), dtype=torch.float64, device=values.device)
-    within = torch.pow(discount, (lags[:, None] - lags).clamp(min=0)).tril()
-    if steps <= _RUN:
-        return values @ within
-    padded = pad(values, (0, -steps % _RUN)) if steps % _RUN else values
-    sums: Tensor = padded.unflatten(1, (-1, _RUN)) @ within
-    later = discounted_sums(sums[:, 1:, 0], discount**_RUN)
-    sums[:, :-1].addcmul_(later[..., None], discount ** (_RUN - lags))
-    return sums.flatten(1)[:, :steps]
+class Advantages(NamedTuple):
+    """Both are [N, T], or [N, 1] when the rewards are [N]. They are 0 where a step is not live."""
+
+    advantages: Array
+    returns: Array
 
 
-class ToGo:
-    """`discounted_sums` over spans of steps that come last span first. It writes to its input."""
-
-    def __init__(self, discount: float) -> None:
-        self._discount = discount
-        self._later: Tensor | None = None
-
-    def __call__(self, values: Tensor) -> Tensor:
-        if self._later is not None:
-            values[:, -1].add_(self._later, alpha=self._discount)
-        sums = discounted_sums(values, self._discount)
-        self._later = sums[:, 0].clone()
-        return sums
+def weigh(values: Array, weights: Array) -> Array:
+    """An infinite weight leaves 0 as it is."""
+    return np.where(values == 0, 0.0, values * weights)
 
 
-class GroupBaseline:
-    """The `none`, `rloo` and `grpo` advantages, a span at a time from the end."""
+def find_advantages(
+    rollouts: Rollouts, compared: Array, weights: Array | None, floats: DTypeLike
+) -> Pieces[Advantages]:
+    """`compared` lists the rows that take part in a group's baseline."""
+    rewards, baseline = rollouts.rewards, rollouts.baseline
+    if rewards.ndim == 1:
+        returns = rewards.astype(np.float64)
+        advantages = _of_episodes(rollouts, compared, returns, np.abs(returns), weights)
+        return Advantages(advantages, returns[:, None])
+    if weights is not None:
+        weights = np.broadcast_to(weights, rewards.shape)
+    if rollouts.critic is not None:
+        return (yield from _gae(rollouts, rollouts.critic, weights, floats))
+    returns, first = yield from _to_go(
+        rollouts, rewards, np.float64 if baseline == "rloo" else floats
+    )
+    if baseline not in ("none", "rloo"):
+        magnitudes = np.abs(first)
+        if rewards.min() < 0 < rewards.max():
+            _, magnitudes = yield from _to_go(rollouts, np.abs(rewards), np.float32)
+        column = _of_episodes(rollouts, compared, first, magnitudes, weights)
+        return Advantages(on_live_steps(column, rollouts.live, rewards.shape, floats), returns)
+    advantages = returns
+    if baseline == "rloo":
+        live, lengths = rollouts.live, rollouts.lengths
+        advantages = yield from leave_one_out(returns, live, lengths, rollouts.groups, compared)
+    if weights is not None and rollouts.whole_episode_rewards:
+        advantages = weigh(advantages, weights)
+    elif weights is not None:
+        weighted, _ = yield from _to_go(rollouts, weigh(rewards, weights), np.float64)
+        advantages = weighted - weigh(returns - advantages, weights)
+        if baseline == "rloo":
+            advantages[np.setdiff1d(np.arange(len(rewards)), compared)] = 0
+    return Advantages(advantages, returns)
 
-    def __init__(self, name: str, groups: Groups, gamma: float) -> None:
-        self._name, self._groups = name, groups
-        self._returns, self._weighted, self._magnitudes = ToGo(gamma), ToGo(gamma), ToGo(gamma)
 
-    def advantages(self, rewards: Tensor, ratios: Tensor | None) -> Tensor:
-        groups = self._groups
-        weighted = None if ratios is None else self._weighted(rewards * ratios)
-        if self._name == "none":
-            return self._returns(rewards) if weighted is None else weighted
-        magnitudes = self._magnitudes(groups.sum(rewards.abs())) if self._name == "grpo" else None
-        returns = self._returns(rewards)
-        advantages, scale = groups.centre(returns), None
-        if magnitudes is None:
-            advantages.mul_(groups.of_episodes(groups.sizes / (groups.sizes - 1)))
+def on_live_steps(
+    column: Array, live: Array | None, shape: tuple[int, ...], floats: DTypeLike
+) -> Array:
+    """Give each live step its episode's value."""
+    column = column.astype(floats)
+    if live is None:
+        return np.broadcast_to(column, shape).copy()
+    # Adding 0 turns a masked step's -0 into 0.
+    spread: Array = live * column
+    return np.add(spread, 0, out=spread)
+
+
+def _of_episodes(
+    rollouts: Rollouts, compared: Array, returns: Array, magnitudes: Array, weights: Array | None
+) -> Array:
+    advantages = returns.copy()
+    if rollouts.baseline != "none":
+        groups = Groups(rollouts.groups[compared], len(compared))
+        returns, magnitudes = returns[compared], magnitudes[compared]
+        found = compare_episodes(rollouts.baseline, groups, returns, magnitudes, rollouts.epsilon)
+        if rollouts.normalize:
+            # Like grpo, it would blow rounding up.
+            found[groups.of_episodes(groups.all_equal(returns, magnitudes))] = 0
+        advantages[:] = 0
+        advantages[compared] = found
+    column = advantages[:, None] + 0.0
+    return column if weights is None else weigh(column, weights[:, -1:])
+
+
+def _discounts(rollouts: Rollouts, tile: Tile, discount: float) -> Array | float:
+    live, ends = rollouts.live, rollouts.ends
+    if live is None:
+        return discount if ends is None else ~ends.ended[tile] * discount
+    if ends is None and discount == 1:
+        return discount
+    discounts: Array = (live[tile] if ends is None else live[tile] ^ ends.ended[tile]) * discount
+    discounts += ~live[tile]
+    return discounts
+
+
+def _store(values: Array, into: Array, tile: Tile, live: Array | None) -> None:
+    if live is not None:
+        values *= live[tile]
+    # Adding 0 turns a masked step's -0 into 0.
+    np.add(values, 0.0, out=into[tile], casting="same_kind")
+
+
+def _to_go(rollouts: Rollouts, rewards: Array, floats: DTypeLike) -> Pieces[tuple[Array, Array]]:
+    """The discounted reward-to-go, and in float64 that of each row's first live step."""
+    returns, to_go = np.empty_like(rewards, floats), ToGo(np.zeros(len(rewards)))
+    for tile in tiles_of(rewards):
+        discounts = _discounts(rollouts, tile, rollouts.gamma)
+        sums = to_go(tile, rewards[tile].astype(np.float64), discounts)
+        _store(sums, returns, tile, rollouts.live)
+        yield
+    return returns, to_go.latest
+
+
+def _gae(
+    rollouts: Rollouts, critic: Critic, weights: Array | None, floats: DTypeLike
+) -> Pieces[Advantages]:
+    rewards, live, ends = rollouts.rewards, rollouts.live, rollouts.ends
+    advantages, returns = np.empty_like(rewards, floats), np.empty_like(rewards, floats)
+    zeros = np.zeros(len(rewards))
+    plain, weighted = ToGo(zeros), ToGo(zeros)
+    following = ToGo(zeros if critic.last_values is None else critic.last_values)
+    for tile in tiles_of(rewards):
+        values = critic.values[tile].astype(np.float64)
+        if critic.next_values is None:
+            errors = _next_live_values(following, tile, values, live)
         else:
-            deviation = groups.deviation(advantages, magnitudes)
-            scale = groups.of_episodes(torch.where(deviation > 0, deviation.reciprocal(), 0.0))
-        if weighted is not None and ratios is not None:
-            # The weighted return, less the ratio times the baseline: returns - advantages.
-            advantages = weighted.sub_(ratios * returns).addcmul_(ratios, advantages)
-        return advantages if scale is None else advantages.mul_(scale)
+            errors = critic.next_values[tile].astype(np.float64)
+        errors *= rollouts.gamma
+        if ends is not None:
+            goes_on = ~ends.ended[tile]
+            errors *= goes_on if ends.truncated is None else goes_on | ends.truncated[tile]
+        errors += rewards[tile]
+        errors -= values
+        if live is not None:
+            errors *= live[tile]
+        discounts = _discounts(rollouts, tile, rollouts.gamma * critic.decay)
+        if weights is not None:
+            _store(weighted(tile, weigh(errors, weights[tile]), discounts), advantages, tile, live)
+        sums = plain(tile, errors, discounts)
+        _store(np.add(values, sums, out=values), returns, tile, live)
+        if weights is None:
+            _store(sums, advantages, tile, live)
+        yield
+    return Advantages(advantages, returns)
 
 
-def critic_errors(rewards: Tensor, values: Tensor, gamma: float) -> Tensor:
-    """With one more value than steps. Their discounted sums are the `gae` advantages."""
-    return torch.add(rewards, values[:, 1:], alpha=gamma).sub_(values[:, :-1])
+def _next_live_values(following: ToGo, tile: Tile, values: Array, live: Array | None) -> Array:
+    shifted = np.empty_like(values)
+    shifted[:, -1] = following.latest[tile[0]]
+    if live is None:
+        following.latest[tile[0]] = values[:, 0]
+    else:
+        # A masked step hands on the value that follows it.
+        values = following(tile, values * live[tile], (~live[tile]).astype(np.float64))
+    shifted[:, :-1] = values[:, 1:]
+    return shifted

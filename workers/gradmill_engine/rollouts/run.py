@@ -1,106 +1,135 @@
-"""One rollouts request, a chunk at a time."""
+"""The reply to one rollouts request."""
 
-from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from gradmill_engine.backend.devices import to_device, to_host
-from gradmill_engine.distributions import Distribution, open_distribution
-from gradmill_engine.rollouts.sweep import Sweep
-from gradmill_engine.runs.schedule import BLOCK_ELEMENTS, blocks_that_fit
-from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_engine.backend.devices import to_host
+from gradmill_engine.rollouts.advantages import find_advantages, on_live_steps
+from gradmill_engine.rollouts.episodes import Episodes, Weights
+from gradmill_engine.rollouts.moments import defined, moments_of, normalized
+from gradmill_engine.rollouts.policies import checked, chunks_of, gradient_as_sent, overflow
+from gradmill_engine.rollouts.scan import Pieces
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.rollouts import Rollouts, Steps
+from gradmill_protocol.work.rollouts import GROUP_BASELINES, Played, Rollouts
 
 
-class RolloutsRun:
-    """Call `advance` `steps` times, then take the one reply from `replies`."""
+def rollouts_reply(rollouts: Rollouts, device: torch.device) -> Pieces[dict[str, object]]:
+    played, behavior = rollouts.played, rollouts.behavior_log_probs
+    floats = (played.policy.logits if played else rollouts.rewards).dtype
+    episodes, log_probs, weights = Episodes(rollouts), None, None
+    compared = episodes.rows
+    if rollouts.baseline in GROUP_BASELINES:
+        groups = rollouts.groups[compared]
+        compared = compared[np.bincount(groups)[groups] > 1]
+    left_alone = len(episodes.rows) - len(compared)
+    if played and behavior is not None:
+        log_probs = yield from _log_probs(rollouts, played, device)
+        weights = yield from Weights.of(rollouts, log_probs, behavior)
+    # Advantages that go on into other sums keep their digits until then.
+    inner = np.dtype(np.float64) if played or rollouts.normalize else floats
+    advantages, returns = yield from find_advantages(
+        rollouts, compared, np.exp(weights.logs) if weights else None, inner
+    )
+    counts = _live_counts(rollouts, compared)
+    if rollouts.normalize:
+        advantages = normalized(_checked(rollouts, advantages, inner, "advantage"), counts)
+    if counts is not None and len(rollouts.shape) == 1:
+        counts = counts != 0
+    variance = moments_of(advantages, counts).variance
+    truncated = len(episodes.unfinished) or (rollouts.ends and rollouts.ends.truncated is not None)
+    biased = rollouts.normalize or rollouts.dropped or left_alone or (weights and weights.capped)
+    plain = rollouts.baseline in ("none", "rloo") and rollouts.gamma == 1
+    reply: dict[str, object] = {
+        "advantages": _for_reply(rollouts, advantages, floats, "advantage"),
+        "returns": _for_reply(rollouts, returns, floats, "return"),
+        "unbiased": plain and not truncated and not biased,
+        "diagnostics": (yield from episodes.diagnostics(weights))
+        | {"advantage_variance": defined(variance), "missing": rollouts.missing},
+    }
+    if played:
+        kept = max(1, episodes.count - left_alone)
+        reply |= yield from _gradient(rollouts, played, advantages / kept, log_probs, device)
+    return reply
 
-    def __init__(self, rollouts: Rollouts, device: torch.device) -> None:
-        self._rollouts, self._device = rollouts, device
-        self._chunks: list[slice] = []
-        self._floats = rollouts.rewards.dtype
-        elements, passes = BLOCK_ELEMENTS * blocks_that_fit(device), 1
-        if (played := rollouts.steps) is not None:
-            policy, self._floats = played.policy, played.policy.logits.dtype
-            size = max(1, elements // policy.layout.parameters)
-            self._chunks = [slice(at, at + size) for at in range(0, policy.problems, size)]
-            passes += played.behavior_log_probs is not None
-        floats = torch.float32 if self._floats == np.float32 else torch.float64
-        # A span is held in several temporaries at once.
-        self._sweep = Sweep(rollouts, floats, elements // 4, device)
-        self.steps = len(self._sweep.spans) + passes * len(self._chunks)
-        self._reply: dict[str, Any] = {}
-        self._remaining = self._work()
 
-    def advance(self) -> None:
-        next(self._remaining)
+def _live_counts(rollouts: Rollouts, compared: Array) -> Array | None:
+    """The live steps that each advantage stands for. An episode that was left out has none."""
+    counts = rollouts.live
+    if rollouts.rewards.ndim == 1:
+        counts = None if rollouts.lengths is None else rollouts.lengths[:, None]
+    if len(compared) == len(rollouts.rewards):
+        return counts
+    kept = np.zeros((len(rollouts.rewards), 1), bool)
+    kept[compared] = True
+    shape = rollouts.rewards.shape if rollouts.rewards.ndim == 2 else kept.shape
+    return np.broadcast_to(kept, shape) if counts is None else counts * kept
 
-    def replies(self) -> list[dict[str, Any]]:
-        return [self._reply]
 
-    def _work(self) -> Iterator[None]:
-        rollouts, sweep = self._rollouts, self._sweep
-        played, log_ratios = rollouts.steps, None
-        if played is not None and played.behavior_log_probs is not None:
-            parts = []
-            for distribution, actions, _ in self._each_chunk(played):
-                parts.append(distribution.log_prob(actions)[:, 0])
-                yield
-            behavior = to_device(played.behavior_log_probs, self._device)
-            log_ratios = torch.cat(parts).view(behavior.shape) - behavior
-            log_ratios = self._without_padding(log_ratios).cumsum(1)
-            # One reward for an episode is weighted by the ratios of all its steps.
-            log_ratios = log_ratios[:, -sweep.advantages.shape[1] :]
-        for span in sweep.spans:
-            sweep.fill(span, log_ratios)
-            if span.start == 0:
-                self._reply |= {
-                    "advantages": self._for_reply(sweep.advantages).reshape(rollouts.rewards.shape),
-                    "unbiased": rollouts.baseline in ("none", "rloo") and rollouts.gamma == 1,
-                    "diagnostics": sweep.diagnostics(log_ratios),
-                }
-            yield
-        if played is None:
-            return
-        policy, (episodes, steps, _) = played.policy, played.actions.shape
-        weights = sweep.advantages.double().expand(episodes, steps) / (
-            episodes * policy.temperature
-        )
-        weights = self._without_padding(weights).reshape(-1, 1)
-        gradient = np.empty(policy.logits.shape, self._floats)
-        for distribution, actions, chunk in self._each_chunk(played):
-            gradient[chunk] = self._for_reply(distribution.weighted_score(actions, weights[chunk]))
-            if chunk is self._chunks[-1]:
-                leading = (episodes, steps) if played.timed else (episodes,)
-                unpadded = policy.layout.from_engine(gradient)
-                self._reply["gradient"] = unpadded.reshape(*leading, *policy.layout.shape)
-            yield
+def _checked(rollouts: Rollouts, values: Array, floats: np.dtype[np.generic], what: str) -> Array:
+    values = values.astype(floats, copy=False)
+    if np.isfinite(values.min()) and np.isfinite(values.max()):
+        return values
+    # An overflow spreads to the steps before it, so the last one of a row is its cause.
+    rows, steps = np.nonzero(~np.isfinite(values))
+    step = int(steps[rows == rows[0]].max()) if rollouts.ends else None
+    raise overflow(what, rollouts.name_step(int(rows[0]), step), floats)
 
-    def _each_chunk(self, played: Steps) -> Iterator[tuple[Distribution, Tensor, slice]]:
-        actions = played.actions.reshape(played.policy.problems, 1, -1)
-        indices = played.policy.layout.distribution in ("categorical", "ranking")
-        for chunk in self._chunks:
-            taken = to_device(actions[chunk], self._device)
-            distribution = open_distribution(played.policy, chunk, self._device)
-            yield distribution, taken if indices else taken.double(), chunk
 
-    def _without_padding(self, values: Tensor) -> Tensor:
-        if self._rollouts.lengths is None:
-            return values
-        steps = torch.arange(values.shape[1], device=self._device)
-        lengths = to_device(self._rollouts.lengths, self._device)
-        return values.masked_fill(steps >= lengths[:, None], 0.0)
+def _for_reply(rollouts: Rollouts, values: Array, floats: np.dtype[np.generic], what: str) -> Array:
+    values, live = _checked(rollouts, values, floats, what), rollouts.live
+    if live is not None and rollouts.rewards.ndim == 1 and len(rollouts.shape) == 2:
+        values = on_live_steps(values, live, live.shape, floats)
+    return _as_sent(rollouts, values).reshape(rollouts.shape)
 
-    def _for_reply(self, values: Tensor) -> Array:
-        array = to_host(values.float() if self._floats == np.float32 else values)
-        if not np.isfinite(array).all():
-            raise InvalidRequest(
-                f"The advantages or the gradient are too large for {array.dtype.name}. Scale the "
-                "rewards down, and check that `behavior_log_probs` belong to these actions.",
-                code="overflow",
-            )
-        return array
+
+def _as_sent(rollouts: Rollouts, by_row: Array) -> Array:
+    return by_row.T if rollouts.time_major else by_row
+
+
+def _by_row(rollouts: Rollouts, steps: Array) -> Array:
+    """[N, T], from a number for each step in the order that they were sent, with 0 if not live."""
+    rows = len(rollouts.rewards)
+    by_row = steps.reshape(-1, rows).T if rollouts.time_major else steps.reshape(rows, -1)
+    return by_row if rollouts.live is None else np.where(rollouts.live, by_row, 0.0)
+
+
+def _name_step(rollouts: Rollouts, played: Played, index: int) -> str:
+    rows = len(rollouts.rewards)
+    steps = played.policy.problems // rows
+    row, step = divmod(index, rows)[::-1] if rollouts.time_major else divmod(index, steps)
+    return rollouts.name_step(row, step if steps > 1 else None)
+
+
+def _log_probs(rollouts: Rollouts, played: Played, device: torch.device) -> Pieces[Array]:
+    log_probs = np.empty(played.policy.problems)
+    for chunk in chunks_of(played, device):
+        log_probs[chunk.steps] = chunk.log_probs()
+        yield
+    return _by_row(rollouts, log_probs)
+
+
+def _gradient(
+    rollouts: Rollouts,
+    played: Played,
+    weights: Array,
+    log_probs: Array | None,
+    device: torch.device,
+) -> Pieces[dict[str, object]]:
+    policy, name_step = played.policy, partial(_name_step, rollouts, played)
+    shape = (len(weights), policy.problems // len(weights))
+    weights = on_live_steps(weights / policy.temperature, rollouts.live, shape, np.float64)
+    weights = _as_sent(rollouts, weights).reshape(-1)
+    gradient, found = np.empty(policy.logits.shape, policy.logits.dtype), np.empty(len(weights))
+    for chunk in chunks_of(played, device):
+        gradient[chunk.steps] = to_host(chunk.weighted_score(weights[chunk.steps]))
+        if log_probs is None:
+            found[chunk.steps] = chunk.log_probs()
+        yield
+    sent = _as_sent(rollouts, _by_row(rollouts, found) if log_probs is None else log_probs)
+    sent = checked(sent.reshape(-1), gradient.dtype, "log-probability", name_step)
+    return {
+        "gradient": gradient_as_sent(played, gradient, name_step),
+        "log_probs": sent.reshape(played.shape),
+    }

@@ -11,7 +11,7 @@ from gradmill_engine import Comparison, Run
 from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
-from gradmill_protocol.work.rollouts import Rollouts
+from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_queue import refusals
 from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Outcome, Reply
@@ -21,7 +21,7 @@ from gradmill_worker.callbacks.pipeline import run_with_callback
 from gradmill_worker.compute import Compute, is_out_of_memory
 from gradmill_worker.jobs import asks
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.jobs.stepping import run_rollouts, run_tables
+from gradmill_worker.jobs.stepping import run_played, run_tables
 
 log = structlog.get_logger()
 
@@ -82,8 +82,8 @@ class JobExecutor:
                 return await asks.tell(work, self._feed, self.compute, handle)
             case Compare():
                 return await self._compare(work, handle)
-            case Rollouts():
-                return await run_rollouts(work, self.compute, handle)
+            case Rollouts() | Ppo():
+                return await run_played(work, self.compute, handle)
 
     async def _estimate(self, estimate: Estimate, handle: JobHandle) -> Reply:
         if isinstance(estimate.reward, Callback):

@@ -1,16 +1,19 @@
-"""Work that needs nothing from outside, a chunk at a time: table rewards, and rollouts."""
+"""Work that needs nothing from outside, a chunk at a time: table rewards, rollouts and PPO."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 
-from gradmill_engine import RolloutsRun, Run, TableAnswerer
+from gradmill_engine import Calculation, Run, TableAnswerer
 from gradmill_protocol.catalog.prices import BRIEF_SECONDS, price_of
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.rollouts import Rollouts
+from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_queue.jobs import Reply
 from gradmill_worker.compute import Compute, is_out_of_memory
 from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
+
+_TURN_SECONDS = 0.02
 
 
 class _TableRewards(RewardSource):
@@ -41,20 +44,16 @@ async def run_tables(
     return await attempt(1)
 
 
-async def run_rollouts(rollouts: Rollouts, compute: Compute, handle: JobHandle) -> Reply:
-    run: RolloutsRun | None = None
-    done = 0
+async def run_played(work: Rollouts | Ppo, compute: Compute, handle: JobHandle) -> Reply:
+    calculation, brief = Calculation(work, compute.device), price_of(work).brief
 
-    # Opening and closing share the first and last trips to the thread: most jobs make only one.
+    # One piece takes less time than the trip to the thread.
     def turn() -> Reply | None:
-        nonlocal run, done
-        run = run or RolloutsRun(rollouts, compute.device)
-        run.advance()
-        done += 1
-        handle.report(done / run.steps)
-        return run.replies()[0] if done == run.steps else None
+        end = time.perf_counter() + _TURN_SECONDS
+        while (reply := calculation.advance()) is None and time.perf_counter() < end:
+            pass
+        return reply
 
-    brief = price_of(rollouts).brief
     while (reply := await compute.run(handle, turn, brief=brief)) is None:
         pass
     return reply

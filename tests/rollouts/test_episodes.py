@@ -4,19 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from gradmill_engine import RolloutsRun
-from gradmill_engine.rollouts import run as rollouts_run
-from gradmill_engine.rollouts.advantages import discounted_sums
-from gradmill_protocol.validation import read_rollouts
+from gradmill_engine.rollouts.scan import discounted_sums
 from gradmill_protocol.wire.errors import InvalidRequest
-from tests.support.engine import DEVICE, LIMITS, on_the_wire
-
-
-def rollouts(**request):
-    run = RolloutsRun(read_rollouts(on_the_wire(request), LIMITS), DEVICE)
-    for _ in range(run.steps):
-        run.advance()
-    return run.replies()[0]
+from tests.rollouts.support import in_pieces_of, rollouts
 
 
 def to_go(rewards, discount):
@@ -34,21 +24,24 @@ def reference_advantages(baseline, rewards, lengths, groups, gamma, values):
         errors = rewards + gamma * values[:, 1:] - values[:, :-1]
         return to_go(errors * live, gamma * 0.9)
     returns = to_go(rewards * live, gamma)
+    if baseline == "rloo":
+        returns = np.where(live, returns, rewards[np.arange(len(rewards)), lengths - 1, None])
     advantages = returns.copy()
     for episode, group in enumerate(groups):
         peers = returns[groups == group]
         if baseline == "rloo":
             advantages[episode] -= (peers.sum(0) - returns[episode]) / (len(peers) - 1)
         elif baseline == "grpo":
-            spread = peers.std(0, ddof=1)
-            advantages[episode] = (returns[episode] - peers.mean(0)) / np.where(spread, spread, 1)
+            advantages[episode] = (returns[episode, 0] - peers[:, 0].mean()) / peers[:, 0].std(
+                ddof=1
+            )
     return advantages * live
 
 
 @pytest.mark.parametrize("gamma", [1, 0.9])
 @pytest.mark.parametrize("baseline", ["none", "rloo", "grpo", "gae"])
 def test_gradient_matches_autograd(baseline, gamma, monkeypatch):
-    monkeypatch.setattr(rollouts_run, "BLOCK_ELEMENTS", 200)
+    in_pieces_of(25, monkeypatch)
     rng = np.random.default_rng(0)
     rewards, logits = rng.normal(size=(6, 40)), rng.normal(size=(6, 40, 5))
     values, lengths = rng.normal(size=(6, 41)), np.array([40, 3, 17, 1, 35, 40])
@@ -112,8 +105,7 @@ def padded(values):
 @pytest.mark.parametrize("logged", [False, True])
 @pytest.mark.parametrize("baseline", ["none", "rloo"])
 def test_unbiased_on_an_enumerated_game_of_unequal_lengths(baseline, logged, per_step, monkeypatch):
-    # Each step is then a span of its own.
-    monkeypatch.setattr(rollouts_run, "BLOCK_ELEMENTS", 8)
+    in_pieces_of(1, monkeypatch)
     rng = np.random.default_rng(2)
     logits = torch.tensor(rng.normal(size=(3, 3)), requires_grad=True)
     behavior = torch.tensor(rng.normal(size=(3, 3))) if logged else logits.detach()
@@ -153,9 +145,7 @@ def test_discounted_sums(steps, discount):
     expected = values.copy()
     for step in reversed(range(steps - 1)):
         expected[:, step] += discount * expected[:, step + 1]
-    np.testing.assert_allclose(
-        discounted_sums(torch.tensor(values), discount), expected, atol=1e-11
-    )
+    np.testing.assert_allclose(discounted_sums(values, discount), expected, atol=1e-11)
 
 
 @pytest.mark.parametrize("rewards", [[0.35] * 8, np.full(8, 0.35, np.float32)])
@@ -167,7 +157,7 @@ def test_equal_rewards_carry_no_signal(rewards):
 
 def test_grpo_does_not_blow_up_rounding():
     reply = rollouts(rewards=[[0.1, 0.2], [0.3, 0.0]], groups=[0, 0], baseline="grpo")
-    np.testing.assert_allclose(reply["advantages"], [[0, 0.5**0.5], [0, -(0.5**0.5)]], atol=0)
+    assert not reply["advantages"].any()
 
 
 @pytest.mark.parametrize(
@@ -196,7 +186,7 @@ PLAYED = {"rewards": [1, 0], "logits": [[0, 0], [0, 0]], "actions": [0, 1]}
         ({"rewards": [[1, 2], [3]]}, "episode 1.*`lengths`"),
         ({"rewards": [[1, 2], [3, None]], "lengths": [2, 2]}, "episode 1"),
         ({"rewards": [[1, 2], [3, 4]], "lengths": [2, 3]}, "episode 1 3 steps"),
-        ({"rewards": [[1, 2], [3, 4]], "lengths": [0, 2]}, "episode 0"),
+        ({"rewards": [[1, 2], [3, 4]], "lengths": [-1, 2]}, "episode 0"),
         ({"rewards": [[1, 2], [3, 4]], "lengths": [2]}, "one for each episode"),
         ({"rewards": [1, 2], "baseline": "grpo"}, "needs `groups`"),
         ({"rewards": [[1]], "baseline": {"name": "gae", "values": [[1]]}}, "bootstrap"),

@@ -1,0 +1,84 @@
+"""The rows and steps of a buffer, and which of its steps are live."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradmill_protocol.validation.steps import StepReader, fits, shaped
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.tensors import Array, describe, read_finite
+from gradmill_protocol.work.rollouts import name_step
+
+
+@dataclass(frozen=True)
+class Grid:
+    rows: int
+    steps: int
+    time_major: bool
+    several_episodes: bool
+    one_axis: bool = False
+    """Sent without the axis that has length 1: one row of steps, or episodes of one step."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As it is sent."""
+        if self.one_axis:
+            return (self.rows * self.steps,)
+        return (self.steps, self.rows) if self.time_major else (self.rows, self.steps)
+
+    def by_row(self, sent: Array) -> Array:
+        """A view of it as [rows, steps]."""
+        if sent.ndim == 1:
+            return sent.reshape(self.rows, -1)
+        return sent.T if self.time_major else sent
+
+    def as_sent(self, by_row: Array) -> Array:
+        return (by_row.T if self.time_major else by_row).reshape(self.shape)
+
+    def per_step(self, array: Array, field: str) -> Array:
+        reason = "one for each step"
+        if not fits(array, self.shape) and fits(array, self.shape[::-1]):
+            reason += f", with time on axis {int(not self.time_major)} (see `time_major`)"
+        return shaped(array, self.shape, field, reason)
+
+    def per_row(self, array: Array, field: str) -> Array:
+        reason = f"one for each {'row' if self.several_episodes else 'episode'}"
+        if not self.time_major and self.steps > 1 and fits(array, (self.steps,)):
+            reason += ". If axis 0 of the buffer is time, set `time_major`"
+        return shaped(array, (self.rows,), field, reason)
+
+    def name_step(self, index: int) -> str:
+        """`index` counts the steps in the order that they were sent."""
+        if self.one_axis:
+            return f"{'step' if self.several_episodes else 'episode'} {index}"
+        row, step = divmod(index, self.rows)[::-1] if self.time_major else divmod(index, self.steps)
+        return name_step(row, step, several_episodes=self.several_episodes)
+
+    def first_steps(self, lengths: Array) -> Array:
+        """True at the first `lengths` steps of each row, as sent."""
+        steps, lengths = np.arange(self.steps, dtype=np.int32), lengths.astype(np.int32)
+        if self.time_major:
+            return (steps[:, None] < lengths).reshape(self.shape)
+        return (steps < lengths[:, None]).reshape(self.shape)
+
+
+def read_lengths(value: object, reader: StepReader) -> Array:
+    lengths = np.atleast_1d(read_finite(value, "lengths", reader.limits))
+    if (faults := ((lengths < 0) | (lengths >= 2**31) | (lengths % 1 != 0)).ravel()).any():
+        episode = faults.argmax()
+        raise InvalidRequest(
+            f"lengths[{episode}] is {describe(lengths.flat[episode])}, but episode {episode} "
+            "needs a whole number of steps."
+        )
+    return lengths.astype(np.int64)
+
+
+def check_lengths(lengths: Array, grid: Grid) -> Array:
+    lengths = grid.per_row(lengths, "lengths")
+    if (faults := lengths > grid.steps).any():
+        episode = faults.argmax()
+        raise InvalidRequest(
+            f"lengths[{episode}] gives episode {episode} {lengths[episode]} steps, but the time "
+            f"axis (axis {int(not grid.time_major)}) has only {grid.steps}."
+        )
+    return lengths

@@ -1,0 +1,228 @@
+"""A whole request to /v1/rollouts: its shape first, then each tensor against that shape."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gradmill_protocol.catalog.options import BASELINE_OPTIONS, GaeOptions, GrpoOptions
+from gradmill_protocol.requests.common import DEFAULT_DEADLINE_S
+from gradmill_protocol.requests.rollouts import RolloutsRequest
+from gradmill_protocol.validation.estimate import read_deadline
+from gradmill_protocol.validation.played import check_log_probs, read_played
+from gradmill_protocol.validation.rollouts.critic import VALUES, has_bootstrap_apart, read_critic
+from gradmill_protocol.validation.rollouts.ends import END_FIELDS, check_end_fields, read_ends
+from gradmill_protocol.validation.rollouts.grid import Grid, check_lengths, read_lengths
+from gradmill_protocol.validation.rollouts.rewards import (
+    check_nothing_is_lost,
+    read_groups,
+    settle_missing,
+)
+from gradmill_protocol.validation.steps import StepReader, fits, shaped
+from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.fields import parse, parse_named
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import Array, as_floats
+from gradmill_protocol.work.rollouts import Ends, Played, Rollouts, last_live_steps
+
+_RAGGED_HINT = "Pad every episode to the same number of steps, and send `lengths`."
+_NEED_LOGITS = frozenset({"logits", "actions", "behavior_log_probs", "action_mask"})
+
+
+def read_rollouts(document: object, limits: Limits) -> Rollouts:
+    return _Buffer(parse(RolloutsRequest, document), limits).read()
+
+
+class _Buffer:
+    """Arrays stay as they were sent until the end, so that messages give the caller's indices."""
+
+    def __init__(self, request: RolloutsRequest, limits: Limits) -> None:
+        self.request, given = request, request.model_fields_set
+        self.baseline, self.options = parse_named(request.baseline, BASELINE_OPTIONS, "baseline")
+        self.gae = self.options if isinstance(self.options, GaeOptions) else None
+        check_end_fields(given & END_FIELDS, self.baseline)
+        if (some := given & _NEED_LOGITS) and not given >= {"logits", "actions"}:
+            raise InvalidRequest(f"With `{min(some)}`, send both `logits` and `actions`.")
+        if request.max_weight is not None and request.behavior_log_probs is None:
+            raise InvalidRequest(
+                "`max_weight` caps the weights of `behavior_log_probs`. Send both."
+            )
+        self.several = bool(given & END_FIELDS)
+        noun = "step" if request.time_major else "row" if self.several else "episode"
+        self.reader = reader = StepReader(limits, noun, _RAGGED_HINT)
+        self.mask = self._flags_or_rewards(request.mask, "mask") if "mask" in given else None
+        self.rewards = as_floats(self._flags_or_rewards(request.rewards, "rewards"))
+        self.lengths = read_lengths(request.lengths, reader) if "lengths" in given else None
+        self.logits = reader.floats(request.logits, "logits") if "logits" in given else None
+        self.values = reader.floats(self.gae.values, VALUES) if self.gae else None
+        if self._is_column_of_episode_rewards():
+            self.rewards = self.rewards[:, 0]
+        self.whole = self.rewards.ndim == 1 and not self.several
+        self.grid = self._find_grid()
+        if self.grid.one_axis:
+            self.reader = replace(reader, noun="step" if self.several else "episode")
+        limits.check("max_problems", self.grid.rows, "Episodes", "Split the request by group.")
+        if self.lengths is not None:
+            self.lengths = check_lengths(self.lengths, self.grid)
+
+    def read(self) -> Rollouts:
+        request, grid, reader = self.request, self.grid, self.reader
+        discounted = self.gae is not None or (request.gamma < 1 and not grid.one_axis)
+        per_step = not self.whole or discounted or self.mask is not None
+        live, lengths, ends = None, self.lengths, None
+        if per_step or self.logits is not None:
+            live, ends = self._read_live_steps()
+            lengths = None if live is None else np.count_nonzero(grid.by_row(live), axis=1)
+        empty = np.zeros(grid.rows, bool) if lengths is None else lengths == 0
+        if self.whole:
+            rewards, live, lengths, missing = self._settle_episode_rewards(live, lengths)
+            rewards = self._paid_at_last_step(rewards, live) if discounted else rewards
+        else:
+            rewards, live, missing = settle_missing(
+                self.rewards, live, grid, ends, request.on_missing, reader
+            )
+            rewards = grid.by_row(rewards)
+        drops = request.on_missing == "drop"
+        if drops and missing and live is not None:
+            lengths = np.count_nonzero(grid.by_row(live), axis=1)
+            ends = ends and _ends_within(ends, grid.by_row(live))
+        critic = None
+        if self.gae and self.values is not None:
+            critic = read_critic(self.gae, self.values, grid, live, self.lengths, ends, reader)
+        played = self._read_played(live)
+        return Rollouts(
+            rewards=rewards,
+            shape=grid.shape if per_step else (grid.rows,),
+            time_major=grid.time_major,
+            live=None if live is None else grid.by_row(live),
+            lengths=lengths,
+            ends=ends,
+            groups=read_groups(
+                request.groups, self.baseline, grid.rows, reader.limits, empty | drops
+            ),
+            gamma=request.gamma,
+            baseline=self.baseline,
+            critic=critic,
+            epsilon=self.options.epsilon if isinstance(self.options, GrpoOptions) else 0.0,
+            normalize=request.normalize,
+            played=played,
+            behavior_log_probs=self._read_behavior(played, live) if played else None,
+            max_weight=request.max_weight,
+            whole_episode_rewards=self.whole,
+            missing=missing,
+            dropped=drops and missing > 0,
+            deadline_s=read_deadline(request, DEFAULT_DEADLINE_S, reader.limits),
+        )
+
+    def _flags_or_rewards(self, value: object, field: str) -> Array:
+        array = self.reader.raw(value, field, booleans=True)
+        if array.ndim == 3 and array.shape[2] == 1:
+            array = array[..., 0]
+        if array.ndim not in (1, 2):
+            raise InvalidRequest(
+                f"{field} has shape {list(array.shape)}. Send [episodes] or [episodes, steps]."
+            )
+        return array
+
+    def _is_column_of_episode_rewards(self) -> bool:
+        """[N, 1] beside a mask of several steps, as a reward model gives them."""
+        rewards, mask = self.rewards, self.mask
+        if mask is None or mask.ndim == 1 or rewards.shape[1:] != (1,) or self.several:
+            return False
+        episodes: int = mask.shape[self.request.time_major]
+        return mask.shape != rewards.shape and episodes == len(rewards)
+
+    def _find_grid(self) -> Grid:
+        rewards, time_major = self.rewards, self.request.time_major
+        if rewards.ndim == 2:
+            rows, steps = rewards.shape[::-1] if time_major else rewards.shape
+            return Grid(rows, steps, time_major, self.several)
+        if self.several:
+            return Grid(1, len(rewards), False, True, one_axis=True)
+        if self.lengths is None and (self.mask is None or self.mask.ndim == 1):
+            return Grid(len(rewards), 1, time_major, False, one_axis=True)
+        return Grid(len(rewards), self._count_steps(), time_major, False)
+
+    def _count_steps(self) -> int:
+        """Where the rewards have no time axis, from the first tensor that does."""
+        axis = int(not self.request.time_major)
+        for array in (self.mask, self.logits):
+            if array is not None and array.ndim > 1:
+                return int(array.shape[axis])
+        if self.gae and self.values is not None and self.values.ndim > 1:
+            return max(1, int(self.values.shape[axis]) - (not has_bootstrap_apart(self.gae)))
+        return 1 if self.lengths is None else max(1, int(self.lengths.max()))
+
+    def _read_live_steps(self) -> tuple[Array | None, Ends | None]:
+        grid, reader = self.grid, self.reader
+        hint = "Split the request, or send `gamma` as 1."
+        reader.limits.check("max_elements", grid.rows * grid.steps, "Episodes x steps", hint)
+        live = unpadded = None if self.lengths is None else grid.first_steps(self.lengths)
+        if self.mask is not None:
+            mask = reader.flags(grid.per_step(self.mask, "mask"), unpadded, "mask")
+            live = mask if unpadded is None else mask & unpadded
+            if not self.whole:
+                masked = ~mask if unpadded is None else ~mask & unpadded
+                check_nothing_is_lost(self.rewards, masked, reader)
+        return live, read_ends(self.request, grid, live, unpadded, reader) if self.several else None
+
+    def _settle_episode_rewards(
+        self, live: Array | None, lengths: Array | None
+    ) -> tuple[Array, Array | None, Array | None, int]:
+        grid = self.grid
+        episodes = Grid(grid.rows, 1, False, False, one_axis=True)
+        played = None if lengths is None else lengths > 0
+        reader = replace(self.reader, noun="episode")
+        rewards, kept, missing = settle_missing(
+            self.rewards, played, episodes, None, self.request.on_missing, reader
+        )
+        if kept is not played and kept is not None:
+            lengths = kept * (1 if lengths is None else lengths)
+            if live is not None or grid.one_axis:
+                live = kept if live is None else grid.as_sent(grid.by_row(live) & kept[:, None])
+        return rewards, live, lengths, missing
+
+    def _paid_at_last_step(self, rewards: Array, live: Array | None) -> Array:
+        grid = self.grid
+        paid = grid.by_row(np.zeros(grid.shape, rewards.dtype))
+        last = -1 if live is None else last_live_steps(grid.by_row(live))
+        paid[np.arange(grid.rows), last] = rewards
+        return paid
+
+    def _read_played(self, live: Array | None) -> Played | None:
+        request, grid, logits = self.request, self.grid, self.logits
+        if logits is None:
+            return None
+        if logits.shape[: len(grid.shape)] != grid.shape:
+            axes = "steps and episodes" if grid.time_major else "episodes and steps"
+            raise InvalidRequest(
+                f"logits has shape {list(logits.shape)}, but must begin with the "
+                f"{self.reader.noun + 's' if grid.one_axis else axes}: {list(grid.shape)}."
+            )
+        actions = request.actions
+        return read_played(request, logits, actions, grid.shape, live, grid.name_step, self.reader)
+
+    def _read_behavior(self, played: Played, live: Array | None) -> Array | None:
+        grid, reader, field = self.grid, self.reader, "behavior_log_probs"
+        if self.request.behavior_log_probs is None:
+            return None
+        log_probs, layout = (
+            reader.floats(self.request.behavior_log_probs, field),
+            played.policy.layout,
+        )
+        if self.whole and log_probs.shape == (grid.rows,) and not fits(log_probs, grid.shape):
+            # With one reward for each episode, only the sum over its steps matters.
+            kept = None if live is None else np.asarray(grid.by_row(live).any(1))
+            return check_log_probs(log_probs, kept, layout, field, replace(reader, noun="episode"))
+        reason = "one for each step, summed over its variables"
+        log_probs = shaped(log_probs, grid.shape, field, reason)
+        return grid.by_row(check_log_probs(log_probs, live, layout, field, reader))
+
+
+def _ends_within(ends: Ends, live: Array) -> Ends:
+    """After episodes have been dropped."""
+    truncated = None if ends.truncated is None else ends.truncated & live
+    began_earlier = ends.began_earlier
+    if began_earlier is not None:
+        began_earlier = began_earlier & live[np.arange(len(live)), ends.ended.argmax(1)]
+    any_truncated = truncated is not None and truncated.any()
+    return Ends(ends.ended & live, truncated if any_truncated else None, began_earlier)

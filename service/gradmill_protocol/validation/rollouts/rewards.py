@@ -1,0 +1,90 @@
+"""Rewards that are masked or missing, and the groups in which they are compared."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradmill_protocol.validation.labels import read_labels
+from gradmill_protocol.validation.rollouts.ends import episode_numbers
+from gradmill_protocol.validation.rollouts.grid import Grid
+from gradmill_protocol.validation.steps import StepReader, cleared, is_finite
+from gradmill_protocol.wire.errors import InvalidRequest, quoted
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import Array, describe, first_place
+from gradmill_protocol.work.estimates import OnMissing
+from gradmill_protocol.work.rollouts import GROUP_BASELINES, WHOLE_EPISODE_BASELINES, Ends
+
+
+class Settled(NamedTuple):
+    rewards: Array
+    """Finite, and 0 where not live."""
+    live: Array | None
+    """Without the episodes that were dropped."""
+    missing: int = 0
+
+
+def check_nothing_is_lost(rewards: Array, masked: Array, reader: StepReader) -> None:
+    if (faults := masked & (rewards != 0)).any() and (faults := faults & ~np.isnan(rewards)).any():
+        with reader.naming("rewards"):
+            raise InvalidRequest(
+                f"{first_place('rewards', faults)} is {describe(rewards[faults][0])}, but `mask` "
+                "cuts that step out, so the reward would be lost. Pay it at a live step, or send "
+                "one reward for each episode."
+            )
+
+
+def settle_missing(
+    rewards: Array,
+    live: Array | None,
+    grid: Grid,
+    ends: Ends | None,
+    on_missing: OnMissing,
+    reader: StepReader,
+) -> Settled:
+    """`rewards` and `live` have the shape of `grid`."""
+    if is_finite(rewards):
+        return Settled(rewards if live is None else rewards * live, live)
+    rewards = cleared(rewards, live)
+    nulls = np.isnan(rewards)
+    if not nulls.any():
+        return Settled(reader.finite(rewards, None, "rewards"), live)
+    if on_missing == "refuse":
+        with reader.naming("rewards"):
+            raise InvalidRequest(
+                f"{first_place('rewards', nulls)} is NaN or null. Send a number, or set "
+                '`on_missing` to "drop" or to the reward of a failure.'
+            )
+    episodes = np.arange(grid.rows)[:, None] * grid.steps
+    episodes = episodes + (
+        np.zeros(grid.steps, int) if ends is None else episode_numbers(ends.ended)
+    )
+    failed = np.zeros(grid.rows * grid.steps, bool)
+    failed[episodes[grid.by_row(nulls)]] = True
+    if isinstance(on_missing, str):
+        live = ~grid.as_sent(failed[episodes]) & (True if live is None else live)
+        rewards = cleared(rewards, live)
+    else:
+        wider = abs(on_missing) > float(np.finfo(rewards.dtype).max)
+        rewards = np.where(nulls, np.float64(on_missing) if wider else on_missing, rewards)
+    return Settled(reader.finite(rewards, None, "rewards"), live, int(failed.sum()))
+
+
+def read_groups(
+    value: object, baseline: str, rows: int, limits: Limits, may_be_alone: Array
+) -> Array:
+    if value is None and baseline in WHOLE_EPISODE_BASELINES:
+        raise InvalidRequest(f"The {baseline} baseline needs `groups`: one label for each episode.")
+    numbers: dict[str, int] = {}
+    groups = np.zeros(rows, np.int64)
+    if value is not None:
+        labels = read_labels(value, "groups", rows, "episode", limits)
+        groups[:] = [numbers.setdefault(label, len(numbers)) for label in labels]
+    alone = (np.bincount(groups) == 1)[groups] & ~may_be_alone
+    if baseline in GROUP_BASELINES and alone.any():
+        group = groups[alone.argmax()]
+        name = f"Group {quoted(list(numbers)[group])}" if numbers else "The only group"
+        raise InvalidRequest(
+            f"{name} has one episode, but the {baseline} baseline compares episodes within a "
+            'group. Send at least two, or use "baseline": "none" or "on_missing": "drop".'
+        )
+    return groups
