@@ -20,6 +20,8 @@ def read_layout(request: PolicyFields, shape: tuple[int, ...], leading_axes: int
 
     def wrong_shape(reason: str) -> InvalidRequest:
         hint = " Its leading axes count problems (`batched`) or steps." if leading_axes else ""
+        if not leading_axes and len(shape) > 1 and (family.coupled or name == "mixed"):
+            hint = " For several problems, set `batched`."
         return InvalidRequest(f"One problem's logits have shape {list(shape)}, but {reason}.{hint}")
 
     if sizes is not None and not family.has_category_axis:

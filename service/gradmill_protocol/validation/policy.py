@@ -8,7 +8,7 @@ import numpy as np
 
 from gradmill_protocol.requests.common import PolicyFields
 from gradmill_protocol.validation.distribution import read_layout
-from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.errors import InvalidRequest, LimitExceeded
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import (
     Array,
@@ -23,6 +23,8 @@ from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Layout, Policy
 
 # Leaves room to subtract one tempered logit from another.
 _LARGEST_LOGIT = 1e300
+# About ten float64 tables of this size are held at once, and cannot be cut into chunks.
+_LARGEST_SUBSET_TABLE = 2**24
 _SIZES_HINT = "For variables of different sizes, join their logits and set `sizes`."
 _MASKABLE = "categorical, ranking and subset"
 
@@ -96,10 +98,15 @@ def check_reference(policy: Policy, reference: Policy, name_problem: Callable[[i
 def _check_size(layout: Layout, problems: int, limits: Limits) -> None:
     what = "Logits with `sizes` padded to the largest"
     limits.check("max_elements", problems * layout.parameters, what, "Split the batch.")
-    if layout.working_size > layout.parameters:
-        what = "A subset's items x k (or x those left out, if fewer)"
-        limits.check("max_replicate_elements", layout.working_size, what, "Offer fewer items.")
-        limits.check("max_work", problems * layout.working_size, what, "Split the batch.")
+    if layout.working_size == layout.parameters:
+        return
+    what = "A subset's items x k (or x the items left out, if fewer)"
+    if layout.working_size > _LARGEST_SUBSET_TABLE:
+        raise LimitExceeded(
+            f"{what}: {layout.working_size:,} is over the limit of {_LARGEST_SUBSET_TABLE:,}. "
+            "Offer fewer items, or use Bernoulli variables."
+        )
+    limits.check("max_work", problems * layout.working_size, what, "Split the batch.")
 
 
 def _for_each_logit(layout: Layout, holds: Callable[[Family], bool]) -> Array:

@@ -85,7 +85,9 @@ def parse_named(
         raise InvalidRequest(f'{field} must be a name, or an object such as {{"name": ...}}.')
     if name not in models:
         raise InvalidRequest(f"{field}: Unknown name {quoted(given)}. {nearest(name, models)}")
-    return name, parse(models[name], options, field)
+    # Generated clients have one class for all names' options, and may send the others as null.
+    given_options = {key: item for key, item in options.items() if item is not None}
+    return name, parse(models[name], given_options, field)
 
 
 def _step(step: int | str) -> str:
