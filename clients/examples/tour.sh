@@ -35,6 +35,11 @@ call POST /v1/rollouts --data '{
     "rewards": [[1, 1], [1, 0]], "lengths": [2, 1],
     "logits": [[[0, 0], [0, 0]], [[0, 0], [0, 0]]], "actions": [[0, 1], [1, 0]]}'
 
+# A minibatch of two steps.
+call POST /v1/ppo --data '{
+    "logits": [[0, 0], [0.5, 0]], "actions": [0, 1], "advantages": [1, -0.5],
+    "old_log_probs": [-0.7, -0.9], "entropy": 0.01}'
+
 call POST /v1/compare --data '{
     "logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]},
     "estimators": ["reinforce", "rloo"], "samples": 16}'

@@ -1,7 +1,7 @@
 """The FastAPI application."""
 
 import asyncio
-import difflib
+import re
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import NoReturn
@@ -13,6 +13,7 @@ from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
 from gradmill_protocol.wire.errors import NotFound
+from gradmill_protocol.wire.suggestions import misspelling_of
 from gradmill_queue import Queue
 from gradmill_service.access import DOCS_ASSETS, Access
 from gradmill_service.endpoints import Endpoints
@@ -62,10 +63,14 @@ class _Endpoint:
 async def _no_such_path(request: Request, error: Exception) -> RedirectResponse:
     if (request.method, request.scope["path"]) == ("GET", "/"):
         return RedirectResponse("docs")
-    paths = [operation.path for operation in OPERATIONS]
-    near = difflib.get_close_matches(request.scope["path"][:100].lower(), paths, n=1)
-    hint = f"Did you mean {near[0]}?" if near else "The endpoints are listed at /docs."
+    paths = {_without_version(operation.path): operation.path for operation in OPERATIONS}
+    near = misspelling_of(_without_version(request.scope["path"][:100].lower()), paths)
+    hint = f"Did you mean {paths[near]}?" if near else "The endpoints are listed at /docs."
     raise NotFound(f"Nothing is served at this path. {hint}")
+
+
+def _without_version(path: str) -> str:
+    return re.sub(r"^/(v\d+/)?", "", path)
 
 
 async def _no_such_method(request: Request, error: Exception) -> NoReturn:

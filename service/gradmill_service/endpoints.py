@@ -43,6 +43,9 @@ class Endpoints:
     async def rollouts(self, exchange: Exchange) -> None:
         await self._serve(exchange, validation.read_rollouts)
 
+    async def ppo(self, exchange: Exchange) -> None:
+        await self._serve(exchange, validation.read_ppo)
+
     async def compare(self, exchange: Exchange) -> None:
         await self._serve(exchange, validation.read_compare)
 

@@ -64,6 +64,26 @@ ROLLOUTS: Examples = {
         "logits": [[[0, 0], [0.5, 0]], [[0, 0], [0, 0]]],
         "actions": [[0, 1], [1, 0]],
     },
+    "GAE for three steps of two environments, in flat tensors": {
+        "time_major": True,
+        "rewards": {"shape": [3, 2], "data": [1, 0, 1, 0, 1, 5]},
+        "terminated": {"shape": [3, 2], "data": [False, False, True, False, False, False]},
+        "gamma": 0.99,
+        "baseline": {
+            "name": "gae",
+            "values": {"shape": [3, 2], "data": [2, 3, 1, 4, 2, 5]},
+            "last_values": {"shape": [2], "data": [1, 0.5]},
+        },
+    },
+}
+MINIBATCHES: Examples = {
+    "Two steps, with an entropy bonus": {
+        "logits": [[0, 0], [0.5, 0]],
+        "actions": [0, 1],
+        "advantages": [1, -0.5],
+        "old_log_probs": [-0.7, -0.9],
+        "entropy": 0.01,
+    },
 }
 COMPARISONS: Examples = {
     "Three estimators at 64 evaluations": {

@@ -182,7 +182,7 @@ class Exchange:
         """With ?tensors=flat, for a request that holds no tensor of its own."""
         if b"tensors=" not in (query := self.scope["query_string"]):
             return False
-        form = parse_qs(query.decode("latin-1")).get("tensors", ["nested"])[-1].lower()
+        form: str = parse_qs(query.decode("latin-1")).get("tensors", ["nested"])[-1].lower()
         if form not in ("flat", "nested"):
             raise InvalidRequest("The parameter `tensors` must be flat or nested.")
         return form == "flat"

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from gradmill_protocol.requests.compare import CompareRequest
 from gradmill_protocol.requests.estimates import AskRequest, EstimateRequest, TellRequest
-from gradmill_protocol.requests.rollouts import RolloutsRequest
+from gradmill_protocol.requests.rollouts import PpoRequest, RolloutsRequest
 from gradmill_protocol.wire import replies
 from gradmill_service import examples
 from gradmill_service.endpoints import LONGEST_IDEMPOTENCY_KEY, LONGEST_WAIT_S, Endpoints
@@ -102,6 +102,17 @@ OPERATIONS = (
         replies.RolloutsReply,
         RolloutsRequest,
         examples.ROLLOUTS,
+        errors=_WAITING,
+    ),
+    Operation(
+        "POST",
+        "/v1/ppo",
+        Endpoints.ppo,
+        "Get the PPO gradient of a minibatch",
+        "The clipped objective, with an exact entropy bonus and KL penalty.",
+        replies.PpoReply,
+        PpoRequest,
+        examples.MINIBATCHES,
         errors=_WAITING,
     ),
     Operation(
