@@ -121,8 +121,10 @@ class Summary:
     """[B]. The interval allows for one more draw among this many; by default, the replicates."""
     unseen_reward: Tensor | None = None
     """[B] or [B, *E]. How far off that draw's reward may be; by default, the most that was seen."""
+    sensitivity: Tensor | None = None
+    """[B, *E]. What multiplies that reward in its replicate's gradient, where no score does."""
     allowance: Tensor | None = None
-    """[B, *E]. A variance for what was not drawn, in place of the one that those two give."""
+    """[B, *E]. A variance for what was not drawn, in place of the one that those three give."""
     expected_reward: Tensor | None = None
     """[B], where there is a better estimate than the weighted sum."""
     expected_reward_variance: Tensor | None = None

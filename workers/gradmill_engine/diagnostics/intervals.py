@@ -46,14 +46,17 @@ def variances_of(
     draws = replicates if summary.unseen_draws is None else summary.unseen_draws
     share = backend.zeros((distribution.problems,)) + _LEAST_SHARE
     share += 1 / (view(draws) if isinstance(draws, Tensor) else draws)
-    reach = observed.largest_deviation()
+    mean, reach = observed.mean, observed.largest_deviation()
     # Where the largest reward holds most of the variance, the next may well be larger still.
-    largest = reach * reach * share
-    dominance = backend.xp.where(largest < observed.squares, largest / observed.squares, 1.0)
+    largest = reach * reach * share.clip(None, 1 / mean.rows)
+    dominance = backend.xp.where(largest < mean.squares, largest / mean.squares, 1.0)
     stretch = 1 + _MOST_STRETCH * dominance
     allowance = summary.allowance
     if allowance is None:
-        scores = distribution.unseen_score(as_tensor(share))
+        if (sensitivity := summary.sensitivity) is None:
+            scores = distribution.unseen_score(as_tensor(share))
+        else:
+            scores = sensitivity * per_entry(as_tensor(share * TAIL_DRAWS**0.5), sensitivity)
         rewards = reach if summary.unseen_reward is None else view(summary.unseen_reward)
         rewards = rewards * per_entry(stretch, rewards)
         allowance = scores.mul_(per_entry(as_tensor(rewards), scores)).square_()
@@ -63,7 +66,7 @@ def variances_of(
     return Variances(
         view(measured),
         view(measured) + view(allowance),
-        (observed.variance_of_mean() if of_reward is None else view(of_reward))
+        (mean.variance() if of_reward is None else view(of_reward))
         + (TAIL_DRAWS * (reach * stretch * share) ** 2 if for_reward is None else view(for_reward)),
     )
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from gradmill_engine.backend.arrays import BackendArray, as_tensor, sort_rows
 from gradmill_engine.backend.choice import Backend
 from gradmill_engine.interface import Context, Rows
+from gradmill_engine.reductions.weighted_mean import WeightedMean
 
 ENOUGH_DISTINCT = 8
 
@@ -25,16 +26,7 @@ class Observations:
     """For the B problems of a chunk, and merged over their chunks."""
 
     backend: Backend
-    expected: BackendArray
-    """The weighted sum of rewards."""
-    groups: int
-    """Of rows that are independent of one another: the replicates, or else single rows."""
-    deviations: BackendArray
-    """The sum of squared deviations of the groups' terms in `expected`."""
-    weight: BackendArray | float
-    """The sum of the rows' weights: 1, once all chunks are merged."""
-    squares: BackendArray
-    """The weighted sum of squared deviations of the rewards, which ends as their variance."""
+    mean: WeightedMean
     lowest: BackendArray
     highest: BackendArray
     evaluations: BackendArray | int
@@ -64,30 +56,17 @@ class Observations:
             )
         weights = backend.view(rows.weights) if isinstance(rows.weights, Tensor) else rows.weights
         spent = spent if evaluations is None else backend.view(evaluations)
-        expected = (values * weights).sum(1)
-        total = weights * values.shape[1] if isinstance(weights, float) else weights.sum(1)
-        centred = values - (expected / total)[:, None]
-        weighted = centred * weights
-        terms = _by_group(weighted, context)
-        spread = terms.shape[1], (terms * terms).sum(1), total, (weighted * centred).sum(1)
-        return cls(backend, expected, *spread, xp.amin(low, 1), xp.amax(high, 1), spent, samples)
+        mean = WeightedMean.of(
+            values, weights, _rows_in_a_group(context, values.shape[1]), context.plan.shared_rows
+        )
+        return cls(backend, mean, xp.amin(low, 1), xp.amax(high, 1), spent, samples)
 
     @classmethod
     def without_rows(cls, expected: Tensor, backend: Backend) -> Self:
         """For an answer in closed form."""
-        mean = backend.view(expected)
-        return cls(
-            backend,
-            mean,
-            1,
-            0 * mean,
-            1.0,
-            0 * mean,
-            mean,
-            mean,
-            evaluations=0,
-            samples=ENOUGH_DISTINCT,
-        )
+        value = backend.view(expected)
+        mean = WeightedMean(value, 1.0, 0 * value, 1, 0 * value, 1)
+        return cls(backend, mean, value, value, evaluations=0, samples=ENOUGH_DISTINCT)
 
     def merge(self, later: Self) -> Self:
         backend, xp = self.backend, self.backend.xp
@@ -98,30 +77,18 @@ class Observations:
             samples = backend.view(
                 _a_few_distinct(as_tensor(xp.concatenate([self.samples, later.samples], 1)))
             )
-        groups = self.groups + later.groups
-        step = later.expected / later.groups - self.expected / self.groups
-        between = step * step * (self.groups * later.groups / groups)
-        weight = self.weight + later.weight
-        gap = later.expected / later.weight - self.expected / self.weight
         return type(self)(
             backend,
-            self.expected + later.expected,
-            groups,
-            self.deviations + later.deviations + between,
-            weight,
-            self.squares + later.squares + gap * gap * (self.weight * later.weight / weight),
+            self.mean.merge(later.mean),
             xp.minimum(self.lowest, later.lowest),
             xp.maximum(self.highest, later.highest),
             self.evaluations + later.evaluations,
             samples,
         )
 
-    def variance_of_mean(self) -> BackendArray:
-        return self.deviations * (self.groups / max(self.groups - 1, 1))
-
     def largest_deviation(self) -> BackendArray:
         """How far a reward was seen to lie from the mean."""
-        mean = self.expected.clip(self.lowest, self.highest)
+        mean = self.mean.value.clip(self.lowest, self.highest)
         return self.backend.xp.maximum(self.highest - mean, mean - self.lowest)
 
     def distinct(self) -> BackendArray | int:
@@ -129,12 +96,11 @@ class Observations:
         return self.samples if isinstance(self.samples, int) else _count_distinct(self.samples)
 
 
-def _by_group(terms: BackendArray, context: Context) -> BackendArray:
-    plan, replicates = context.plan, context.replicates
-    own = terms[:, plan.shared_rows :]
-    if plan.replicates == 1 or plan.rows == 1 or own.shape[1] != replicates * plan.rows:
-        return own
-    return own.reshape(len(own), replicates, plan.rows).sum(2)
+def _rows_in_a_group(context: Context, rows: int) -> int:
+    """Replicates are independent of one another. Where there is just one, its rows stand in."""
+    plan = context.plan
+    whole = plan.replicates > 1 and rows == plan.shared_rows + context.replicates * plan.rows
+    return plan.rows if whole else 1
 
 
 def _identify(

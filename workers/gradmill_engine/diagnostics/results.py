@@ -53,7 +53,7 @@ class Results:
         view = self._backend.view
         gradient, expected, exact = view(summary.gradient), summary.expected_reward, summary.exact
         figures = (
-            observed.expected if expected is None else view(expected),
+            observed.mean.value if expected is None else view(expected),
             dot_rows(gradient, gradient),
             observed.lowest,
             observed.highest,
@@ -94,7 +94,9 @@ class Results:
         exact, sizes = solved > 0, np.maximum(highest, -lowest)
         quantile = self._allow_for_few_distinct(written, distinct)
         resolved = (highest > lowest) & (sizes >= float_range.SMALLEST_REWARD[dtype.itemsize])
-        unresolved = ~(exact | (resolved & (quantile * allowed >= 0)))
+        # An interval of 0 is true only where there is a single outcome.
+        resolved &= (quantile > 0) & ((allowed > 0) | ((allowed == 0) & (distinct == 1)))
+        unresolved = ~(exact | resolved)
 
         def where_ok(figure: Array) -> Array:
             return np.where(exact, 0.0, np.where(unresolved, np.nan, figure))

@@ -62,11 +62,16 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
         # One more draw can move the mean by the largest w, where a score is at most 1.
         draws_worth = context.plan.replicates / chain.largest_flow()
         return Findings(Annotated(moments, unseen_draws=draws_worth))
+    # A variable that is nearly always at its top may never be stepped, and all its mass go unseen.
+    unstepped = distribution.unseen_mass * context.plan.replicates
     if isinstance(distribution, Bernoulli):
-        flow = distribution.probs[:, None]
-    else:
-        flow = context.counts.flow(draws)
-    return Findings(ReplicateMoments.of_gradients(gains * flow))
+        moments = ReplicateMoments.of_gradients(gains * distribution.probs[:, None])
+        return Findings(Annotated(moments, sensitivity=unstepped.minimum(distribution.probs)))
+    flow = context.counts.flow(draws)
+    moments = ReplicateMoments.of_gradients(gains * flow)
+    steepest = pathwise.UNSEEN_STEEPNESS * gains.abs().amax((1, 2))
+    largest = torch.maximum(flow.abs().amax(1), unstepped.clamp_(max=1))
+    return Findings(Annotated(moments, unseen_reward=steepest, sensitivity=largest))
 
 
 @dataclass(frozen=True, slots=True)

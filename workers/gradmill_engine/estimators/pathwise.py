@@ -21,6 +21,9 @@ from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.reductions.annotated import Annotated
 from gradmill_engine.reductions.moments import ReplicateMoments
 
+# A kink, such as a penalty's edge, changes a slope by more than a smooth tail does.
+UNSEEN_STEEPNESS = 2
+
 
 def ask(context: Context, noise: Noise) -> Rows:
     return Rows(None, 1 / context.plan.replicates, context.distribution.sample(noise))
@@ -30,11 +33,12 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     assert answers.gradients is not None and rows.points is not None
     reals = context.reals
     gradients = answers.gradients[..., None] * reals.velocity(rows.points)
-    # An undrawn tail may be as steep as this variable's steepest draw, or as the other variables'.
-    # Over the score's scale, that is in the reward's units.
+    # An undrawn tail is judged by this variable's steepest draw, or by the other variables'. Over
+    # the score's scale, that is in the reward's units.
     steepest = gradients.abs() / reals.score_scale[:, None]
-    reach = torch.maximum(steepest, steepest.mean((2, 3), keepdim=True)).amax(1)
-    return Findings(Annotated(ReplicateMoments.of_gradients(gradients), unseen_reward=reach))
+    reach = UNSEEN_STEEPNESS * torch.maximum(steepest, steepest.mean((2, 3), keepdim=True)).amax(1)
+    moments = ReplicateMoments.of_gradients(gradients)
+    return Findings(Annotated(moments, unseen_reward=reach, sensitivity=reals.score_scale))
 
 
 ESTIMATOR = Estimator(ask, tell)

@@ -16,6 +16,7 @@ from torch import Tensor
 from gradmill_engine.distributions import Categorical
 from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
 from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.annotated import Annotated
 from gradmill_engine.reductions.moments import ReplicateMoments
 
 
@@ -59,7 +60,8 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     slopes = gains.new_zeros(*grid[:2], categorical.probs[0].numel())
     slopes = slopes.scatter_add_(2, rows.memo["entries"], gains)
     gradients = categorical.through_softmax(slopes.unflatten(2, categorical.probs.shape[1:]))
-    return Findings(ReplicateMoments.of_gradients(distribution.from_categorical(gradients)))
+    moments = ReplicateMoments.of_gradients(distribution.from_categorical(gradients))
+    return Findings(Annotated(moments, sensitivity=distribution.unseen_mass))
 
 
 def _moves_off_the_mode(categorical: Categorical, count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -26,19 +26,25 @@ class Annotated:
     """From `extremes_of`, where the baseline may be far from the rewards. An outcome that was never
     drawn would then move the estimate by much more than their spread."""
     unseen_reward: Tensor | None = None
-    """As in `Summary`, where the largest over all chunks is wanted."""
+    sensitivity: Tensor | None = None
+    """These two are as in `Summary`. The largest over all chunks is kept."""
 
     def merge(self, later: Self) -> Self:
         moments = self.moments.merge(later.moments)
         share = later.moments.count / moments.count
         means = {name: mean.lerp(later.means[name], share) for name, mean in self.means.items()}
-        extremes = _larger(self.extremes, later.extremes)
-        unseen = _larger(self.unseen_reward, later.unseen_reward)
-        return replace(self, moments=moments, means=means, extremes=extremes, unseen_reward=unseen)
+        return replace(
+            self,
+            moments=moments,
+            means=means,
+            extremes=_larger(self.extremes, later.extremes),
+            unseen_reward=_larger(self.unseen_reward, later.unseen_reward),
+            sensitivity=_larger(self.sensitivity, later.sensitivity),
+        )
 
     def summarise(self) -> Summary:
         summary = self.moments.summarise()
-        summary.unseen_reward = self.unseen_reward
+        summary.unseen_reward, summary.sensitivity = self.unseen_reward, self.sensitivity
         if self.extremes is not None:
             highest, minus_lowest, multiplier = self.extremes
             summary.unseen_reward = torch.maximum(highest + minus_lowest, multiplier)

@@ -53,7 +53,7 @@ class Tally:
         moves = torch.stack([each.gradient for each in perturbed]) - summary.gradient
         of_reward = summary.expected_reward_variance
         if of_reward is None:
-            of_reward = as_tensor(observed.variance_of_mean())
+            of_reward = as_tensor(observed.mean.variance())
         return replace(
             summary,
             variance=summary.variance + moves.square_().sum(0),
