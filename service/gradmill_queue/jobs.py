@@ -14,8 +14,9 @@ from gradmill_queue.quotas import Usage
 
 Reply = dict[str, Any]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-Lane = Literal["short", "long", "callback"]
-"""Jobs queue apart by what they use up, so that a worker can take one sort and leave another."""
+Lane = Literal["short", "long", "short_calls", "long_calls"]
+"""Jobs queue apart by how long they compute, and by whether they wait for a callback's calls, so
+that a worker which has enough of one sort can leave it to others and still take the rest."""
 LANES: tuple[Lane, ...] = get_args(Lane)
 
 MAX_DELIVERIES = 3
@@ -46,6 +47,11 @@ class Job(msgspec.Struct, kw_only=True):
     submitted_at: float = msgspec.field(default_factory=time.time)
     background: bool = False
     """Set by the queue: no request waits for this job."""
+
+    @property
+    def share(self) -> str:
+        """Whose share of a worker it uses. Empty where there is nobody to share with."""
+        return self.owner if self.shared else ""
 
 
 class Idempotency(msgspec.Struct, frozen=True):

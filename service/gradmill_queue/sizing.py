@@ -41,7 +41,10 @@ def weigh(value: object) -> int:
 
 
 def lane_of(work: Work, size: int) -> Lane:
-    return "long" if size >= _LONG_BYTES or price_of(work).long else "short"
+    long = size >= _LONG_BYTES or price_of(work).long
+    if calls_back(work):
+        return "long_calls" if long else "short_calls"
+    return "long" if long else "short"
 
 
 def calls_back(work: Work) -> bool:

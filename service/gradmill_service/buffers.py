@@ -1,5 +1,7 @@
 """A bound on the large bodies that one process holds, so that overload cannot exhaust memory."""
 
+from collections import Counter
+
 from gradmill_protocol.wire.errors import QueueFull
 
 # The HTTP server buffers this much for any connection, so a smaller body is never refused.
@@ -7,31 +9,51 @@ SMALL_BYTES = 2**16
 
 
 class Buffers:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, shared: bool) -> None:
         self.capacity = capacity
-        self.held = 0
+        self.shared = shared
+        self.by_owner: Counter[str] = Counter()
+
+    @property
+    def held(self) -> int:
+        return self.by_owner.total()
 
 
 class Holding:
     """One request's part of the buffers."""
 
-    __slots__ = ("_buffers", "_size")
+    __slots__ = ("_buffers", "_size", "owner")
 
     def __init__(self, buffers: Buffers) -> None:
+        self.owner = ""
         self._buffers = buffers
         self._size = 0
 
     def require_room(self, size: int) -> None:
-        """Raise 429 unless this request could hold `size` bytes. Alone, it always can."""
-        others = self._buffers.held - self._size
-        if others and size > SMALL_BYTES and others + size > self._buffers.capacity:
+        """Raise 429 unless this request could hold `size` bytes. Alone, it always can.
+
+        Of several keys, each may hold no more than it leaves free, past its first body.
+        """
+        buffers = self._buffers
+        if size <= SMALL_BYTES or buffers.held == self._size:
+            return
+        own = buffers.by_owner[self.owner] - self._size
+        # A reply is never refused once it is computed, so a key can pass its half. That excess
+        # stops only its own requests.
+        others = sum(
+            min(held, buffers.capacity // 2)
+            for owner, held in buffers.by_owner.items()
+            if owner != self.owner
+        )
+        if buffers.capacity - others - own - size < (own + size if own and buffers.shared else 0):
+            subject = "This API key holds" if own and buffers.shared else "The server holds"
             raise QueueFull(
-                "The server holds as many large bodies as it may (GRADMILL_MAX_BUFFERED_BYTES). "
+                f"{subject} as many large bodies as it may (GRADMILL_MAX_BUFFERED_BYTES). "
                 "Try again shortly.",
                 code="server_busy",
             )
 
     def resize(self, size: int) -> None:
         counted = size if size > SMALL_BYTES else 0
-        self._buffers.held += counted - self._size
+        self._buffers.by_owner[self.owner] += counted - self._size
         self._size = counted

@@ -36,7 +36,7 @@ class Gate:
         self._app = app
         self._settings = settings
         self._access = access
-        self._buffers = Buffers(settings.max_buffered_bytes)
+        self._buffers = Buffers(settings.max_buffered_bytes, access.shared)
         self._in_flight = 0
         metrics.BUFFERED.set_function(lambda: self._buffers.held)
         metrics.IN_FLIGHT.set_function(lambda: self._in_flight)
@@ -68,6 +68,7 @@ class Gate:
         try:
             _check_header_size(exchange.scope)
             exchange.owner = self._access.owner_of(exchange.scope["path"], exchange.headers)
+            exchange.holding.owner = exchange.owner
             await self._app(exchange.scope, receive, exchange.forward)
         except GradmillError as error:
             # Its traceback and its context hold the whole body.

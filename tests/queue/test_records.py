@@ -186,7 +186,7 @@ async def test_a_waiting_request_is_kept_only_if_it_got_answers(open_ends, statu
     queue, feed = await open_ends()
     job = make_job(calling("http://reward.test"), deadline_s=1 if status == 504 else 60)
     waiting = asyncio.create_task(queue.run(job))
-    delivery = await take_one(feed, "short")
+    delivery = await take_one(feed, "short_calls")
     if answered:
         await feed.records.append(key_of(job), b"paid")
     if status == 502:
@@ -197,7 +197,7 @@ async def test_a_waiting_request_is_kept_only_if_it_got_answers(open_ends, statu
     if answered:
         assert (await queue.look(job.id, "")).outcome.error.status == status
         await queue.resume(job.id, "")
-        assert (await take_one(feed, "short")).job.background
+        assert (await take_one(feed, "short_calls")).job.background
     else:
         assert await is_empty(queue)
 

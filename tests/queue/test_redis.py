@@ -85,7 +85,8 @@ async def test_every_key_expires_but_the_job_streams(open_redis, new_feed, redis
     assert {key.partition(":")[2] for key in lives if lives[key] == -1} == {
         "jobs:short",
         "jobs:long",
-        "jobs:callback",
+        "jobs:short_calls",
+        "jobs:long_calls",
     }
     # A result, an ask and the second job's payload, each outliving the job's deadline.
     assert [life > 3600 for key, life in lives.items() if ":blob:" in key] == [True] * 3

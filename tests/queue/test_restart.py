@@ -101,11 +101,11 @@ async def test_a_callbacks_headers_last_as_long_as_it_can_be_resumed(folder, unt
     job = make_job(calling("http://reward.test", headers={"Authorization": SECRET}))
     async with server(folder, result_ttl_s=60 if until == "success" else 0.7) as (queue, feed):
         await queue.submit(job)
-        await feed.finish(await take_one(feed, "short"), FAILURE)
+        await feed.finish(await take_one(feed, "short_calls"), FAILURE)
         assert on_disk(folder, SECRET)
         if until == "success":
             await queue.resume(job.id, "")
-            await feed.finish(await take_one(feed, "short"), Outcome(reply=REPLY))
+            await feed.finish(await take_one(feed, "short_calls"), Outcome(reply=REPLY))
         await eventually(lambda: not on_disk(folder, SECRET))
 
 

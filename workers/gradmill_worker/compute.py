@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -14,22 +16,70 @@ from gradmill_worker.jobs.handle import JobHandle
 
 T = TypeVar("T")
 
+# So many keys compute side by side, in short work and again in long. More take turns.
+_THREADS = 4
+# Where keys share a worker, each may keep the loop for a third of the time, after a first burst.
+_LOOP_SHARE = 1 / 3
+_LOOP_BURST_S = 0.03
+
+
+class _Threads:
+    """A key computes on one thread at a time, so none waits behind another's step."""
+
+    def __init__(self, name: str) -> None:
+        self.all = [ThreadPoolExecutor(1, f"gradmill-{name}") for _ in range(_THREADS)]
+        self.backlog: Counter[str] = Counter()
+        """Each key's steps that are running or waiting."""
+        # Last in, first out: a thread starts only when keys overlap, since torch gives each its
+        # own team of helpers.
+        self._idle: asyncio.LifoQueue[ThreadPoolExecutor] = asyncio.LifoQueue()
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        for thread in self.all:
+            self._idle.put_nowait(thread)
+
+    async def run(self, share: str, step: Callable[[], T]) -> T:
+        loop, turn = asyncio.get_running_loop(), self._turns[share]
+        self.backlog[share] += 1
+        try:
+            await turn.acquire()
+            try:
+                thread = await self._idle.get()
+            except asyncio.CancelledError:
+                turn.release()
+                raise
+
+            def release() -> None:
+                self._idle.put_nowait(thread)
+                turn.release()
+
+            running = thread.submit(step)
+            # A step cannot be interrupted, so it keeps its turn even if its job is stopped.
+            running.add_done_callback(
+                lambda _: loop.is_closed() or loop.call_soon_threadsafe(release)
+            )
+            return await asyncio.wrap_future(running)
+        finally:
+            self.backlog[share] -= 1
+
 
 class Compute:
-    """A thread for each lane. A job submits one step at a time, so jobs take turns."""
+    """Threads for short and for long work. A job submits one step at a time, so jobs take turns."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.backlog: dict[Lane, int] = {"short": 0, "long": 0}
-        """Steps that are running or waiting, and so the jobs that want the device."""
         self.in_doubt = asyncio.Event()
         """Set after an error that nothing explains."""
-        self._threads = {lane: ThreadPoolExecutor(1, f"gradmill-{lane}") for lane in self.backlog}
+        self._short, self._long = _Threads("short"), _Threads("long")
+        self._loop_free_at: dict[str, float] = defaultdict(float)
+
+    def backlog(self, lane: Lane) -> Counter[str]:
+        """For each key, the steps that are running or waiting where this lane computes."""
+        return self._threads_of(lane).backlog
 
     async def warm_up(self) -> None:
-        """On every thread, since torch sets some things up for each."""
-        for thread in self._threads.values():
-            await asyncio.wrap_future(thread.submit(warm_up, self.device))
+        """On the first thread of each kind, since torch sets some things up for each."""
+        for threads in (self._short, self._long):
+            await threads.run("", partial(warm_up, self.device))
 
     async def watch(self) -> None:
         """Raises once the device is broken: after some CUDA errors, only a new process helps."""
@@ -43,7 +93,7 @@ class Compute:
 
     async def run(self, handle: JobHandle, step: Callable[[], T], *, brief: bool = False) -> T:
         """Run one step of a job. A `brief` one costs less than the trip to a thread and back."""
-        lane, submitted = handle.delivery.lane, time.perf_counter()
+        share, submitted = handle.job.share, time.perf_counter()
 
         def timed() -> T:
             started = time.perf_counter()
@@ -54,17 +104,21 @@ class Compute:
                 handle.timings.compute += time.perf_counter() - started
 
         # On a GPU even a brief step may wait behind another job's kernels.
-        if brief and self.device.type == "cpu":
-            return timed()
-        self.backlog[lane] += 1
+        if not brief or self.device.type != "cpu" or self._loop_free_at[share] > submitted:
+            return await self._threads_of(handle.delivery.lane).run(share, timed)
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads[lane], timed)
+            return timed()
         finally:
-            self.backlog[lane] -= 1
+            if share:
+                since = max(self._loop_free_at[share], submitted - _LOOP_BURST_S)
+                self._loop_free_at[share] = since + (time.perf_counter() - submitted) / _LOOP_SHARE
 
     def close(self) -> None:
-        for thread in self._threads.values():
+        for thread in (*self._short.all, *self._long.all):
             thread.shutdown(wait=False, cancel_futures=True)
+
+    def _threads_of(self, lane: Lane) -> _Threads:
+        return self._long if lane.startswith("long") else self._short
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import signal
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
@@ -21,6 +22,8 @@ from gradmill_worker.worker import Worker
 
 log = structlog.get_logger()
 
+_SWITCH_INTERVAL_S = 0.0005
+
 
 @asynccontextmanager
 async def embedded_worker(
@@ -33,7 +36,7 @@ async def embedded_worker(
     host = asyncio.current_task()
     assert host is not None
     stop, ready = asyncio.Event(), asyncio.Event()
-    # No drain: the server has answered its requests, and other results would die with it.
+    # No drain: the server has answered its requests, and its next start continues the rest.
     settings = settings.model_copy(update={"drain_s": 0.0})
     working = asyncio.create_task(work(queue, settings, stop, ready, allow_loopback=allow_loopback))
     working.add_done_callback(lambda _: stop.is_set() or host.cancel())
@@ -62,6 +65,8 @@ async def work(
 ) -> None:
     """Warm up, set `ready` once the queue counts this worker, and serve until `stop` is set."""
     allocator.keep_freed_memory()
+    # After each system call the loop waits this long for a compute thread to let go of the GIL.
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     policy = settings.address_policy.with_loopback() if allow_loopback else settings.address_policy
     with closing(Compute(select_device(settings.device))) as compute:
         await compute.warm_up()

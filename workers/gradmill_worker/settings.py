@@ -3,7 +3,7 @@
 from pydantic import Field, PositiveInt, SecretStr, field_validator
 
 from gradmill_protocol.wire.webhooks import Signer
-from gradmill_queue.settings import EnvironmentSettings
+from gradmill_queue.settings import GIB, EnvironmentSettings
 from gradmill_worker.callbacks.policy import AddressPolicy
 
 
@@ -12,7 +12,9 @@ class WorkerSettings(EnvironmentSettings):
     fuse: bool = True
     """Whether compatible waiting jobs are computed as one batch."""
     max_worker_jobs: PositiveInt = 1024
-    """Jobs in hand at once. Most of them are waiting for a callback."""
+    """Jobs of one lane in hand at once. Most of them are waiting for a callback."""
+    max_worker_bytes: PositiveInt = 2 * GIB
+    """The memory that long jobs, and jobs with callbacks, may take between them."""
     drain_s: float = Field(25.0, ge=0, le=86_400)
     """How long jobs may take to finish after SIGTERM, before they go to another worker."""
 

@@ -2,19 +2,21 @@
 
 import asyncio
 from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 
 import structlog
 
 from gradmill_protocol.wire.errors import GradmillError, QueueFull, Unavailable
 from gradmill_queue.interface import Feed
-from gradmill_queue.jobs import Delivery, Outcome
+from gradmill_queue.jobs import LANES, Delivery, Lane, Outcome
 from gradmill_worker import allocator, metrics
 from gradmill_worker.fusing import group_for_fusing
 from gradmill_worker.jobs.executor import JobExecutor
 from gradmill_worker.jobs.handle import JobHandle
+from gradmill_worker.memory import MemoryBudget
 from gradmill_worker.settings import WorkerSettings
+from gradmill_worker.shares import Shares
 
 log = structlog.get_logger()
 
@@ -24,7 +26,7 @@ _BEAT_S = 0.2
 _POLL_S = 0.02
 _IDLE_BEATS_BEFORE_RELEASE = 10
 _BATCH = 64
-# With this many steps waiting for its threads, a worker leaves new jobs to the others.
+# With this many of a key's steps waiting for a thread, a worker leaves its new jobs to others.
 _SHORT_BACKLOG, _LONG_BACKLOG = 8, 4
 
 _PHASES = [metrics.JOB_SECONDS.labels(phase) for phase in ("queue", "compute", "callback")]
@@ -37,9 +39,10 @@ class Worker:
     def __init__(self, feed: Feed, executor: JobExecutor, settings: WorkerSettings) -> None:
         self._feed = feed
         self._executor = executor
-        self._backlog = executor.compute.backlog
+        self._compute = executor.compute
         self._settings = settings
-        self._in_hand = 0
+        self._places = {lane: Shares(settings.max_worker_jobs) for lane in LANES}
+        self._memory = MemoryBudget(settings.max_worker_bytes)
         self._tasks: set[_Task] = set()
         self._stoppable: dict[str, _Task] = {}
         self._taking = True
@@ -52,8 +55,8 @@ class Worker:
         try:
             async with asyncio.TaskGroup() as loops:
                 heartbeat = loops.create_task(self._beat(ready))
-                device = loops.create_task(self._executor.compute.watch())
-                intakes = [self._take_short(), self._take_long(), self._take_over()]
+                device = loops.create_task(self._compute.watch())
+                intakes = [*map(self._take, LANES), self._take_over()]
                 taking = [loops.create_task(intake) for intake in intakes]
                 await stop.wait()
                 log.info("worker draining", jobs=self._in_hand)
@@ -74,8 +77,8 @@ class Worker:
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
     @property
-    def _room(self) -> int:
-        return self._settings.max_worker_jobs - self._in_hand
+    def _in_hand(self) -> int:
+        return sum(places.total for places in self._places.values())
 
     async def _beat(self, ready: asyncio.Event) -> None:
         while True:
@@ -85,33 +88,45 @@ class Worker:
                         task.cancel()
                 if not ready.is_set():
                     ready.set()
-                    log.info("worker ready", device=str(self._executor.compute.device))
+                    log.info("worker ready", device=str(self._compute.device))
             self._idle_beats = 0 if self._in_hand else self._idle_beats + 1
             if self._idle_beats == _IDLE_BEATS_BEFORE_RELEASE:
                 allocator.release_freed_memory()
             await asyncio.sleep(_BEAT_S)
 
-    async def _take_short(self) -> None:
-        while self._taking:
-            backlog = self._backlog["short"]
-            limit = min(self._room, _SHORT_BACKLOG - backlog if backlog else _BATCH)
-            if limit > 0:
-                await self._accept(self._feed.take("short", limit))
-            # Even 0 lets the new jobs start, so that the backlog counts them.
-            await asyncio.sleep(0 if limit > 0 else _POLL_S / 10)
+    def _room_in(self, lane: Lane) -> int:
+        return max(0, self._places[lane].capacity - self._places[lane].total)
 
-    async def _take_long(self) -> None:
+    def _full_shares(self, lane: Lane) -> set[str]:
+        """The keys of which this worker has enough jobs in this lane."""
+        places, backlog = self._places[lane], self._compute.backlog(lane)
+        most = _LONG_BACKLOG if lane.startswith("long") else _SHORT_BACKLOG
+        return {
+            share
+            for share in places.held
+            if backlog[share] >= most
+            or not (places.has_room(share) and self._memory.has_room(lane, share))
+        }
+
+    async def _take(self, lane: Lane) -> None:
         while self._taking:
-            # Only an idle worker waits on the queue, so a new job goes to it and not a busy one.
-            backlog = self._backlog["long"]
-            if self._room > 0 and backlog < _LONG_BACKLOG:
-                await self._accept(self._feed.take("long", 1, wait=not backlog))
-            await asyncio.sleep(_POLL_S if backlog or self._room <= 0 else 0)
+            full, busy = self._full_shares(lane), self._compute.backlog(lane).total() > 0
+            if "" in full or not self._room_in(lane):
+                await asyncio.sleep(_POLL_S / 10 if lane == "short" else _POLL_S)
+                continue
+            # Short jobs come in batches, to be fused. The others must fit, one by one.
+            limit = 1 if lane != "short" else _SHORT_BACKLOG // 2 if busy else _BATCH
+            # Only an idle worker waits for a long job, so that a new one goes to it.
+            wait = not (busy and lane.startswith("long"))
+            limit = min(limit, self._room_in(lane))
+            await self._accept(self._feed.take(lane, limit, wait=wait, skip=full))
+            # Even 0 lets the new jobs start, so that they are counted.
+            await asyncio.sleep(0 if wait else _POLL_S)
 
     async def _take_over(self) -> None:
         while self._taking:
             self._redelivery_ended.clear()
-            await self._accept(self._feed.reclaim(max(self._room, 0)))
+            await self._accept(self._feed.reclaim(max(1, min(map(self._room_in, LANES)))))
             # A last delivery waits for the one before it, so look again as soon as that ends.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_BEAT_S):
@@ -134,7 +149,8 @@ class Worker:
             log.warning("job redelivered", delivery=first.delivery.count, **first.labels)
         task = asyncio.create_task(self._serve(handles))
         self._tasks.add(task)
-        self._in_hand += len(handles)
+        for handle in handles:
+            self._places[handle.delivery.lane].add(handle.job.share, 1)
         self._idle_beats = 0
         # A fused batch is over in moments, and its other jobs still want it.
         if len(handles) == 1:
@@ -144,7 +160,8 @@ class Worker:
     def _release(self, task: _Task, handles: list[JobHandle]) -> None:
         first = handles[0]
         self._tasks.discard(task)
-        self._in_hand -= len(handles)
+        for handle in handles:
+            self._places[handle.delivery.lane].add(handle.job.share, -1)
         if self._stoppable.get(first.job.id) is task:
             del self._stoppable[first.job.id]
         if first.delivery.count > 1:
@@ -155,10 +172,15 @@ class Worker:
             task.get_loop().call_soon(_record, handle, outcome)
 
     async def _serve(self, handles: list[JobHandle]) -> list[Outcome]:
-        outcomes = await self._executor.execute(handles)
-        if len(handles) == 1:
-            return [await self._finish(handles[0], outcomes[0])]
-        return await asyncio.gather(*map(self._finish, handles, outcomes))
+        first = handles[0]
+        # Short jobs are small, and a worker takes few of them at a time.
+        async with (
+            nullcontext() if first.delivery.lane == "short" else self._memory.hold(first.delivery)
+        ):
+            outcomes = await self._executor.execute(handles)
+            if len(handles) == 1:
+                return [await self._finish(first, outcomes[0])]
+            return await asyncio.gather(*map(self._finish, handles, outcomes))
 
     async def _finish(self, handle: JobHandle, outcome: Outcome) -> Outcome:
         """Keep a result through an outage of the queue, rather than compute it again."""

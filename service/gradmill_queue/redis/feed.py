@@ -45,7 +45,7 @@ class RedisFeed(Feed):
         streams = {
             self._client.key(f"jobs:{stream}").encode(): stream
             for stream in self._streams
-            if stream == lane or (stream.startswith(lane) and stream.partition(":")[2] not in skip)
+            if stream.partition(":")[0] == lane and stream.partition(":")[2] not in skip
         }
         found = await self._client.command(
             *("XREADGROUP", "GROUP", "workers", self._name, "COUNT", limit),

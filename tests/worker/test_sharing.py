@@ -1,0 +1,130 @@
+"""One key's load must leave a worker's threads, places and memory open to another key."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from gradmill_protocol.catalog.prices import price_of
+from gradmill_protocol.validation import read_compare
+from gradmill_worker.jobs import executor
+from gradmill_worker.shares import Shares
+from tests.support.callbacks import CallbackServer
+from tests.support.jobs import SMALL, calling, eventually, make_job, reply_to
+
+A, B = ({"owner": owner, "shared": True} for owner in ("aa", "bb"))
+LONG = {**SMALL, "estimator": "rloo", "samples": 2**24}
+MEDIUM = {**SMALL, "estimator": "rloo", "samples": 2**20}
+BITS = {"logits": np.zeros((8, 200)).tolist(), "distribution": "bernoulli", "batched": True}
+
+
+@pytest.fixture
+def stuck():
+    async def never(call):
+        await asyncio.sleep(3600)
+
+    with CallbackServer(never, record=False) as server:
+        yield server
+
+
+@pytest.fixture
+def endless_steps(monkeypatch):
+    """The table jobs of key A stay in their first step until the test ends. Lists those begun."""
+    begun, ended, run_tables = [], threading.Event(), executor.run_tables
+
+    async def run(estimates, compute, handle):
+        if handle.job.owner != "bb" and estimates[0].samples > 1000:
+            begun.append(handle.job.id)
+            await compute.run(handle, ended.wait)
+        return await run_tables(estimates, compute, handle)
+
+    monkeypatch.setattr(executor, "run_tables", run)
+    yield begun
+    ended.set()
+
+
+async def counts(queue):
+    await asyncio.sleep(0.1)
+    stats = await queue.stats()
+    return stats.running, stats.queued
+
+
+@pytest.mark.parametrize("load", [MEDIUM, LONG], ids=["short", "long"])
+async def test_no_key_waits_behind_anothers_step(queue, endless_steps, load):
+    for _ in range(12):
+        await queue.submit(make_job(load, **A))
+    await eventually(lambda: endless_steps)
+    assert "gradient" in await reply_to(queue, load, **B)
+
+
+async def test_long_jobs_leave_the_rest_to_other_workers_and_let_a_comparison_by(
+    queue, endless_steps
+):
+    for _ in range(5):
+        await queue.submit(make_job(LONG))
+    await eventually(lambda: len(endless_steps) == 4)
+    assert await counts(queue) == (4, 1)
+    request = {**SMALL, "estimators": ["rloo"], "samples": 8, "repeats": 4}
+    assert await reply_to(queue, request, read=read_compare)
+
+
+async def test_slow_callbacks_take_half_of_the_places_and_none_from_other_work(
+    start_worker, stuck, callback
+):
+    queue = await start_worker(max_worker_jobs=8)
+    for _ in range(12):
+        await queue.submit(make_job(calling(stuck.url), **A))
+    await eventually(lambda: stuck.in_flight == 4)
+    assert await counts(queue) == (4, 8)
+    assert "gradient" in await reply_to(queue, calling(callback.url), **B)
+    assert "gradient" in await reply_to(queue, SMALL, **A)
+
+
+async def test_a_lone_key_may_fill_the_places_for_callbacks_and_still_compute(start_worker, stuck):
+    queue = await start_worker(max_worker_jobs=4)
+    for _ in range(6):
+        await queue.submit(make_job(calling(stuck.url)))
+    await eventually(lambda: stuck.in_flight == 4)
+    assert await counts(queue) == (4, 2)
+    assert "gradient" in await reply_to(queue, SMALL)
+
+
+@pytest.mark.parametrize(("budget_in_jobs", "at_once"), [(6.5, 3), (0.5, 1)])
+async def test_jobs_that_do_not_fit_in_memory_wait_in_the_queue(
+    start_worker, stuck, callback, budget_in_jobs, at_once
+):
+    request = calling(stuck.url, request=BITS)
+    price = price_of(make_job(request).work)
+    budget = int(budget_in_jobs * (price.held_bytes + price.row_bytes))
+    queue = await start_worker(max_worker_bytes=budget)
+    ids = [(await queue.submit(make_job(request, **A))).id for _ in range(6)]
+    await eventually(lambda: stuck.in_flight >= at_once)
+    assert await counts(queue) == (at_once, 6 - at_once)
+    assert "gradient" in await reply_to(queue, calling(callback.url), **B)
+    await queue.cancel(ids[0], "aa")
+    await eventually(lambda: is_running(queue, ids[at_once]))
+
+
+async def is_running(queue, job_id):
+    return (await queue.look(job_id, "aa")).status == "running"
+
+
+async def test_holders_come_to_equal_shares_and_a_cancelled_wait_costs_nothing():
+    shares = Shares(12)
+
+    async def hold(holder):
+        async with shares.hold(holder):
+            await asyncio.sleep(3600)
+
+    tasks = {holder: [asyncio.create_task(hold(holder)) for _ in range(20)] for holder in "ab"}
+    await asyncio.sleep(0)
+    assert shares.held == {"a": 6, "b": 3}
+    for task in tasks["a"][:8]:
+        task.cancel()
+    await asyncio.sleep(0.01)
+    assert shares.held == {"a": 4, "b": 4}
+    for task in (*tasks["a"], *tasks["b"]):
+        task.cancel()
+    await asyncio.sleep(0.01)
+    assert (shares.total, shares.has_room("a")) == (0, True)

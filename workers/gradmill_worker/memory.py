@@ -1,0 +1,80 @@
+"""A worker's memory budget. The cost model says what a job will take before it starts."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from gradmill_protocol.catalog.prices import price_of
+from gradmill_protocol.work.kinds import Work
+from gradmill_queue.jobs import Delivery, Lane
+from gradmill_queue.sizing import calls_back
+
+# A job with a callback asks ahead until its rows hold 256 MiB, and then by one more chunk.
+_MOST_ROW_BYTES = 320 * 2**20
+# Such a job mostly waits, and few compute at once. Temporaries up to this size are not counted.
+_PASSING_BYTES = 64 * 2**20
+
+
+class MemoryBudget:
+    """Each key's jobs in each lane are one holder, which may have no more than it leaves free. So
+    jobs that wait for callbacks leave room for other keys, and for jobs that compute.
+
+    A holder's only job may be too large for what is free, or for the whole budget. It then runs
+    outside the budget, which each lane allows to one job at a time.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.free = capacity
+        self._held: Counter[tuple[Lane, str]] = Counter()
+        self._outside: set[Lane] = set()
+        self._latest: dict[tuple[Lane, str], int] = {}
+        self._turns: dict[tuple[Lane, str], asyncio.Lock] = {}
+        self._freed = asyncio.Event()
+
+    def has_room(self, lane: Lane, share: str) -> bool:
+        """Whether another job like this key's latest could start now."""
+        if (amount := self._latest.get((lane, share))) is None:
+            return True
+        return not self._turns[lane, share].locked() and self._can_start(lane, share, amount)
+
+    @asynccontextmanager
+    async def hold(self, delivery: Delivery) -> AsyncIterator[None]:
+        """Wait until the job can start, behind its holder's earlier ones."""
+        holder = lane, share = delivery.lane, delivery.job.share
+        amount = self._latest[holder] = _bytes_of(delivery.job.work)
+        async with self._turns.setdefault(holder, asyncio.Lock()):
+            while not self._can_start(lane, share, amount):
+                self._freed.clear()
+                await self._freed.wait()
+        if inside := self._fits(lane, share, amount):
+            self._count(holder, amount)
+        else:
+            self._outside.add(lane)
+        try:
+            yield
+        finally:
+            if inside:
+                self._count(holder, -amount)
+            else:
+                self._outside.remove(lane)
+            self._freed.set()
+
+    def _count(self, holder: tuple[Lane, str], amount: int) -> None:
+        self.free -= amount
+        self._held[holder] += amount
+
+    def _fits(self, lane: Lane, share: str, amount: int) -> bool:
+        return self._held[lane, share] + amount <= self.free - amount
+
+    def _can_start(self, lane: Lane, share: str, amount: int) -> bool:
+        alone = not self._held[lane, share] and lane not in self._outside
+        return alone or self._fits(lane, share, amount)
+
+
+def _bytes_of(work: Work) -> int:
+    price = price_of(work)
+    if not calls_back(work):
+        return price.peak_bytes
+    working = max(0, price.working_bytes - _PASSING_BYTES)
+    return price.held_bytes + min(price.row_bytes, _MOST_ROW_BYTES) + working
