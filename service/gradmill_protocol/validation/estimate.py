@@ -25,6 +25,7 @@ from gradmill_protocol.validation.tables import read_tables
 from gradmill_protocol.wire.answers import Expected, read_answer
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import ModelT, parse, parse_named
+from gradmill_protocol.wire.flat import has_flat_tensor
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.estimates import Ask, Estimate, ExternalReward, Tables, Tell
 from gradmill_protocol.work.layout import Policy
@@ -127,6 +128,7 @@ def build_estimate(
         batched=request.batched,
         full_diagnostics=request.diagnostics != "summary",
         compact=request.diagnostics == "compact",
+        flat=has_flat_tensor(request.logits),
         deadline_s=read_deadline(request, default_deadline_s, limits),
         state=None if request.state is None else read_state(request.state, name, policy.layout),
         problem_ids=_read_problem_ids(request, policy, limits),

@@ -77,6 +77,8 @@ class Estimate(Struct, tag="estimate"):
     """Stop once the error is this share of the gradient. `samples` is then the most to spend."""
     compact: bool = False
     """With `full_diagnostics`: a wholly exact reply leaves out its tensors of zeros."""
+    flat: bool = False
+    """The logits came as a flat tensor, so whatever goes back in JSON has flat tensors too."""
 
 
 class Ask(Struct, tag="ask"):

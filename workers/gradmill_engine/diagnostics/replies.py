@@ -8,6 +8,7 @@ import numpy as np
 from gradmill_engine.diagnostics.float_range import refuse_tiny_rewards
 from gradmill_engine.interface import Estimator
 from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.wire.flat import WANTS_FLAT
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 
@@ -53,6 +54,7 @@ def build_reply(
         "unbiased": CATALOG[name].unbiased,
         "seed": estimate.seed,
         "diagnostics": diagnostics,
+        **({WANTS_FLAT: True} if estimate.flat else {}),
     }
 
 
