@@ -14,7 +14,7 @@ from gradmill_protocol.catalog.workload import Workload, workload_of
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Estimate, Tables, Tell
 from gradmill_protocol.work.kinds import Work
-from gradmill_protocol.work.layout import Policy
+from gradmill_protocol.work.layout import Layout, Policy
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 
 # Work up to this long runs on the event loop: the trip to a thread would be a good part of it.
@@ -25,6 +25,8 @@ _LONG_SECONDS = 0.1
 _SECONDS_PER_REQUEST = 5e-4
 _SECONDS_PER_PARAMETER = 15e-9
 _SECONDS_PER_TABLE_ELEMENT = 5e-9
+# A subset's tables are sums of exponentials.
+_SECONDS_PER_SUBSET_ELEMENT = 150e-9
 # Listing rows for an outside reward, merging their repeats and reading the answers back.
 _SECONDS_PER_LISTED_ROW = 300e-9
 _SECONDS_PER_LISTED_VALUE = 15e-9
@@ -90,7 +92,7 @@ def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
     load = workload_of(spec, estimate.options, policy, reward, estimate.samples)
     each = (
         load.seconds
-        + parameters * _SECONDS_PER_PARAMETER
+        + _distribution_seconds(policy.layout)
         + load.table_elements * _SECONDS_PER_TABLE_ELEMENT
     )
     seconds = _SECONDS_PER_REQUEST + load.shared_seconds + problems * each
@@ -107,6 +109,15 @@ def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
         working += extra.problem_bytes
     listed = problems * max(load.row_elements, values + 2 * load.rows)
     return Price(seconds, working, held, listed * _BYTES_PER_LISTED_ELEMENT)
+
+
+def _distribution_seconds(layout: Layout) -> float:
+    """For one problem, however many rows are drawn."""
+    return sum(
+        part.layout.working_size
+        * (_SECONDS_PER_SUBSET_ELEMENT if part.layout.family.is_subset else _SECONDS_PER_PARAMETER)
+        for part in layout.parts
+    )
 
 
 def _working_bytes(load: Workload, problems: int, parameters: int) -> int:
@@ -136,7 +147,8 @@ def _of_comparison(compare: Compare) -> Price:
 def _of_steps(steps: int, policy: Policy | None, passes: int) -> Price:
     """Rollouts and PPO. `passes` counts those over the logits: score, entropy and KL."""
     each = policy.layout.working_size if policy else 0
-    seconds = steps * (_SECONDS_PER_STEP + passes * each * _SECONDS_PER_PARAMETER)
+    one_pass = _distribution_seconds(policy.layout) if policy else 0.0
+    seconds = steps * (_SECONDS_PER_STEP + passes * one_pass)
     working = (min(steps * (1 + each), _CHUNK_ELEMENTS) + each) * _BYTES_PER_CHUNK_ELEMENT
     held = 64 * steps + (2 + (passes + 1) // 2) * (policy.logits.nbytes if policy else 0)
     return Price(_SECONDS_PER_REQUEST + seconds, passes * working, held)
