@@ -55,9 +55,8 @@ def test_an_unusable_gpu_is_refused_by_name_and_reported_by_auto(cuda, caplog, c
 def test_auto_leaves_the_gpu_untouched_until_long_work_arrives(cuda):
     devices = Devices("auto")
     devices.warm_up()
-    devices.release_memory()
     assert devices.choose(SHORT) == CPU and cuda.warmed == [CPU]
-    assert not (cuda.mem_get_info.called or cuda.empty_cache.called)
+    assert not (cuda.mem_get_info.called or devices.gpu_started)
     assert devices.choose(LONG) == devices.choose(LONG) == GPU and cuda.warmed == [CPU, GPU]
     assert devices.choose(SHORT) == CPU
     devices.release_memory()

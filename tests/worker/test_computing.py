@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from gradmill_engine import Run
+from gradmill_engine.runs import placement
 from gradmill_protocol.validation import read_compare, read_rollouts
 from gradmill_queue import QueueSettings
 from gradmill_queue.embedded.memory import MemoryQueue
 from gradmill_queue.jobs import Delivery
-from gradmill_worker import compute
 from gradmill_worker.fusing import group_for_fusing
 from gradmill_worker.jobs import stepping
 from gradmill_worker.running import embedded_worker
@@ -73,7 +73,7 @@ async def test_a_worker_whose_device_stays_broken_gives_up(monkeypatch):
     with pytest.RaisesGroup(ZeroDivisionError):
         async with embedded_worker(queue, WorkerSettings()):
             plant(monkeypatch, RuntimeError("CUDA error"), lambda *_: True)
-            monkeypatch.setattr(compute, "warm_up", lambda device: 1 / 0)
+            monkeypatch.setattr(placement, "warm_up", lambda device: 1 / 0)
             await queue.submit(make_job())
             await asyncio.sleep(20)
     assert (await queue.stats()).workers == 0

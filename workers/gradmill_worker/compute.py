@@ -5,12 +5,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import TypeVar
 
 import torch
 
-from gradmill_engine import warm_up
+from gradmill_engine import Devices, is_out_of_memory
+from gradmill_protocol.catalog.prices import Price
 from gradmill_queue.jobs import Lane
 from gradmill_worker.jobs.handle import JobHandle
 
@@ -21,6 +21,7 @@ _THREADS = 4
 # Where keys share a worker, each may keep the loop for a third of the time, after a first burst.
 _LOOP_SHARE = 1 / 3
 _LOOP_BURST_S = 0.03
+_GPU_RELEASE_INTERVAL_S = 5.0
 
 
 class _Threads:
@@ -65,8 +66,8 @@ class _Threads:
 class Compute:
     """Threads for short and for long work. A job submits one step at a time, so jobs take turns."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, devices: Devices) -> None:
+        self.devices = devices
         self.in_doubt = asyncio.Event()
         """Set after an error that nothing explains."""
         self._short, self._long = _Threads("short"), _Threads("long")
@@ -79,11 +80,26 @@ class Compute:
     async def warm_up(self) -> None:
         """On the first thread of each kind, since torch sets some things up for each."""
         for threads in (self._short, self._long):
-            await threads.run("", partial(warm_up, self.device))
+            await threads.run("", self.devices.warm_up)
+
+    async def device_for(self, price: Price) -> torch.device:
+        """Never a GPU for brief work. Starting the GPU takes seconds, so that is on a thread."""
+        if self.devices.wants_gpu(price):
+            return await asyncio.to_thread(self.devices.choose, price)
+        return self.devices.choose(price)
 
     async def watch(self) -> None:
-        """Raises once the device is broken: after some CUDA errors, only a new process helps."""
-        while await self.in_doubt.wait():
+        """Raises once the device is broken: after some CUDA errors, only a new process helps.
+
+        Meanwhile it hands back the GPU's memory whenever there is no long work.
+        """
+        while True:
+            try:
+                await asyncio.wait_for(self.in_doubt.wait(), _GPU_RELEASE_INTERVAL_S)
+            except TimeoutError:
+                if self.devices.gpu_started and not self._long.backlog.total():
+                    await asyncio.to_thread(self.devices.release_memory)
+                continue
             self.in_doubt.clear()
             try:
                 await self.warm_up()
@@ -103,8 +119,7 @@ class Compute:
             finally:
                 handle.timings.compute += time.perf_counter() - started
 
-        # On a GPU even a brief step may wait behind another job's kernels.
-        if not brief or self.device.type != "cpu" or self._loop_free_at[share] > submitted:
+        if not brief or self._loop_free_at[share] > submitted:
             return await self._threads_of(handle.delivery.lane).run(share, timed)
         try:
             return timed()
@@ -119,10 +134,3 @@ class Compute:
 
     def _threads_of(self, lane: Lane) -> _Threads:
         return self._long if lane.startswith("long") else self._short
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    )

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import structlog
 
-from gradmill_engine import select_device
+from gradmill_engine import Devices
 from gradmill_queue import Queue, QueueSettings, open_queue
 from gradmill_worker import allocator
 from gradmill_worker.callbacks.client import RewardClient
@@ -68,7 +68,7 @@ async def work(
     # After each system call the loop waits this long for a compute thread to let go of the GIL.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     policy = settings.address_policy.with_loopback() if allow_loopback else settings.address_policy
-    with closing(Compute(select_device(settings.device))) as compute:
+    with closing(Compute(Devices(settings.device))) as compute:
         await compute.warm_up()
         # torch's import leaves so many objects that a full collection would stall requests.
         gc.freeze()

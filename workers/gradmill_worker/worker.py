@@ -88,7 +88,7 @@ class Worker:
                         task.cancel()
                 if not ready.is_set():
                     ready.set()
-                    log.info("worker ready", device=str(self._compute.device))
+                    log.info("worker ready", device=str(self._compute.devices.fastest))
             self._idle_beats = 0 if self._in_hand else self._idle_beats + 1
             if self._idle_beats == _IDLE_BEATS_BEFORE_RELEASE:
                 allocator.release_freed_memory()

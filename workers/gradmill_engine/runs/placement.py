@@ -22,13 +22,13 @@ class Devices:
     def __init__(self, name: str = "auto") -> None:
         self.fastest = select_device(name)
         self._required = self.fastest != CPU and name.strip().lower() != "auto"
-        self._gpu_started = False
+        self.gpu_started = False
         self._starting = threading.Lock()
 
     def warm_up(self) -> None:
         """Also tests a GPU that is in use, or was asked for by name, and raises if it is broken."""
         warm_up(CPU)
-        if self._required or self._gpu_started:
+        if self._required or self.gpu_started:
             self._warm_up_gpu()
 
     def wants_gpu(self, price: Price) -> bool:
@@ -39,7 +39,7 @@ class Devices:
         if not self.wants_gpu(price):
             return CPU
         try:
-            if not self._gpu_started:
+            if not self.gpu_started:
                 self._warm_up_gpu()
         except RuntimeError as error:
             # Memory that another process holds may be free for the next job.
@@ -51,10 +51,9 @@ class Devices:
 
     def release_memory(self) -> None:
         """Hand back what finished work has left in torch's cache, for other processes to use."""
-        if self._gpu_started:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
     def _warm_up_gpu(self) -> None:
         with self._starting:
             warm_up(self.fastest)
-            self._gpu_started = True
+            self.gpu_started = True

@@ -48,8 +48,9 @@ class _CallerRewards(RewardSource):
 
 async def ask(work: Ask, feed: Feed, compute: Compute, handle: JobHandle) -> Reply:
     estimate, caller = work.estimate, _CallerRewards([])
-    start = partial(Run, [estimate], compute.device)
-    await drive(start, caller, compute, handle, brief=price_of(work).brief)
+    price = price_of(work)
+    start = partial(Run, [estimate], await compute.device_for(price))
+    await drive(start, caller, compute, handle, brief=price.brief)
     rows = rows_of(caller.relay.asked)
     # A tell needs only the memo, which holds the rows in the engine's own form.
     kept = [replace(question, samples=None, points=None) for question in caller.relay.asked]
@@ -81,8 +82,8 @@ async def _answer(stored: StoredAsk, work: Tell, compute: Compute, handle: JobHa
         rows = slice(first, first := first + len(question.problems))
         gradients = None if work.gradients is None else work.gradients[rows]
         answered.append((question, Answer(work.rewards[rows], gradients)))
-    start = partial(Run, [stored.estimate], compute.device, plan=stored.plan)
-    brief = price_of(stored.estimate).brief
-    replies = await drive(start, _CallerRewards(answered), compute, handle, brief=brief)
+    price = price_of(stored.estimate)
+    start = partial(Run, [stored.estimate], await compute.device_for(price), plan=stored.plan)
+    replies = await drive(start, _CallerRewards(answered), compute, handle, brief=price.brief)
     assert replies is not None
     return replies[0]

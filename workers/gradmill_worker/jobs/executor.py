@@ -7,7 +7,8 @@ from typing import cast
 
 import structlog
 
-from gradmill_engine import Comparison, Run
+from gradmill_engine import Comparison, Run, is_out_of_memory
+from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
@@ -18,7 +19,7 @@ from gradmill_queue.jobs import Outcome, Reply
 from gradmill_worker import metrics
 from gradmill_worker.callbacks.client import RewardClient
 from gradmill_worker.callbacks.pipeline import run_with_callback
-from gradmill_worker.compute import Compute, is_out_of_memory
+from gradmill_worker.compute import Compute
 from gradmill_worker.jobs import asks
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.stepping import run_played, run_tables
@@ -87,7 +88,7 @@ class JobExecutor:
 
     async def _estimate(self, estimate: Estimate, handle: JobHandle) -> Reply:
         if isinstance(estimate.reward, Callback):
-            start = partial(Run, [estimate], self.compute.device)
+            start = partial(Run, [estimate], await self.compute.device_for(price_of(estimate)))
             reply = await run_with_callback(
                 start, estimate.reward, self._client, self.compute, handle
             )

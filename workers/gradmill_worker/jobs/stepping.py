@@ -4,12 +4,12 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from gradmill_engine import Calculation, Run, TableAnswerer
+from gradmill_engine import Calculation, Run, TableAnswerer, is_out_of_memory
 from gradmill_protocol.catalog.prices import BRIEF_SECONDS, price_of
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_queue.jobs import Reply
-from gradmill_worker.compute import Compute, is_out_of_memory
+from gradmill_worker.compute import Compute
 from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
 
@@ -27,10 +27,13 @@ class _TableRewards(RewardSource):
 async def run_tables(
     estimates: Sequence[Estimate], compute: Compute, handle: JobHandle
 ) -> list[Reply]:
-    brief = sum(price_of(estimate).seconds for estimate in estimates) <= BRIEF_SECONDS
+    prices = [price_of(estimate) for estimate in estimates]
+    brief = sum(price.seconds for price in prices) <= BRIEF_SECONDS
+    # Only small jobs are fused, and all are of one shape.
+    device = await compute.device_for(prices[0])
 
     async def attempt(blocks_per_chunk: int | None) -> list[Reply]:
-        start = partial(Run, estimates, compute.device, blocks_per_chunk)
+        start = partial(Run, estimates, device, blocks_per_chunk)
         replies = await drive(start, _TableRewards(), compute, handle, brief=brief)
         assert replies is not None
         return replies
@@ -45,7 +48,8 @@ async def run_tables(
 
 
 async def run_played(work: Rollouts | Ppo, compute: Compute, handle: JobHandle) -> Reply:
-    calculation, brief = Calculation(work, compute.device), price_of(work).brief
+    price = price_of(work)
+    calculation = Calculation(work, await compute.device_for(price))
 
     # One piece takes less time than the trip to the thread.
     def turn() -> Reply | None:
@@ -54,6 +58,6 @@ async def run_played(work: Rollouts | Ppo, compute: Compute, handle: JobHandle) 
             pass
         return reply
 
-    while (reply := await compute.run(handle, turn, brief=brief)) is None:
+    while (reply := await compute.run(handle, turn, brief=price.brief)) is None:
         pass
     return reply
