@@ -1,6 +1,7 @@
 """What only the Redis queue does: leases, other processes, and Redis's own settings and faults."""
 
 import asyncio
+import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from redis import Redis
 from gradmill_protocol.wire.answers import Expected
 from gradmill_queue import Idempotency, Outcome, QueueSettings, UnfitRedis, open_queue
 from gradmill_queue.redis.client import Client
-from tests.queue.test_contract import REPLY, job_of, take_one
+from tests.queue.test_contract import REPLY, complete, job_of, take_one
 from tests.support.jobs import eventually, make_job, refused
 from tests.support.processes import RedisServer, free_port
 
@@ -215,3 +216,56 @@ async def test_a_full_redis_refuses_new_jobs_and_lets_old_ones_finish(open_both)
         await feed.renew()
         await feed.finish(await take_one(feed), Outcome(reply=REPLY))
         assert (await queue.look(job_id, "")).outcome.reply == REPLY
+
+
+async def test_a_failing_script_is_a_500_that_says_so(open_redis, redis_server):
+    queue, job = await open_redis(), make_job()
+    with Redis.from_url(redis_server.url) as client:
+        client.set(f"{open_redis.prefix}:job:{job.id}", "not a hash", ex=60)
+    with refused(500, "script"):
+        await queue.run(job)
+
+
+@pytest.mark.parametrize(
+    ("appendonly", "vouched", "durable"),
+    [(True, False, True), (False, False, False), (False, True, True)],
+)
+async def test_durable_needs_an_append_only_file_or_the_operators_word(
+    open_both, appendonly, vouched, durable
+):
+    with RedisServer(durable=appendonly) as redis:
+        queue, _ = await open_both(redis.url, redis_durable=vouched)
+        assert queue.durable == queue.records.durable == durable
+
+
+async def test_a_cluster_is_refused_at_start(open_both):
+    with (
+        RedisServer("--cluster-enabled", "yes", "--cluster-port", free_port()) as redis,
+        pytest.raises(UnfitRedis, match="cluster mode off"),
+    ):
+        await open_both(redis.url)
+
+
+async def test_a_sentinel_is_refused_at_start(open_both):
+    sentinel = RedisServer()
+    (sentinel.folder / "sentinel.conf").write_text(f"bind 127.0.0.1\nport {sentinel.port}\n")
+    sentinel.command = ["redis-server", "sentinel.conf", "--sentinel"]
+    sentinel.is_ready = lambda: "Sentinel ID" in sentinel.logs()
+    with sentinel, pytest.raises(UnfitRedis, match=r"Sentinel.*primary"):
+        await open_both(sentinel.url)
+    with pytest.raises(ValueError, match=r"Sentinel.*primary"):
+        QueueSettings(redis_url="redis+sentinel://127.0.0.1/primary")
+
+
+@pytest.mark.parametrize("flaw", ["-info", "-@scripting", "resetkeys ~other:*", "-@stream", ""])
+async def test_an_acl_that_cannot_work_is_refused_with_one_that_does(open_both, flaw):
+    rules = "~gradmill:* +@all -@dangerous +info"
+    with RedisServer("--user", "us", "on", ">word", *rules.split(), *flaw.split()) as redis:
+        url = redis.url.replace("//", "//us:word@")
+        if flaw:
+            with pytest.raises(UnfitRedis, match=re.escape(rules)):
+                await open_both(url)
+        else:
+            queue, feed = await open_both(url)
+            await feed.renew()
+            assert (await queue.look(await complete(queue, feed), "")).status == "succeeded"
