@@ -66,7 +66,14 @@ def _estimate(options: argparse.Namespace) -> None:
 def _compare(options: argparse.Namespace) -> None:
     from gradmill_cli.compare import compare
 
-    compare(options.file, options.url, options.plot, as_json=options.json)
+    compare(
+        options.file,
+        options.url,
+        options.plot,
+        options.resume,
+        as_json=options.json,
+        black_box=options.black_box,
+    )
 
 
 def _port(text: str) -> int:
@@ -110,5 +117,9 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--plot", type=Path, metavar="OUT.png", help="also draw error against evaluations"
     )
+    compare.add_argument(
+        "--black-box", action="store_true", help="rehearse on a table as if it were a callback"
+    )
+    compare.add_argument("--resume", metavar="JOB", help="go on with a comparison that stopped")
     compare.add_argument("--json", action="store_true", help="print JSON in place of the table")
     return parser

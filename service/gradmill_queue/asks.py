@@ -40,11 +40,11 @@ class Asks:
 
     async def shape(self, ask_id: str, owner: str) -> Expected:
         """What a tell for this ask must hold, without loading the ask."""
-        return formats.unpack((await self._get(ask_id, owner, body=False)).head, Expected)
+        return formats.unpack((await self.read(ask_id, owner, body=False)).head, Expected)
 
     async def load(self, ask_id: str, owner: str, body_type: type[T]) -> T | Told:
         """The body that was stored, or a `Told` once the ask has been answered."""
-        record = await self._get(ask_id, owner, body=True)
+        record = await self.read(ask_id, owner, body=True)
         if record.quota == "repeats":
             return formats.unpack(record.body, Told)
         return formats.unpack(record.body, body_type)
@@ -52,12 +52,18 @@ class Asks:
     async def settle(self, ask_id: str, owner: str, told: Told, *, shared: bool = False) -> Told:
         """Replace an ask with its answer. The first answer wins, and is the one returned."""
         key, packed = Key("ask", owner, ask_id), formats.pack(told)
-        while (ask := await self._get(ask_id, owner, body=False)).quota != "repeats":
+        while (ask := await self.read(ask_id, owner, body=False)).quota != "repeats":
             if await self._records.put(
                 key, ask.head, packed, quota="repeats", shared=shared, if_version=ask.version
             ):
                 return told
         return await self.load(ask_id, owner, Told)
+
+    async def append(self, ask: Record, owner: str, entry: bytes) -> bool:
+        """Add a partial tell, unless the ask has changed since it was read."""
+        key = Key("ask", owner, ask.id)
+        count = await self._records.append(key, entry, if_version=ask.version, if_count=ask.count)
+        return count is not None
 
     async def list(self, owner: str, limit: int, before: int | None = None) -> Page[OpenAsk]:
         records, following = await self._records.list("ask", owner, limit, before)
@@ -71,8 +77,13 @@ class Asks:
         if not (is_id(ask_id) and await self._records.delete(Key("ask", owner, ask_id))):
             raise refusals.unknown_ask()
 
-    async def _get(self, ask_id: str, owner: str, *, body: bool) -> Record:
+    async def read(
+        self, ask_id: str, owner: str, *, body: bool = True, entries_from: int | None = None
+    ) -> Record:
+        """An open ask's entries are its partial tells. A told one is in the quota `repeats`."""
         key = Key("ask", owner, ask_id)
-        if is_id(ask_id) and (record := await self._records.get(key, body=body)):
+        if is_id(ask_id) and (
+            record := await self._records.get(key, body=body, entries_from=entries_from)
+        ):
             return record
         raise refusals.unknown_ask()

@@ -5,9 +5,11 @@ import time
 from typing import Any, ClassVar, Literal, get_args
 
 import msgspec
+import numpy as np
 
 from gradmill_protocol.wire.errors import GradmillError
 from gradmill_protocol.work import upgrades
+from gradmill_protocol.work.estimates import OnMissing
 from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.stored import Upgrades
 from gradmill_queue.quotas import Usage
@@ -47,6 +49,8 @@ class Job(msgspec.Struct, kw_only=True):
     submitted_at: float = msgspec.field(default_factory=time.time)
     background: bool = False
     """Set by the queue: no request waits for this job."""
+    trace: dict[str, str] = {}
+    """The caller's `traceparent` and `tracestate`, for its callbacks."""
 
     @property
     def share(self) -> str:
@@ -95,6 +99,9 @@ class Told(msgspec.Struct):
 
     digest: str
     reply: Reply
+    rewards: np.ndarray | None = None
+    """As told, with NaN for null. Release 0.1.0 did not keep them."""
+    on_missing: OnMissing = "refuse"
 
 
 class Delivery(msgspec.Struct):

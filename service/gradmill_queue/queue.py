@@ -130,10 +130,11 @@ class Queue(ABC):
         await self._known(job_id, owner, end="cancelled")
         return await self.look(job_id, owner)
 
-    async def resume(self, job_id: str, owner: str) -> JobView:
+    async def resume(self, job_id: str, owner: str, deadline_s: float = 0.0) -> JobView:
         """Queue a failed or cancelled job again, with its answers and a fresh deadline.
 
-        A job that is queued or running stays as it is. Raises 409 for one that succeeded.
+        A job that is queued or running stays as it is. Raises 409 for one that succeeded. A
+        waiting request becomes a background job, and gets at least `deadline_s`.
         """
         state = await self._known(job_id, owner)
         if state.name == "succeeded":
@@ -147,6 +148,8 @@ class Queue(ABC):
             raise
         except GradmillError:
             raise refusals.request_not_kept() from None
+        if not job.background:
+            job = replace(job, deadline_s=max(job.deadline_s, deadline_s))
         return await self.submit(replace(job, submitted_at=time.time()))
 
     async def jobs(self, owner: str, limit: int, before: int | None = None) -> Page[JobView]:

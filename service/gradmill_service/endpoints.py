@@ -11,8 +11,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gradmill_protocol import validation
 from gradmill_protocol.catalog.estimators import describe_catalog
+from gradmill_protocol.requests.common import DEFAULT_JOB_DEADLINE_S
 from gradmill_protocol.wire.errors import InvalidRequest, Unavailable, quoted
 from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.times import rfc3339
+from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.digests import digest_of_request
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.kinds import Work
@@ -20,6 +23,8 @@ from gradmill_queue import Idempotency, Job, JobView, Queue, QueueStats, refusal
 from gradmill_queue.sizing import weigh
 from gradmill_service.exchange import Exchange
 from gradmill_service.metrics import exposition
+from gradmill_service.paging import page_of, read_page
+from gradmill_service.tracing import trace_context
 
 LONGEST_WAIT_S = 300
 LONGEST_IDEMPOTENCY_KEY = 255
@@ -50,14 +55,40 @@ class Endpoints:
         await self._serve(exchange, validation.read_compare)
 
     async def tell(self, exchange: Exchange) -> None:
-        await self._run(exchange, await self._read_tell(exchange))
+        reply = await self._outcome(exchange, await self._read_tell(exchange))
+        await exchange.reply(reply, 200 if "gradient" in reply else 202)
+
+    async def list_asks(self, exchange: Exchange) -> None:
+        asks, following = await self._queue.asks.list(exchange.owner, *read_page(exchange))
+        items = [
+            {
+                "id": ask.id,
+                "rows": ask.shape.rows,
+                "created_at": rfc3339(ask.created_at),
+                "expires_at": rfc3339(ask.expires_at),
+            }
+            for ask in asks
+        ]
+        await exchange.reply(page_of("asks", items, following))
+
+    async def delete_ask(self, exchange: Exchange) -> None:
+        await self._queue.asks.delete(exchange.scope["path_params"]["id"], exchange.owner)
+        await exchange.no_content()
 
     async def submit_job(self, exchange: Exchange) -> None:
-        key = _idempotency_key(exchange)
-        work, idempotency = await exchange.read(partial(self._read_job, key))
-        view = await self._queue.submit(self._job(exchange, work), idempotency)
-        exchange.reply_headers.append((b"location", f"/v1/jobs/{view.id}".encode()))
-        await self._show(exchange, view, 202)
+        await self._submit(exchange, partial(validation.read_estimate, background=True))
+
+    async def submit_comparison(self, exchange: Exchange) -> None:
+        await self._submit(exchange, partial(validation.read_compare, background=True))
+
+    async def list_jobs(self, exchange: Exchange) -> None:
+        views, following = await self._queue.jobs(exchange.owner, *read_page(exchange))
+        await exchange.reply(page_of("jobs", [self._describe(view) for view in views], following))
+
+    async def resume_job(self, exchange: Exchange) -> None:
+        job_id = exchange.scope["path_params"]["id"]
+        deadline_s = min(DEFAULT_JOB_DEADLINE_S, self._limits.max_deadline_s)
+        await self._accepted(exchange, await self._queue.resume(job_id, exchange.owner, deadline_s))
 
     async def get_job(self, exchange: Exchange) -> None:
         job_id, wait_s = exchange.scope["path_params"]["id"], _wait_s(exchange)
@@ -105,25 +136,44 @@ class Endpoints:
         await self._run(exchange, await exchange.read(lambda body: reader(body, self._limits)))
 
     async def _run(self, exchange: Exchange, work: Work) -> None:
-        outcome = await exchange.while_connected(self._queue.run(self._job(exchange, work)))
+        await exchange.reply(await self._outcome(exchange, work))
+
+    async def _outcome(self, exchange: Exchange, work: Work) -> dict[str, Any]:
+        job = self._job(exchange, work)
+        outcome = await exchange.while_connected(self._queue.run(job))
         exchange.report(outcome.timings)
         if outcome.error:
+            outcome.error.job = job.id if outcome.resumable else None
             raise outcome.error
-        await exchange.reply(outcome.reply)
+        assert outcome.reply is not None
+        return outcome.reply
 
     async def _read_tell(self, exchange: Exchange) -> Work:
-        document, ask_id = await exchange.read(lambda body: (body, validation.read_tell_id(body)))
-        expected = await self._queue.asks.shape(ask_id, exchange.owner)
+        request = await exchange.read(validation.parse_tell)
+        expected = await self._queue.asks.shape(request.id, exchange.owner)
         return await exchange.compute(
-            partial(validation.read_tell, document, expected, self._limits)
+            partial(validation.read_tell, request, expected, self._limits)
         )
 
-    def _read_job(self, key: str | None, document: Any) -> tuple[Estimate, Idempotency | None]:
-        work = validation.read_estimate(document, self._limits, background=True)
-        if key is None:
-            return work, None
-        seeded = document.get("seed") is not None
-        return work, Idempotency(key, digest_of_request(work, seeded=seeded))
+    async def _submit(
+        self, exchange: Exchange, reader: Callable[[Any, Limits], Estimate | Compare]
+    ) -> None:
+        key = _idempotency_key(exchange)
+
+        def read(document: Any) -> tuple[Work, Idempotency | None]:
+            work = reader(document, self._limits)
+            if key is None:
+                return work, None
+            seeded = document.get("seed") is not None
+            return work, Idempotency(key, digest_of_request(work, seeded=seeded))
+
+        work, idempotency = await exchange.read(read)
+        view = await self._queue.submit(self._job(exchange, work), idempotency)
+        await self._accepted(exchange, view)
+
+    async def _accepted(self, exchange: Exchange, view: JobView) -> None:
+        exchange.reply_headers.append((b"location", f"/v1/jobs/{view.id}".encode()))
+        await self._show(exchange, view, 202)
 
     def _job(self, exchange: Exchange, work: Work) -> Job:
         job = Job(
@@ -132,25 +182,31 @@ class Endpoints:
             owner=exchange.owner,
             shared=self._shared,
             request_id=exchange.request_id,
+            trace=trace_context(exchange.headers),
         )
         exchange.job_id = job.id
         return job
 
     async def _show(self, exchange: Exchange, view: JobView, status: int = 200) -> None:
         exchange.job_id = view.id
+        if view.outcome:
+            exchange.report(view.outcome.timings)
+        await exchange.reply(self._describe(view), status)
+
+    def _describe(self, view: JobView) -> dict[str, Any]:
         document: dict[str, Any] = {
             "id": view.id,
             "status": view.status,
             "durable": self._queue.durable,
             "progress": view.progress,
         }
-        if outcome := view.outcome:
-            exchange.report(outcome.timings)
-            if outcome.error:
-                document["error"] = outcome.error.to_problem()
-            else:
-                document["result"] = outcome.reply
-        await exchange.reply(document, status)
+        if view.created_at is not None:
+            document["created_at"] = rfc3339(view.created_at)
+        if view.outcome and view.outcome.error:
+            document["error"] = view.outcome.error.to_problem()
+        elif view.outcome and (reply := view.outcome.reply):
+            document["result" if "gradient" in reply else "comparison"] = reply
+        return document
 
     async def _stats(self) -> QueueStats | None:
         try:

@@ -134,6 +134,10 @@ class Exchange:
         )
         await self.write(body, self.media_type, status)
 
+    async def no_content(self) -> None:
+        await self.forward({"type": "http.response.start", "status": 204, "headers": []})
+        await self._send({"type": "http.response.body"})
+
     async def write(self, body: bytes, content_type: str, status: int = 200) -> None:
         await self._start(status, content_type, len(body))
         large = len(body) > SMALL_BYTES

@@ -58,7 +58,7 @@ def build_document(*, needs_key: bool) -> Schema:
     paths: dict[str, Schema] = {}
     for operation in OPERATIONS:
         paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation)
-    models = [model for o in OPERATIONS for model in (o.request, o.reply) if model]
+    models = [model for o in OPERATIONS for model in (o.request, o.reply, o.unfinished) if model]
     return {
         "openapi": "3.1.0",
         "info": {"title": "Gradmill", "version": version("gradmill"), "description": _DESCRIPTION},
@@ -106,8 +106,14 @@ def _describe(operation: Operation) -> Schema:
         "headers": _headers("Server-Timing") if operation.request else _headers(),
         "content": _in_both_encodings(operation.reply) if operation.reply else text,
     }
+    if operation.status == 204:
+        del success["content"]
+    replies = {str(operation.status): success}
+    if operation.unfinished:
+        content = _in_both_encodings(operation.unfinished)
+        replies["202"] = success | {"description": "More is needed.", "content": content}
     failures = {str(status): _describe_error(status) for status in sorted(errors)}
-    return {**described, "responses": {str(operation.status): success, **failures}}
+    return {**described, "responses": replies | failures}
 
 
 def _describe_error(status: int) -> Schema:

@@ -13,8 +13,9 @@ from gradmill_protocol.wire import replies
 from gradmill_service import examples
 from gradmill_service.endpoints import LONGEST_IDEMPOTENCY_KEY, LONGEST_WAIT_S, Endpoints
 from gradmill_service.exchange import Exchange
+from gradmill_service.paging import PAGE_PARAMETERS
 
-_JOB_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
 _WAIT = {
     "name": "wait",
     "in": "query",
@@ -48,6 +49,8 @@ class Operation:
     examples: dict[str, Any] = field(default_factory=dict)
     parameters: tuple[dict[str, Any], ...] = ()
     status: int = 200
+    unfinished: type[BaseModel] | None = None
+    """The reply with status 202, where a 200 needs a further request."""
     errors: tuple[int, ...] = ()
     """Statuses besides those that any operation, or any body, can get."""
 
@@ -87,11 +90,34 @@ OPERATIONS = (
         Endpoints.tell,
         "Turn an ask's rewards into a gradient",
         "Repeating a tell returns the same reply, and other rewards get 409. "
-        "A tell that was refused can be corrected and sent again.",
+        "A tell that was refused can be corrected and sent again. With `rows` it answers only "
+        "those, and gets 202 until all have a reward.",
         replies.EstimateReply,
         TellRequest,
         examples.TELLS,
+        unfinished=replies.TellProgress,
         errors=(404, 409, *_WAITING),
+    ),
+    Operation(
+        "GET",
+        "/v1/asks",
+        Endpoints.list_asks,
+        "List the open asks",
+        "This key's asks that wait for a tell, newest first.",
+        replies.AsksPage,
+        parameters=PAGE_PARAMETERS,
+        errors=(422, 503),
+    ),
+    Operation(
+        "DELETE",
+        "/v1/asks/{id}",
+        Endpoints.delete_ask,
+        "Delete an ask",
+        "Frees an ask that will not be told, with any rows that were.",
+        None,
+        parameters=(_ID,),
+        status=204,
+        errors=(404, 503),
     ),
     Operation(
         "POST",
@@ -140,13 +166,47 @@ OPERATIONS = (
         errors=(409, 503),
     ),
     Operation(
+        "POST",
+        "/v1/compare/jobs",
+        Endpoints.submit_comparison,
+        "Start a comparison in the background",
+        "Takes what `/v1/compare` takes. The job ends with a `comparison`.",
+        replies.JobReply,
+        CompareRequest,
+        examples.COMPARISONS,
+        parameters=(_IDEMPOTENCY_KEY,),
+        status=202,
+        errors=(409, 503),
+    ),
+    Operation(
+        "GET",
+        "/v1/jobs",
+        Endpoints.list_jobs,
+        "List the jobs",
+        "This key's jobs, newest first, without their results.",
+        replies.JobsPage,
+        parameters=PAGE_PARAMETERS,
+        errors=(422, 503),
+    ),
+    Operation(
+        "POST",
+        "/v1/jobs/{id}/resume",
+        Endpoints.resume_job,
+        "Resume a job",
+        "Queues a failed or cancelled job again. It calls back only for rows that have no answer.",
+        replies.JobReply,
+        parameters=(_ID,),
+        status=202,
+        errors=(404, 409, 413, 429, 503),
+    ),
+    Operation(
         "GET",
         "/v1/jobs/{id}",
         Endpoints.get_job,
         "Look at a job",
         "Its status and progress, and once it has ended, its `result` or `error`.",
         replies.JobReply,
-        parameters=(_JOB_ID, _WAIT),
+        parameters=(_ID, _WAIT),
         errors=(404, 422, 429, 503),
     ),
     Operation(
@@ -156,7 +216,7 @@ OPERATIONS = (
         "Cancel a job",
         "Stops its work and its callbacks. A job that has ended stays as it is.",
         replies.JobReply,
-        parameters=(_JOB_ID,),
+        parameters=(_ID,),
         errors=(404, 503),
     ),
     Operation(

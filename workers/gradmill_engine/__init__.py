@@ -2,6 +2,7 @@
 
 from gradmill_engine.backend.devices import is_out_of_memory, select_device
 from gradmill_engine.rollouts import Calculation
+from gradmill_engine.runs.black_box import BlackBoxAnswerer
 from gradmill_engine.runs.comparison import Comparison
 from gradmill_engine.runs.fusing import fuse_key
 from gradmill_engine.runs.loop import (
@@ -20,6 +21,7 @@ from gradmill_engine.runs.warmup import warm_up
 __all__ = [
     "Answer",
     "Answerer",
+    "BlackBoxAnswerer",
     "Calculation",
     "Comparison",
     "Devices",

@@ -25,10 +25,18 @@ from gradmill.errors import (
     UnexpectedReply,
 )
 from gradmill.state import Ask, Job, RunState
-from gradmill_protocol.wire.replies import CompareReply, EstimateReply, EstimatorInfo, RolloutsReply
+from gradmill_protocol.wire.replies import (
+    AskSummary,
+    CompareReply,
+    EstimateReply,
+    EstimatorInfo,
+    RolloutsReply,
+    TellProgress,
+)
 
 __all__ = [
     "Ask",
+    "AskSummary",
     "AsyncClient",
     "CallbackFailed",
     "Client",
@@ -48,6 +56,7 @@ __all__ = [
     "RewardServer",
     "RolloutsReply",
     "RunState",
+    "TellProgress",
     "Unauthorized",
     "Unavailable",
     "UnexpectedReply",

@@ -5,26 +5,31 @@ import ipaddress
 import logging
 import os
 import socket
+import sys
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
+import numpy as np
+
 from gradmill.fields import RewardFunction
-from gradmill.functions import answer_from, arguments_for
+from gradmill.functions import answer_from, arguments_for, require_gradients
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import UnreadableBody
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.replies import RewardCall
-from gradmill_protocol.wire.webhooks import Signer
+from gradmill_protocol.wire.webhooks import BUSY_HEADER, TIMEOUT_HEADER, Signer
 
 _log = logging.getLogger("gradmill")
 _MAX_BODY_BYTES = Limits.model_validate({}).max_body_bytes
 _REMEMBERED_BYTES = 64 * 2**20
 _REMEMBERED_CALLS = 1024
+# A call with a timeout waits for its turn this long, and no more than this share of the timeout.
+_LONGEST_TURN_WAIT_S, _TURN_WAIT_SHARE = 1.0, 0.05
 
 
 class RewardServer:
@@ -75,19 +80,22 @@ def serve_reward(
             f"Anyone who reaches {host} could run this function. "
             "Pass secret=, the workers' GRADMILL_CALLBACK_SECRET."
         )
-    turn = nullcontext() if concurrent else threading.Lock()
 
     def evaluate(call: RewardCall) -> dict[str, Any]:
         keywords = {"context": call.context} if with_context else {}
-        with turn:
-            return answer_from(function(*arguments_for(call, batched), **keywords), call)
+        result = function(*arguments_for(call, batched), **keywords)
+        return require_gradients(answer_from(result, call), call)
 
     signer = Signer(secret) if secret else None
-    return RewardServer(_Listener(family, address, _Answers(evaluate), signer), host)
+    turn = threading.Semaphore(sys.maxsize if concurrent else 1)
+    return RewardServer(_Listener(family, address, _Answers(evaluate), turn, signer), host)
 
 
 class _Answers:
-    """Workers repeat a call after a fault. A repeat gets the first answer, and costs nothing."""
+    """Workers repeat a call after a fault. A repeat gets the first answer, and costs nothing.
+
+    An answer that a worker would refuse is not kept, or a resumed job could never get another.
+    """
 
     def __init__(self, evaluate: RewardFunction) -> None:
         self._evaluate = evaluate
@@ -103,13 +111,16 @@ class _Answers:
                 return self._recent[key]
             first = self._running.setdefault(key, mine)
         if first is mine:
+            complete = False
             try:
-                mine.set_result(encode(self._evaluate(call), media_type))
+                answer = self._evaluate(call)
+                complete = _is_complete(answer, call)
+                mine.set_result(encode(answer, media_type))
             except BaseException as fault:
                 mine.set_exception(fault)
             with self._lock:
                 del self._running[key]
-                if mine.exception() is None:
+                if complete and mine.exception() is None:
                     self._remember(key, mine.result())
         return first.result()
 
@@ -120,14 +131,28 @@ class _Answers:
             self._recent_bytes -= len(self._recent.popitem(last=False)[1])
 
 
+def _is_complete(answer: dict[str, Any], call: RewardCall) -> bool:
+    return all(
+        isinstance(part, np.ndarray)
+        and part.shape[:1] == call.problems.shape
+        and np.isfinite(part).all()
+        for part in answer.values()
+    )
+
+
 class _Listener(ThreadingHTTPServer):
     request_queue_size = 1024
 
     def __init__(
-        self, family: socket.AddressFamily, address: Any, answers: _Answers, signer: Signer | None
+        self,
+        family: socket.AddressFamily,
+        address: Any,
+        answers: _Answers,
+        turn: threading.Semaphore,
+        signer: Signer | None,
     ) -> None:
         self.address_family = family
-        self.answers, self.signer = answers, signer
+        self.answers, self.turn, self.signer = answers, turn, signer
         super().__init__(address, _Handler)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
@@ -159,16 +184,41 @@ class _Handler(BaseHTTPRequestHandler):
             call = RewardCall.model_validate(decode(body, media_type))
         except (UnreadableBody, ValueError, KeyError, TypeError):
             return self.send_error(HTTPStatus.BAD_REQUEST)
+        if not self.server.turn.acquire(timeout=self._turn_wait_s()):
+            # The worker sends the call again at once, with its whole timeout.
+            return self._send(HTTPStatus.TOO_MANY_REQUESTS, b"", {BUSY_HEADER: "1"})
         try:
+            if self._worker_has_gone():
+                self.close_connection = True
+                return None
             answer = self.server.answers.get(body, call, media_type)
-        except Exception:
+        except BaseException:
             _log.exception("The reward function failed.")
             return self.send_error(HTTPStatus.INTERNAL_SERVER_ERROR)
-        return self._send(answer, media_type)
+        finally:
+            self.server.turn.release()
+        return self._send(HTTPStatus.OK, answer, {"Content-Type": media_type})
 
-    def _send(self, answer: bytes, media_type: str) -> None:
-        self.send_response(HTTPStatus.OK)
-        self.send_header("Content-Type", media_type)
+    def _turn_wait_s(self) -> float | None:
+        with suppress(TypeError, ValueError):
+            if (timeout_s := float(self.headers[TIMEOUT_HEADER])) >= 0:
+                return min(timeout_s * _TURN_WAIT_SHARE, _LONGEST_TURN_WAIT_S)
+        return None
+
+    def _worker_has_gone(self) -> bool:
+        """As when its job was cancelled while this call waited for its turn."""
+        self.connection.setblocking(False)
+        try:
+            return not self.connection.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        finally:
+            self.connection.settimeout(self.timeout)
+
+    def _send(self, status: HTTPStatus, answer: bytes, headers: dict[str, str]) -> None:
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(answer)))
         self.end_headers()
         self.wfile.write(answer)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-import httpx
 import numpy as np
 
 from gradmill.documents import sampling_document
-from gradmill.errors import GradmillError, InvalidRequest
+from gradmill.errors import InvalidRequest
+from gradmill.evaluating import Evaluation, split_tasks
 from gradmill.fields import (
     AskFields,
     CompareFields,
@@ -16,12 +16,13 @@ from gradmill.fields import (
     RolloutFields,
     Tensor,
 )
-from gradmill.flows import Evaluate, Flow
+from gradmill.flows import Flow
 from gradmill.functions import answer_from, arguments_for
 from gradmill.session import Session
-from gradmill.state import Ask, advance, follow, state_of
+from gradmill.state import Ask, advance, follow
 from gradmill_protocol.requests.estimates import Reward, RewardTraits
 from gradmill_protocol.wire.replies import (
+    AskSummary,
     CompareReply,
     EstimateReply,
     EstimatorInfo,
@@ -43,16 +44,18 @@ def estimate(
 
     Give one of `table=`, `factors=`, `url=` and `reward=`, a local function. It gets all rows at
     once, as `reward(samples)` or, when `batched`, `reward(samples, problems)`. For an estimator
-    that needs reward gradients it gets points, and returns `(rewards, gradients)`.
+    that needs reward gradients it gets points, and returns `(rewards, gradients)`. With
+    `executor=` it gets `max_rows` rows at a time (one by default), in tasks of that executor.
     """
     if not callable(reward):
         document = sampling_document(logits, reward, fields)
         reply = yield from session.post("/v1/estimate", document, EstimateReply.model_validate)
         return advance(fields.get("state"), reply)
-    rows = yield from open_ask(session, logits, fields)
+    tasks, asked = split_tasks(fields)
+    rows = yield from open_ask(session, logits, asked)
     arguments = arguments_for(rows, bool(fields.get("batched")))
-    result = yield evaluation(session, rows, reward, arguments)
-    return (yield from settle(session, rows, answer_from(result, rows)))
+    evaluation = Evaluation(rows, reward, arguments, lambda result, _: answer_from(result, rows))
+    return (yield from evaluation.tell(session, tasks))
 
 
 def ask(session: Session, logits: Tensor, **fields: Unpack[AskFields]) -> Flow[Ask]:
@@ -60,14 +63,9 @@ def ask(session: Session, logits: Tensor, **fields: Unpack[AskFields]) -> Flow[A
     return open_ask(session, logits, fields)
 
 
-def tell(
-    session: Session, ask: Ask | str, rewards: Tensor, gradients: Tensor = None
-) -> Flow[EstimateReply]:
-    """Answer an ask, or its id, with one reward for each row. A refused one can be sent again."""
-    ask_id = ask if isinstance(ask, str) else ask.id
-    document = {"id": ask_id, "rewards": rewards, "gradients": gradients}
-    reply = yield from session.post("/v1/tell", document, EstimateReply.model_validate)
-    return advance(state_of(ask), reply)
+def asks(session: Session, *, limit: int | None = None) -> Flow[list[AskSummary]]:
+    """This key's open asks, newest first: all, or the first `limit`."""
+    return session.list_all("/v1/asks", "asks", AskSummary.model_validate, limit)
 
 
 def open_ask(session: Session, logits: Tensor, fields: Mapping[str, Any]) -> Flow[Ask]:
@@ -79,28 +77,6 @@ def open_ask(session: Session, logits: Tensor, fields: Mapping[str, Any]) -> Flo
     rows = yield from session.post("/v1/ask", document, Ask.model_validate)
     follow(fields.get("state"), rows)
     return rows
-
-
-def evaluation(
-    session: Session, rows: Ask, function: RewardFunction, arguments: tuple[Any, ...]
-) -> Evaluate:
-    """If the function raises, zeros close its ask, which would hold the server's room for a day."""
-
-    def closing_tell() -> httpx.Request:
-        gradients = None if rows.points is None else np.zeros_like(rows.points)
-        document = {"id": rows.id, "rewards": np.zeros(len(rows.problems)), "gradients": gradients}
-        return session.request("/v1/tell", document, wait_s=0)
-
-    return Evaluate(function, arguments, closing_tell)
-
-
-def settle(session: Session, rows: Ask, answer: dict[str, Any]) -> Flow[EstimateReply]:
-    """Tell what a local function returned. The caller never saw it, so an error carries it."""
-    try:
-        return (yield from tell(session, rows, **answer))
-    except GradmillError as error:
-        error.ask, error.answer = rows, answer
-        raise
 
 
 def rollouts(

@@ -1,4 +1,4 @@
-"""The two clients. They only carry out commands; the logic is in `calls` and `jobs`.
+"""The two clients. They only carry out commands; the logic is in the flows that they wrap.
 
 They use httpx's transports directly. Its Client adds cookies and redirects, which no call needs,
 and a reference cycle that keeps each request's tensors alive until the next garbage collection.
@@ -10,20 +10,23 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Coroutine
+from concurrent import futures
 from contextlib import closing
 from typing import Any, Concatenate, ParamSpec, Self
 
 import httpx
 
-from gradmill import calls, jobs
+from gradmill import calls, tells
+from gradmill import jobs as job_calls
 from gradmill.connections import connections_to
 from gradmill.errors import InvalidRequest
-from gradmill.flows import Command, Evaluate, Flow, Pause, Result
+from gradmill.flows import Command, Evaluate, Flow, Pause, Progress, Result, Wait
 from gradmill.session import Session
 
 Arguments = ParamSpec("Arguments")
 
 DEFAULT_RETRIES = 8
+_LONGEST_WAIT_S = 3600.0
 
 
 def _blocking(
@@ -67,41 +70,43 @@ class Client:
 
     estimate = _blocking(calls.estimate)
     ask = _blocking(calls.ask)
-    tell = _blocking(calls.tell)
+    tell = _blocking(tells.tell)
+    asks = _blocking(calls.asks)
+    delete_ask = _blocking(tells.delete_ask)
     rollouts = _blocking(calls.rollouts)
     compare = _blocking(calls.compare)
     estimators = _blocking(calls.estimators)
     ready = _blocking(calls.ready)
     send = _blocking(calls.send)
-    submit = _blocking(jobs.submit)
-    job = _blocking(jobs.look)
-    wait = _blocking(jobs.wait)
-    cancel = _blocking(jobs.cancel)
+    submit = _blocking(job_calls.submit)
+    job = _blocking(job_calls.look)
+    wait = _blocking(job_calls.wait)
+    cancel = _blocking(job_calls.cancel)
+    resume = _blocking(job_calls.resume)
+    submit_compare = _blocking(job_calls.submit_compare)
+    wait_compare = _blocking(job_calls.wait_compare)
+    jobs = _blocking(job_calls.list_jobs)
 
     def execute(self, flow: Flow[Result]) -> Result:
         """Carry out the commands of one call."""
-        outcome = None
-        with closing(flow):
-            while True:
+        with closing(Progress(flow)) as progress:
+            while (command := progress.next_command()) is not None:
                 try:
-                    command = flow.send(outcome)
-                except StopIteration as end:
-                    result: Result = end.value
-                    return result
-                outcome = self._perform(command)
+                    progress.outcome = self._perform(command)
+                except BaseException as error:
+                    progress.error = error
+            return progress.result
 
     def _perform(self, command: Command) -> Any:
         if isinstance(command, Pause):
             return time.sleep(command.seconds)
         if isinstance(command, Evaluate):
-            try:
-                if inspect.iscoroutine(result := command.function(*command.arguments)):
-                    result.close()
-                    raise InvalidRequest("The reward function is async. Use AsyncClient.")
-            except (Exception, KeyboardInterrupt):
-                self._perform(command.on_failure())
-                raise
+            if inspect.iscoroutine(result := command.function(*command.arguments)):
+                result.close()
+                raise InvalidRequest("The reward function is async. Use AsyncClient.")
             return result
+        if isinstance(command, Wait):
+            return futures.wait([command.future], min(command.seconds, _LONGEST_WAIT_S))
         try:
             # On a connection shared across a fork, each process could read the other's gradient.
             with self._connections.borrow(os.getpid()) as transport:
@@ -138,39 +143,42 @@ class AsyncClient:
 
     estimate = _awaiting(calls.estimate)
     ask = _awaiting(calls.ask)
-    tell = _awaiting(calls.tell)
+    tell = _awaiting(tells.tell)
+    asks = _awaiting(calls.asks)
+    delete_ask = _awaiting(tells.delete_ask)
     rollouts = _awaiting(calls.rollouts)
     compare = _awaiting(calls.compare)
     estimators = _awaiting(calls.estimators)
     ready = _awaiting(calls.ready)
     send = _awaiting(calls.send)
-    submit = _awaiting(jobs.submit)
-    job = _awaiting(jobs.look)
-    wait = _awaiting(jobs.wait)
-    cancel = _awaiting(jobs.cancel)
+    submit = _awaiting(job_calls.submit)
+    job = _awaiting(job_calls.look)
+    wait = _awaiting(job_calls.wait)
+    cancel = _awaiting(job_calls.cancel)
+    resume = _awaiting(job_calls.resume)
+    submit_compare = _awaiting(job_calls.submit_compare)
+    wait_compare = _awaiting(job_calls.wait_compare)
+    jobs = _awaiting(job_calls.list_jobs)
 
     async def execute(self, flow: Flow[Result]) -> Result:
         """Carry out the commands of one call."""
-        outcome = None
-        with closing(flow):
-            while True:
+        with closing(Progress(flow)) as progress:
+            while (command := progress.next_command()) is not None:
                 try:
-                    command = flow.send(outcome)
-                except StopIteration as end:
-                    result: Result = end.value
-                    return result
-                outcome = await self._perform(command)
+                    progress.outcome = await self._perform(command)
+                except BaseException as error:
+                    progress.error = error
+            return progress.result
 
     async def _perform(self, command: Command) -> Any:
         if isinstance(command, Pause):
             return await asyncio.sleep(command.seconds)
         if isinstance(command, Evaluate):
-            try:
-                result = command.function(*command.arguments)
-                return await result if inspect.isawaitable(result) else result
-            except Exception:
-                await self._perform(command.on_failure())
-                raise
+            result = command.function(*command.arguments)
+            return await result if inspect.isawaitable(result) else result
+        if isinstance(command, Wait):
+            waiting = asyncio.wrap_future(command.future)
+            return await asyncio.wait([waiting], timeout=min(command.seconds, _LONGEST_WAIT_S))
         try:
             with self._connections.borrow(asyncio.get_running_loop()) as transport:
                 response = await transport.handle_async_request(command)

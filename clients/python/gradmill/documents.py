@@ -14,7 +14,7 @@ from gradmill_protocol.wire.suggestions import nearest
 _REWARD_FIELDS = frozenset(Reward.model_fields)
 _KEYWORDS = CompareFields.__annotations__.keys()
 _TENSORS = frozenset(
-    {"logits", "action_mask", "table", "rewards", "gradients"}
+    {"logits", "action_mask", "table", "rewards", "gradients", "rows"}
     | {"lengths", "actions", "behavior_log_probs", "values"}
 )
 _HOLDERS_OF_TENSORS = frozenset({"reward", "baseline"})
@@ -32,6 +32,8 @@ def sampling_document(logits: Any, reward: Any, fields: Mapping[str, Any]) -> di
         if name not in _KEYWORDS:
             # The server could not suggest `table`, which for it is a field of `reward`.
             raise InvalidRequest(f"Unknown keyword {name!r}. {nearest(name, _KEYWORDS)}")
+        if name == "executor" and value is not None:
+            raise InvalidRequest("executor= needs a function as reward=, in `estimate`.")
         if value is not None:
             (options if name in _REWARD_FIELDS else document)[name] = value
     return document | {"reward": options}

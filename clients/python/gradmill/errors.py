@@ -13,9 +13,11 @@ class GradmillError(Exception):
 
     retry_after_s: float | None = None
     ask: AskReply | None = None
-    """When a local function's `tell` failed: the ask, which is still open."""
+    """When a local function's rewards were not told: the ask, which is still open."""
     answer: dict[str, Any] | None = None
     """With `ask`: what the function returned, so that nothing is evaluated twice."""
+    job: str | None = None
+    """When a callback's request or a job failed: the id to `resume`."""
 
     def __init__(self, detail: str, code: str = "error", status: int | None = None) -> None:
         super().__init__(detail)
@@ -90,7 +92,9 @@ _BY_STATUS: dict[int, type[GradmillError]] = {
 
 def from_problem(problem: Problem) -> GradmillError:
     kind = _BY_STATUS.get(problem.status, GradmillError)
-    return kind(problem.detail, problem.code, problem.status)
+    error = kind(problem.detail, problem.code, problem.status)
+    error.job = problem.job
+    return error
 
 
 def from_response(response: httpx.Response, server: str) -> GradmillError:

@@ -1,7 +1,8 @@
 """The keyword arguments of the calls. They have the names that the HTTP API gives them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from concurrent.futures import Executor
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from gradmill.state import RunState
 
@@ -10,6 +11,7 @@ Tensor: TypeAlias = Any
 Named: TypeAlias = str | Mapping[str, Any]
 """A name, or a mapping with `name` and its options."""
 RewardFunction: TypeAlias = Callable[..., Any]
+OnMissing: TypeAlias = Literal["refuse", "drop"] | float
 
 
 class PolicyFields(TypedDict, total=False):
@@ -30,6 +32,7 @@ class AskFields(PolicyFields, total=False):
     problem_ids: Tensor
     deterministic: bool
     differentiable: bool
+    on_missing: OnMissing
 
 
 class EstimateFields(AskFields, total=False):
@@ -40,14 +43,17 @@ class EstimateFields(AskFields, total=False):
     context: Any
     headers: Mapping[str, str]
     format: str
-    max_rows: int
-    timeout_s: float
+    max_rows: int | None
+    timeout_s: float | None
     concurrency: int
+    executor: Executor | None
 
 
 class CompareFields(EstimateFields, total=False):
     estimators: Sequence[Named] | None
     repeats: int
+    smaller_samples: Sequence[int]
+    black_box: bool
 
 
 class RolloutFields(PolicyFields, total=False):

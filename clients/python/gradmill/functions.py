@@ -23,14 +23,18 @@ def answer_from(result: Any, call: RewardCall) -> dict[str, Any]:
     if result is None:
         raise InvalidRequest("The reward function returned None. Return one reward for each row.")
     answer = {"rewards": as_array(result, "rewards")}
-    if call.points is None:
+    if call.points is None or gradients is None:
         return answer
-    if gradients is None:
+    return answer | {"gradients": as_array(gradients, "gradients")}
+
+
+def require_gradients(answer: dict[str, Any], call: RewardCall) -> dict[str, Any]:
+    if call.points is not None and "gradients" not in answer:
         raise InvalidRequest(
             "This estimator needs reward gradients. Return (rewards, gradients) from the reward "
             "function, or use gradmill.torch, which takes them by autograd."
         )
-    return answer | {"gradients": as_array(gradients, "gradients")}
+    return answer
 
 
 def _has_rows(value: Any) -> bool:

@@ -5,17 +5,16 @@ import time
 import uuid
 from collections.abc import Mapping
 from typing import Any, Unpack
-from urllib.parse import quote
 
 from tqdm import tqdm
 
 from gradmill.documents import sampling_document
-from gradmill.errors import DeadlineExceeded, JobCancelled, from_problem
-from gradmill.fields import EstimateFields, Tensor
+from gradmill.errors import DeadlineExceeded, InvalidRequest, JobCancelled, from_problem
+from gradmill.fields import CompareFields, EstimateFields, Tensor
 from gradmill.flows import Flow
-from gradmill.session import Session
-from gradmill.state import Job, advance, follow, state_of
-from gradmill_protocol.wire.replies import EstimateReply
+from gradmill.session import Session, path_of
+from gradmill.state import Job, RunState, advance, follow, state_of
+from gradmill_protocol.wire.replies import CompareReply, EstimateReply
 
 _POLL_S = 20.0
 _POLL_WITH_BAR_S = 0.5
@@ -36,10 +35,42 @@ def submit(
     job again after your program restarts.
     """
     document = sampling_document(logits, reward, fields)
-    key = uuid.uuid4().hex if idempotency_key is None else str(idempotency_key)
-    started = yield from session.post("/v1/jobs", document, Job.model_validate, key)
+    started = yield from _start(session, "/v1/jobs", document, idempotency_key)
     follow(fields.get("state"), started)
     return started
+
+
+def submit_compare(
+    session: Session,
+    logits: Tensor,
+    reward: Mapping[str, Any] | None = None,
+    *,
+    idempotency_key: str | None = None,
+    **fields: Unpack[CompareFields],
+) -> Flow[Job]:
+    """Start a comparison in the background. Take its result with `wait_compare`."""
+    document = sampling_document(logits, reward, fields)
+    return _start(session, "/v1/compare/jobs", document, idempotency_key)
+
+
+def _start(session: Session, path: str, document: Any, idempotency_key: str | None) -> Flow[Job]:
+    key = uuid.uuid4().hex if idempotency_key is None else str(idempotency_key)
+    return session.post(path, document, Job.model_validate, key)
+
+
+def list_jobs(session: Session, *, limit: int | None = None) -> Flow[list[Job]]:
+    """This key's jobs, newest first and without their results: all, or the first `limit`."""
+    return session.list_all("/v1/jobs", "jobs", Job.model_validate, limit)
+
+
+def resume(session: Session, job: Job | str, *, state: RunState | None = None) -> Flow[Job]:
+    """Queue a failed or cancelled job again. It calls back only for rows that have no answer.
+
+    With a job's id, such as an error's `job`, pass the run's `state` to have the result reach it.
+    """
+    resumed = yield from session.fetch("POST", f"{_path(job)}/resume", Job.model_validate)
+    follow(state or state_of(job), resumed)
+    return resumed
 
 
 def look(session: Session, job: Job | str, *, wait_s: float = 0.0) -> Flow[Job]:
@@ -65,6 +96,29 @@ def wait(
 
     By default a progress bar shows on a terminal, once the wait has lasted a second.
     """
+    ended = yield from _wait(session, job, timeout_s, progress)
+    if ended.result is None:
+        raise InvalidRequest(f"Job {ended.id} is a comparison. Use wait_compare.")
+    return advance(state_of(job), ended.result)
+
+
+def wait_compare(
+    session: Session,
+    job: Job | str,
+    *,
+    timeout_s: float | None = None,
+    progress: bool | None = None,
+) -> Flow[CompareReply]:
+    """`wait`, for a comparison."""
+    ended = yield from _wait(session, job, timeout_s, progress)
+    if ended.comparison is None:
+        raise InvalidRequest(f"Job {ended.id} is an estimate. Use wait.")
+    return ended.comparison
+
+
+def _wait(
+    session: Session, job: Job | str, timeout_s: float | None, progress: bool | None
+) -> Flow[Job]:
     end = math.inf if timeout_s is None else time.monotonic() + timeout_s
     hidden = None if progress is None else not progress
     delay = 0 if progress else 1
@@ -75,12 +129,9 @@ def wait(
             found = yield from look(session, job, wait_s=round(poll_s, 3))
             bar.set_description_str(found.status, refresh=False)
             bar.update(found.progress - bar.n)
-            if found.result is not None:
-                return advance(state_of(job), found.result)
-            if found.status == "cancelled":
-                raise JobCancelled(f"Job {found.id} was cancelled.", "job_cancelled")
-            if found.error is not None:
-                raise from_problem(found.error)
+            if found.status == "succeeded":
+                return found
+            raise_if_failed(found)
             if time.monotonic() >= end:
                 raise DeadlineExceeded(
                     f"Job {found.id} is still {found.status}. Wait again, or cancel it.",
@@ -88,5 +139,14 @@ def wait(
                 )
 
 
+def raise_if_failed(job: Job) -> None:
+    if job.error is None and job.status != "cancelled":
+        return
+    cancelled = JobCancelled(f"Job {job.id} was cancelled.", "job_cancelled")
+    error = cancelled if job.error is None else from_problem(job.error)
+    error.job = job.id
+    raise error
+
+
 def _path(job: Job | str) -> str:
-    return "/v1/jobs/" + quote(job.strip() if isinstance(job, str) else job.id, safe="")
+    return path_of("/v1/jobs", job if isinstance(job, str) else job.id)

@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from itertools import count
 from typing import Any
+from urllib.parse import quote, urlencode
 
 import httpx
 
@@ -24,6 +25,8 @@ _LONGEST_WAIT_S = 1e8
 # A server that has never answered is more likely mistyped than restarting.
 _RETRIES_OF_FIRST_CONTACT = 2
 _PIECE_BYTES = 2**20
+_PAGE_ITEMS = 100
+_QUICK_S = 2.0
 
 
 class Session:
@@ -37,6 +40,8 @@ class Session:
         key = (os.environ.get("GRADMILL_API_KEY", "") if api_key is None else api_key).strip()
         if key:
             self._headers["Authorization"] = f"Bearer {header_text(key, 'api_key')}"
+        self.identity = hash((self.url, key))
+        """Equal for sessions that see the same asks and jobs."""
 
     def post(
         self,
@@ -76,6 +81,29 @@ class Session:
         request = httpx.Request(method, url, headers=self._headers, extensions=_timeouts(wait_s))
         return self._exchange(request, read, repeatable=True)
 
+    def list_all(
+        self, path: str, field: str, read: Callable[[Any], Result], limit: int | None
+    ) -> Flow[list[Result]]:
+        """The items in `field` of page after page."""
+
+        def read_page(page: Any) -> tuple[list[Result], Any]:
+            return [read(item) for item in page[field]], page["next"]
+
+        items: list[Result] = []
+        query = {} if limit is None else {"limit": min(limit, _PAGE_ITEMS)}
+        while limit is None or len(items) < limit:
+            page, cursor = yield from self.fetch("GET", f"{path}?{urlencode(query)}", read_page)
+            items += page
+            if cursor is None:
+                break
+            query["cursor"] = cursor
+        return items[:limit]
+
+    def quick_request(self, method: str, path: str) -> httpx.Request:
+        """For cleaning up on the way out, which must not hold up Ctrl-C for long."""
+        timeouts = {"timeout": httpx.Timeout(_QUICK_S).as_dict()}
+        return httpx.Request(method, self._url_of(path), headers=self._headers, extensions=timeouts)
+
     def probe(self, path: str) -> Flow[bool]:
         url = self._url_of(path)
         outcome = yield httpx.Request("GET", url, headers=self._headers, extensions=_timeouts(0))
@@ -111,7 +139,9 @@ class Session:
     def _read(self, response: httpx.Response, read: Callable[[Any], Result]) -> Result:
         media_type = response.headers.get("content-type", "").partition(";")[0]
         try:
-            return read(decode(response.content, media_type))
+            return read(
+                None if response.status_code == 204 else decode(response.content, media_type)
+            )
         except (UnreadableBody, ValueError, KeyError, TypeError) as fault:
             raise errors.from_response(response, self.url) from fault
 
@@ -129,6 +159,10 @@ class _Pieces(httpx.SyncByteStream, httpx.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         for piece in self:
             yield piece
+
+
+def path_of(collection: str, name: str) -> str:
+    return f"{collection}/{quote(name.strip(), safe='')}"
 
 
 def header_text(text: str, name: str) -> str:

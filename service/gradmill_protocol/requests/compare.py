@@ -1,9 +1,10 @@
-"""The body of /v1/compare."""
+"""The body of /v1/compare and /v1/compare/jobs."""
 
 from typing import Annotated
 
 from pydantic import Field
 
+from gradmill_protocol.requests.common import Count
 from gradmill_protocol.requests.estimates import (
     EstimateRequest,
     EstimatorChoice,
@@ -17,4 +18,11 @@ class CompareRequest(EstimateRequest):
     )
     repeats: Annotated[int, Field(ge=2, le=10_000), Numeric] = Field(
         default=20, description="Independent estimates from each estimator."
+    )
+    smaller_samples: Annotated[list[Count], Field(max_length=8)] | None = Field(
+        default=None, description="Budgets under `samples` at which to measure too, for a curve."
+    )
+    black_box: bool = Field(
+        default=False,
+        description="Rehearse on a table: the estimators see only its rewards, as of a callback.",
     )

@@ -8,6 +8,7 @@ from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
 from gradmill_protocol.requests.common import (
     Count,
     Index,
+    OnMissingField,
     PolicyFields,
     Positive,
 )
@@ -17,10 +18,12 @@ from gradmill_protocol.wire.fields import (
     Numeric,
     WireLabels,
     WireTensor,
+    WireWithNulls,
 )
 from gradmill_protocol.wire.schemas import named_schema
 
 DEFAULT_SAMPLES = 256
+DEFAULT_MAX_ROWS = 4096
 EstimatorChoice = Annotated[Any, named_schema(ESTIMATOR_OPTIONS, "Estimator")]
 
 
@@ -38,6 +41,10 @@ class RewardTraits(Model):
     )
     differentiable: bool = Field(
         default=False, description="It can answer `points` with `gradients`."
+    )
+    on_missing: OnMissingField = Field(
+        default="refuse",
+        description="What a null or NaN reward means: an error, a dropped row, or this reward.",
     )
 
 
@@ -60,8 +67,12 @@ class Reward(RewardTraits):
     context: Any = Field(default=None, description="Any JSON, handed back in each call.")
     headers: dict[str, str] = Field(default_factory=dict, description="Sent with each call.")
     format: Annotated[Literal["json", "msgpack"], Name] = "json"
-    max_rows: Count = Field(default=4096, description="Rows in one call.")
-    timeout_s: Positive = Field(default=60.0, description="Time for one call.")
+    max_rows: Count | None = Field(
+        default=None, description="Rows in one call: 4,096, or for a job as suits its speed."
+    )
+    timeout_s: Positive | None = Field(
+        default=None, description="Time for one call. By default, until the deadline."
+    )
     concurrency: Annotated[int, Field(ge=1, le=256), Numeric] = Field(
         default=1, description="Calls in flight for this request."
     )
@@ -97,11 +108,17 @@ class AskRequest(SamplingFields):
 
 
 class Answer(Model):
-    rewards: WireTensor = Field(description="One finite number for each row.")
-    gradients: WireTensor = Field(
+    rewards: WireWithNulls = Field(description="One number for each row, or null where it failed.")
+    gradients: WireWithNulls = Field(
         default=None, description="Shaped like `points`, when those were sent."
     )
 
 
 class TellRequest(Answer):
     id: str = Field(min_length=1, max_length=256, description="The `id` of the ask.")
+    rewards: WireWithNulls = Field(
+        default=None,
+        description="One for each row, or for each of `rows`. Leave it out to finish the ask now.",
+    )
+    rows: WireTensor = Field(default=None, description="Indices of the rows that this answers.")
+    on_missing: OnMissingField | None = Field(default=None, description="In place of the ask's.")

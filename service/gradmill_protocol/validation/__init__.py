@@ -4,16 +4,17 @@ Each reader takes a decoded body and returns work, or raises InvalidRequest.
 """
 
 from gradmill_protocol.validation.compare import read_compare
-from gradmill_protocol.validation.estimate import read_ask, read_estimate, read_tell, read_tell_id
+from gradmill_protocol.validation.estimate import read_ask, read_estimate
 from gradmill_protocol.validation.ppo import read_ppo
 from gradmill_protocol.validation.rollouts import read_rollouts
+from gradmill_protocol.validation.tell import parse_tell, read_tell
 
 __all__ = [
+    "parse_tell",
     "read_ask",
     "read_compare",
     "read_estimate",
     "read_ppo",
     "read_rollouts",
     "read_tell",
-    "read_tell_id",
 ]

@@ -10,7 +10,7 @@ from gradmill_protocol.catalog.workload import (
 from gradmill_protocol.requests.estimates import DEFAULT_SAMPLES
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.work.estimates import Callback, ExternalReward, Tables
+from gradmill_protocol.work.estimates import BlackBox, Callback, ExternalReward, Tables
 from gradmill_protocol.work.layout import Layout, Policy
 
 _REPLICATES_FOR_AN_ERROR_BAR = 8
@@ -61,7 +61,7 @@ def settle_samples(
     hint = "Lower `samples`, or split the batch."
     work = policy.problems * (load.elements + policy.layout.working_size) * repeats
     limits.check("max_work", work, "Work (problems x samples x row size)", hint)
-    if not isinstance(reward, Tables | Callback):
+    if not isinstance(reward, Tables | Callback | BlackBox):
         limits.check("max_ask_rows", policy.problems * load.rows, "Rows of an ask", hint)
         limits.check(
             "max_ask_elements", policy.problems * load.elements, "Elements of an ask", hint

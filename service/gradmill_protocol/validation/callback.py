@@ -26,12 +26,13 @@ def read_callback(reward: Reward, url: str, limits: Limits) -> Callback:
     return Callback(
         reward.deterministic,
         reward.differentiable,
+        reward.on_missing,
         url=_read_url(url.strip()),
         context=reward.context,
         headers=_read_headers(reward.headers),
         media_type=MSGPACK if reward.format == "msgpack" else JSON,
         max_rows=reward.max_rows,
-        timeout_s=min(reward.timeout_s, limits.max_deadline_s),
+        timeout_s=reward.timeout_s and min(reward.timeout_s, limits.max_deadline_s),
         concurrency=reward.concurrency,
     )
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from gradmill_protocol.catalog.estimators import CATALOG, ESTIMATOR_OPTIONS
+from gradmill_protocol.requests.common import DEFAULT_DEADLINE_S, DEFAULT_JOB_DEADLINE_S
 from gradmill_protocol.requests.compare import CompareRequest
 from gradmill_protocol.validation.budget import settle_samples
 from gradmill_protocol.validation.estimate import (
@@ -15,9 +16,10 @@ from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse_named
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.compare import Compare
+from gradmill_protocol.work.estimates import BlackBox, ExternalReward, Tables
 
 
-def read_compare(document: object, limits: Limits) -> Compare:
+def read_compare(document: object, limits: Limits, *, background: bool = False) -> Compare:
     request = parse_with_reward(CompareRequest, document, limits)
     if request.state is not None and request.state.strip().lower() != "new":
         raise InvalidRequest(
@@ -27,8 +29,11 @@ def read_compare(document: object, limits: Limits) -> Compare:
     own = _read_choice(request.estimator, "estimator")
     policy = read_problems(request, limits)
     reward = read_reward(request, policy, limits)
+    if request.black_box:
+        reward = _hide(reward, request)
+    deadline_s = DEFAULT_JOB_DEADLINE_S if background else DEFAULT_DEADLINE_S
     estimate = build_estimate(
-        request.model_copy(update={"estimator": "auto"}), policy, reward, limits
+        request.model_copy(update={"estimator": "auto"}), policy, reward, limits, deadline_s
     )
     named = request.estimators is not None
     if request.estimators is not None:
@@ -44,18 +49,40 @@ def read_compare(document: object, limits: Limits) -> Compare:
             for name, spec in CATALOG.items()
             if not spec.other_objective
         ]
-    contenders, refusals = [], []
-    for name, options in choices:
+
+    def objection(choice: tuple[str, dict[str, Any]], samples: int) -> InvalidRequest | None:
+        name, options = choice
         try:
-            settle_samples(
-                CATALOG[name], options, policy, reward, estimate.samples, limits, request.repeats
-            )
-            contenders.append((name, options))
+            settle_samples(CATALOG[name], options, policy, reward, samples, limits, request.repeats)
         except InvalidRequest as refusal:
-            refusals.append(refusal)
+            return refusal
+        return None
+
+    objections = [(choice, objection(choice, estimate.samples)) for choice in choices]
+    contenders = [choice for choice, refusal in objections if refusal is None]
+    refusals = [(choice[0], refusal) for choice, refusal in objections if refusal]
     if refusals and (named or not contenders):
-        raise refusals[0]
-    return Compare(estimate, contenders, request.repeats)
+        raise refusals[0][1]
+    budgets = sorted(set(request.smaller_samples or ()), reverse=True)
+    if budgets and budgets[0] >= estimate.samples:
+        raise InvalidRequest(f"smaller_samples must all be under samples, {estimate.samples:,}.")
+    smaller = [
+        (index, samples)
+        for index, choice in enumerate(contenders)
+        for samples in budgets
+        if objection(choice, samples) is None
+    ]
+    skipped = [(name, refusal.code) for name, refusal in refusals]
+    return Compare(estimate, contenders, request.repeats, smaller, skipped)
+
+
+def _hide(reward: Tables | ExternalReward, request: CompareRequest) -> BlackBox:
+    """A table is deterministic, unless the request rehearses for a reward that is not."""
+    if not isinstance(reward, Tables):
+        raise InvalidRequest("black_box is for a table or factors. A callback is one already.")
+    traits = request.reward
+    deterministic = traits.deterministic or "deterministic" not in traits.model_fields_set
+    return BlackBox(deterministic, traits.differentiable, tables=reward)
 
 
 def _read_choice(choice: object, field: str) -> tuple[str, dict[str, Any]]:

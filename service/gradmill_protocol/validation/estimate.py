@@ -1,4 +1,4 @@
-"""Requests for one estimate: /v1/estimate, /v1/jobs, /v1/ask and /v1/tell."""
+"""Requests for one estimate: /v1/estimate, /v1/jobs and /v1/ask."""
 
 import secrets
 
@@ -14,7 +14,6 @@ from gradmill_protocol.requests.estimates import (
     EstimateRequest,
     Reward,
     SamplingFields,
-    TellRequest,
 )
 from gradmill_protocol.validation.budget import settle_samples
 from gradmill_protocol.validation.callback import read_callback
@@ -22,12 +21,11 @@ from gradmill_protocol.validation.labels import read_labels
 from gradmill_protocol.validation.policy import read_logits, read_policy
 from gradmill_protocol.validation.ranges import check_samples_fit
 from gradmill_protocol.validation.tables import read_tables
-from gradmill_protocol.wire.answers import Expected, read_answer
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import ModelT, parse, parse_named
 from gradmill_protocol.wire.flat import has_flat_tensor
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.work.estimates import Ask, Estimate, ExternalReward, Tables, Tell
+from gradmill_protocol.work.estimates import Ask, Estimate, ExternalReward, Tables
 from gradmill_protocol.work.layout import Policy
 from gradmill_protocol.work.state import read_state
 
@@ -49,18 +47,9 @@ def read_estimate(document: object, limits: Limits, *, background: bool = False)
 
 def read_ask(document: object, limits: Limits) -> Ask:
     request = parse(AskRequest, document)
-    reward = ExternalReward(request.reward.deterministic, request.reward.differentiable)
+    traits = request.reward
+    reward = ExternalReward(traits.deterministic, traits.differentiable, traits.on_missing)
     return Ask(build_estimate(request, read_problems(request, limits), reward, limits))
-
-
-def read_tell_id(document: object) -> str:
-    """The ask that a tell answers. Look up what it expects, then call `read_tell`."""
-    return parse(TellRequest, document).id
-
-
-def read_tell(document: object, expected: Expected, limits: Limits) -> Tell:
-    rewards, gradients = read_answer(document, expected, limits)
-    return Tell(read_tell_id(document), rewards, gradients, DEFAULT_DEADLINE_S)
 
 
 def parse_with_reward(model: type[ModelT], document: object, limits: Limits) -> ModelT:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.wire.tensors import Array, read_finite, require_shape
+from gradmill_protocol.wire.tensors import Array, read_tensor, require_finite, require_shape
 
 
 class Expected(Struct, frozen=True):
@@ -15,10 +15,15 @@ class Expected(Struct, frozen=True):
 
     rows: int
     point_shape: tuple[int, ...] | None
+    long: bool = False
+    """Of an ask: whether turning its rewards into a gradient is long work."""
 
 
 def read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Array, Array | None]:
-    """Return float64 rewards and gradients. Raises InvalidRequest, which never quotes the body."""
+    """Return float64 rewards and gradients. Raises InvalidRequest, which never quotes the body.
+
+    A null reward becomes NaN, and its row's gradient 0. `on_missing` is applied later.
+    """
     if not isinstance(document, dict) or document.get("rewards") is None:
         raise InvalidRequest('The answer must be an object such as {"rewards": [0.3, 1.0]}.')
     rewards = _read_rows(document["rewards"], "rewards", limits)
@@ -33,20 +38,47 @@ def read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Arra
             f"rewards {found}, but there are {expected.rows:,} rows. "
             "Send a list with one reward for each row, in order."
         )
+    missing = np.isnan(rewards)
+    # NaN has many bit patterns, and a repeated answer is recognised by its bytes.
+    rewards = np.where(missing, np.nan, _require_finite(rewards, missing, "rewards"))
     if expected.point_shape is None:
         return rewards, None
-    if document.get("gradients") is None:
+    return rewards, _read_gradients(
+        document, (expected.rows, *expected.point_shape), missing, limits
+    )
+
+
+def _read_gradients(
+    document: dict[str, Any], shape: tuple[int, ...], missing: Array, limits: Limits
+) -> Array:
+    if (given := document.get("gradients")) is None:
+        if missing.all():
+            return np.zeros(shape)
         raise InvalidRequest(
             "gradients is missing. Send the reward's gradient at each of `points`."
         )
-    gradients = _read_rows(document["gradients"], "gradients", limits)
-    shape = (expected.rows, *expected.point_shape)
-    return rewards, require_shape(gradients, shape, "gradients", "the shape of `points`")
+    if isinstance(given, list) and len(given) == len(missing) and missing.any():
+        zeros = np.zeros(shape[1:]).tolist()
+        given = [zeros if gone else row for row, gone in zip(given, missing, strict=True)]
+    gradients = _read_rows(given, "gradients", limits)
+    require_shape(gradients, shape, "gradients", "the shape of `points`")
+    return _require_finite(gradients, missing, "gradients")
 
 
 def _read_rows(value: object, field: str, limits: Limits) -> Array:
     try:
-        return read_finite(value, field, limits).astype(np.float64, copy=False)
+        return read_tensor(value, field, limits, nulls=True).astype(np.float64, copy=False)
+    except InvalidRequest as error:
+        raise with_first_index(error, field, "row") from None
+
+
+def _require_finite(values: Array, missing: Array, field: str) -> Array:
+    """With zeros in the missing rows."""
+    if missing.any():
+        values = values.copy()
+        values[missing] = 0.0
+    try:
+        return require_finite(values, field)
     except InvalidRequest as error:
         raise with_first_index(error, field, "row") from None
 

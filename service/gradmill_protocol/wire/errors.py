@@ -11,6 +11,8 @@ class GradmillError(Exception):
 
     status = 500
     code = "internal_error"
+    job: str | None = None
+    """The id under which the request can be resumed."""
 
     def __init__(self, detail: str, *, code: str | None = None) -> None:
         super().__init__(detail)
@@ -25,6 +27,7 @@ class GradmillError(Exception):
             "status": self.status,
             "code": self.code,
             "detail": self.detail,
+            **({"job": self.job} if self.job else {}),
         }
 
     @staticmethod

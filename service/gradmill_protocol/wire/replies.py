@@ -51,6 +51,9 @@ class Problem(BaseModel):
     status: int
     code: str = Field(description="Stable, for programs.")
     detail: str = Field(description="The field, the place and the hint, for people.")
+    job: str | None = Field(
+        default=None, description="With a 502 or 504 after some answers: the id to resume."
+    )
 
 
 class Diagnostics(BaseModel):
@@ -66,6 +69,7 @@ class Diagnostics(BaseModel):
         default=None, description="Half-width of the 95% interval of `expected_reward`."
     )
     details: dict[str, Any] = Field(description="What is particular to the estimator.")
+    missing: PerProblem = Field(default=0, description="Rows that got no reward.")
     stderr: Errors | None = Field(default=None, description="The standard error of each entry.")
     interval: Errors | None = Field(
         default=None, description="Half-width of each entry's 95% interval."
@@ -80,6 +84,9 @@ class EstimateReply(BaseModel):
     seed: int
     diagnostics: Diagnostics
     state: str | None = Field(default=None, description="Send it with the next step of this run.")
+    weights: Tensor | None = Field(
+        default=None, description="Once rows are dropped: the weights of all rows, corrected."
+    )
 
 
 class RewardCall(BaseModel):
@@ -97,6 +104,29 @@ class RewardCall(BaseModel):
 
 class AskReply(RewardCall):
     expires_at: datetime
+    seed: int | None = Field(default=None, description="The seed that drew these rows.")
+
+
+class TellProgress(BaseModel):
+    """What a partial tell gets until the ask is complete."""
+
+    id: str
+    missing: int = Field(description="Rows that have not been told.")
+
+
+class AskSummary(BaseModel):
+    id: str
+    rows: int
+    created_at: datetime
+    expires_at: datetime
+
+
+class Paged(BaseModel):
+    next: str | None = Field(description="The `cursor` of the next page, or null after the last.")
+
+
+class AsksPage(Paged):
+    asks: list[AskSummary]
 
 
 class RolloutDiagnostics(BaseModel):
@@ -137,20 +167,12 @@ class PpoReply(BaseModel):
     diagnostics: PpoDiagnostics
 
 
-class JobReply(BaseModel):
-    id: str
-    status: JobStatus
-    durable: bool = Field(description="Whether the job outlives the API process.")
-    progress: float = Field(default=0.0, ge=0, le=1)
-    result: EstimateReply | None = None
-    error: Problem | None = None
-
-
 class ComparedEstimator(BaseModel):
     """Figures of one estimate, summed over its entries and averaged over the problems."""
 
     estimator: str
     options: dict[str, Any]
+    samples: int
     unbiased: bool
     variance: float
     bias: float | None = Field(description="Length of the mean error, corrected for noise.")
@@ -159,9 +181,31 @@ class ComparedEstimator(BaseModel):
     seconds: float
 
 
+class SkippedEstimator(BaseModel):
+    estimator: str
+    code: str = Field(description="That of the error which naming it would get.")
+
+
 class CompareReply(BaseModel):
     results: list[ComparedEstimator] = Field(description="Best first.")
+    smaller: list[ComparedEstimator] = Field(description="At each of `smaller_samples`.")
+    skipped: list[SkippedEstimator] = Field(description="Those that cannot run on this request.")
     seed: int
+
+
+class JobReply(BaseModel):
+    id: str
+    status: JobStatus
+    durable: bool = Field(description="Whether the job outlives the API process.")
+    progress: float = Field(default=0.0, ge=0, le=1)
+    result: EstimateReply | None = None
+    comparison: CompareReply | None = Field(default=None, description="The result of a comparison.")
+    created_at: datetime | None = Field(default=None, description="Given in lists.")
+    error: Problem | None = None
+
+
+class JobsPage(Paged):
+    jobs: list[JobReply] = Field(description="Without their results and errors.")
 
 
 class EstimatorInfo(BaseModel):

@@ -1,10 +1,15 @@
-"""Callback signatures, as Standard Webhooks specifies them."""
+"""The headers of a callback's call. Signatures are as Standard Webhooks specifies them."""
 
 import base64
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from standardwebhooks import Webhook, WebhookVerificationError
+
+TIMEOUT_HEADER = "Gradmill-Timeout"
+"""On a call that has a `timeout_s`: those seconds."""
+BUSY_HEADER = "Gradmill-Busy"
+"""On a 429: the call has not begun. The worker sends it again at once, and counts no retry."""
 
 _PREFIX = "whsec_"
 

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import fields, replace
 
 from gradmill_protocol.work import stored
+from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Callback, Estimate
 
 # The fields with defaults that the first release had. It counted them whatever their value.
@@ -20,14 +21,23 @@ _ALWAYS_COUNTED = frozenset(
 )
 
 
-def digest_of_request(work: Estimate, *, seeded: bool) -> str:
+def digest_of_request(work: Estimate | Compare, *, seeded: bool) -> str:
     """Of what was meant, so that a retry may order or spell its fields differently."""
+    if isinstance(work, Compare):
+        meant: Estimate | Compare = replace(work, estimate=_meant(work.estimate, seeded))
+    else:
+        meant = _meant(work, seeded)
+    return hashlib.sha256(stored.pack(_counted(meant))).hexdigest()
+
+
+def _meant(work: Estimate, seeded: bool) -> Estimate:
     reward = work.reward
     if isinstance(reward, Callback):
         context, headers = msgspec.to_builtins([reward.context, reward.headers], order="sorted")
-        reward = replace(reward, context=context, headers=headers)
-    meant = replace(work, reward=reward, seed=work.seed if seeded else -1)
-    return hashlib.sha256(stored.pack(_counted(meant))).hexdigest()
+        # The first release filled in these two when they were left out.
+        limits = {"max_rows": reward.max_rows or 4096, "timeout_s": reward.timeout_s or 60.0}
+        reward = replace(reward, context=context, headers=headers, **limits)
+    return replace(work, reward=reward, seed=work.seed if seeded else -1)
 
 
 def _counted(value: Any) -> Any:

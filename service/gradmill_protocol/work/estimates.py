@@ -52,8 +52,9 @@ class Callback(ExternalReward, tag="callback", kw_only=True):
     context: Any
     headers: dict[str, str]
     media_type: str
-    max_rows: int
-    timeout_s: float
+    max_rows: int | None
+    """None leaves the size of calls to the worker."""
+    timeout_s: float | None
     concurrency: int
 
     def __repr__(self) -> str:
@@ -61,9 +62,15 @@ class Callback(ExternalReward, tag="callback", kw_only=True):
         return "Callback(...)"
 
 
+class BlackBox(ExternalReward, tag="black_box", kw_only=True):
+    """Tables that stand in for an outside reward, when a comparison is rehearsed."""
+
+    tables: Tables
+
+
 class Estimate(Struct, tag="estimate"):
     policy: Policy
-    reward: Tables | ExternalReward | Callback
+    reward: Tables | ExternalReward | Callback | BlackBox
     estimator: str
     options: dict[str, Any]
     samples: int
@@ -96,3 +103,11 @@ class Tell(Struct, tag="tell"):
     rewards: np.ndarray
     gradients: np.ndarray | None
     deadline_s: float
+    rows: np.ndarray | None = None
+    """The indices of the rows that it answers, unless it answers all."""
+    on_missing: OnMissing | None = None
+    """In place of the ask's."""
+    final: bool = False
+    """Finish the ask, although rows may be unanswered."""
+    long: bool = False
+    """As its ask was priced."""

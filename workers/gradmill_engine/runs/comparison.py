@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import chain
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.requests.common import LARGEST_SEED
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.compare import Compare
-from gradmill_protocol.work.estimates import Estimate, Tables
+from gradmill_protocol.work.estimates import BlackBox, Callback, Estimate
 from gradmill_protocol.work.state import read_state
 
 
@@ -20,6 +22,7 @@ from gradmill_protocol.work.state import read_state
 class _Contender:
     name: str
     options: dict[str, Any]
+    samples: int
     state: str = "new"
     count: int = 0
     mean: Array = field(default_factory=lambda: np.zeros(()))
@@ -51,6 +54,7 @@ class _Contender:
         return {
             "estimator": self.name,
             "options": self.options,
+            "samples": self.samples,
             "unbiased": CATALOG[self.name].unbiased,
             "variance": variance,
             "bias": bias,
@@ -64,14 +68,27 @@ class Comparison:
     """Run each `next_estimate` and `record` its reply, until there is none; then take `reply`."""
 
     def __init__(self, compare: Compare) -> None:
-        self._estimate, self._repeats = compare.estimate, compare.repeats
-        self._contenders = [_Contender(*contender) for contender in compare.contenders]
-        self._reference = _Contender("exact", {}) if _has_exact_gradient(compare) else None
-        self._waiting = [c for c in (self._reference, *self._contenders) if c is not None]
-        words = np.random.SeedSequence(self._estimate.seed).generate_state(self._repeats, np.uint64)
+        self._compare, self._estimate = compare, compare.estimate
+        samples = self._estimate.samples
+        self._contenders = [_Contender(*choice, samples) for choice in compare.contenders]
+        self._smaller = [_Contender(*compare.contenders[i], less) for i, less in compare.smaller]
+        self._reference = _Contender("exact", {}, samples) if compare.has_reference else None
+        # Each contender's trials run together, so that progress tells whose turn it is.
+        self._trials = [[contender] for contender in self._contenders]
+        for (index, _), trial in zip(compare.smaller, self._smaller, strict=True):
+            self._trials[index].append(trial)
+        self._waiting = [self._reference] if self._reference else []
+        self._waiting += chain.from_iterable(self._trials)
+        words = np.random.SeedSequence(self._estimate.seed).generate_state(
+            compare.repeats, np.uint64
+        )
         self._seeds = (words & np.uint64(LARGEST_SEED)).tolist()
-        # At most: an exact answer is not repeated, since rewards may cost money.
-        self.runs = len(self._contenders) * self._repeats + (self._reference is not None)
+
+    def progress(self) -> float:
+        """From 0 to 1, with an equal share for each contender."""
+        repeats = self._compare.repeats
+        shares = [fmean(1 if t.exact else t.count / repeats for t in own) for own in self._trials]
+        return fmean(shares)
 
     def next_estimate(self) -> Estimate | None:
         if not self._waiting:
@@ -80,10 +97,13 @@ class Comparison:
         state = estimate.state and read_state(
             contender.state, contender.name, estimate.policy.layout
         )
+        if contender is self._reference and isinstance(estimate.reward, BlackBox):
+            estimate = replace(estimate, reward=estimate.reward.tables)
         return replace(
             estimate,
             estimator=contender.name,
             options=contender.options,
+            samples=contender.samples,
             seed=self._seeds[contender.count],
             full_diagnostics=False,
             state=state,
@@ -92,24 +112,24 @@ class Comparison:
     def record(self, reply: dict[str, Any], seconds: float) -> None:
         contender = self._waiting[0]
         contender.record(reply, seconds)
-        if contender.exact or contender.count == self._repeats:
+        # An exact answer is not repeated, since rewards may cost money.
+        if contender.exact or contender.count == self._compare.repeats:
             del self._waiting[0]
+        if contender is self._reference and isinstance(self._estimate.reward, Callback):
+            for trial in self._waiting:
+                if trial.name == "exact":
+                    trial.record(reply, seconds)
+            self._waiting = [trial for trial in self._waiting if trial.name != "exact"]
 
     def reply(self) -> dict[str, Any]:
         truth = self._reference.mean if self._reference else None
-        results = [each.result(truth, self._estimate.policy.problems) for each in self._contenders]
-        return {"results": sorted(results, key=_rank), "seed": self._estimate.seed}
-
-
-def _has_exact_gradient(compare: Compare) -> bool:
-    """A callback is enumerated when that costs no more than one more contender would."""
-    estimate = compare.estimate
-    if isinstance(estimate.reward, Tables):
-        return True
-    return (
-        estimate.reward.deterministic
-        and estimate.policy.largest_support() <= estimate.samples * compare.repeats
-    )
+        problems = self._estimate.policy.problems
+        return {
+            "results": sorted((c.result(truth, problems) for c in self._contenders), key=_rank),
+            "smaller": [trial.result(truth, problems) for trial in self._smaller],
+            "skipped": [{"estimator": name, "code": code} for name, code in self._compare.skipped],
+            "seed": self._estimate.seed,
+        }
 
 
 def _rank(result: dict[str, Any]) -> tuple[int, float]:

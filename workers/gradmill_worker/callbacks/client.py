@@ -3,6 +3,8 @@
 import asyncio
 import math
 import random
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import structlog
 
@@ -11,18 +13,27 @@ from gradmill_protocol.wire.answers import read_answer
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import CallbackFailed, InvalidRequest, UnreadableBody, quoted
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.wire.webhooks import Signer
+from gradmill_protocol.wire.webhooks import TIMEOUT_HEADER, Signer
 from gradmill_protocol.work.estimates import Callback
 from gradmill_worker import metrics
-from gradmill_worker.callbacks.transport import TransientError, Transport
+from gradmill_worker.callbacks.transport import (
+    MAX_CONNECTIONS,
+    Busy,
+    NoAnswer,
+    TransientError,
+    Transport,
+)
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.rows import RowBatch
 from gradmill_worker.settings import WorkerSettings
+from gradmill_worker.shares import Shares
 
 log = structlog.get_logger()
 
 _FIRST_BACKOFF_S = 0.25
-_LONGEST_BACKOFF_S = 30.0
+_LONGEST_BACKOFF_S = 10.0
+_LONGEST_PAUSE_S = 30.0
+_PAUSE_WHEN_BUSY_S = 0.01
 # An answer may spend this much on each number, as indented JSON does, and this much on the rest.
 _BYTES_PER_NUMBER = 96
 _SPARE_BYTES = 4 * 2**20
@@ -34,14 +45,23 @@ class RewardClient:
         self._transport = transport
         self._signer = Signer(secret.get_secret_value()) if secret else None
         self._retries = settings.callback_retries
+        self._connections = Shares(MAX_CONNECTIONS)
 
-    async def call(self, callback: Callback, rows: RowBatch, handle: JobHandle) -> Answer:
-        call_id = f"{handle.job.id}-{next(handle.call_numbers)}-{rows.digest()}"
+    async def call(
+        self,
+        callback: Callback,
+        call_id: str,
+        rows: RowBatch,
+        handle: JobHandle,
+        waits_out_outages: Callable[[], bool],
+    ) -> Answer:
+        """While `waits_out_outages()`, an outage uses up no retries."""
         body = encode(rows.document(call_id, callback.context), callback.media_type)
         numbers = len(rows) * (1 + math.prod(rows.expected.point_shape or ()))
+        attempt = partial(self._post, callback, call_id, body, numbers, handle)
         try:
             with handle.calling():
-                answer = await self._post(callback, call_id, body, numbers, handle)
+                answer = await self._retrying(attempt, handle, waits_out_outages)
             checked = _check(*answer, callback, rows, numbers)
         except Exception:
             metrics.CALLBACK_CALLS.labels("failed").inc()
@@ -49,28 +69,45 @@ class RewardClient:
         metrics.CALLBACK_CALLS.labels("ok").inc()
         return checked
 
-    async def _post(
-        self, callback: Callback, call_id: str, body: bytes, numbers: int, handle: JobHandle
+    async def _retrying(
+        self,
+        attempt: Callable[[], Awaitable[tuple[bytes, str]]],
+        handle: JobHandle,
+        waits_out_outages: Callable[[], bool],
     ) -> tuple[bytes, str]:
-        most_bytes = _SPARE_BYTES + _BYTES_PER_NUMBER * numbers
-        attempts = 0
+        failures, backoff_s = 0, _FIRST_BACKOFF_S
         while True:
-            headers = {**callback.headers, "Content-Type": callback.media_type}
-            if self._signer:
-                headers |= self._signer.headers(call_id, body)
             try:
-                return await self._transport.post(
-                    callback.url, body, headers, callback.timeout_s, most_bytes
-                )
+                return await attempt()
+            except Busy:
+                pause_s = _PAUSE_WHEN_BUSY_S
             except TransientError as fault:
-                attempts += 1
-                if attempts > self._retries:
-                    raise CallbackFailed(f"{fault.detail} Attempts made: {attempts}.") from None
-                backoff_s = _FIRST_BACKOFF_S * 2 ** (attempts - 1) * random.uniform(0.5, 1)
-                pause_s = min(max(backoff_s, fault.retry_after_s), _LONGEST_BACKOFF_S)
+                failures += not (fault.outage and waits_out_outages())
+                if failures > self._retries:
+                    detail = f"{fault.detail} Attempts made: {failures}."
+                    raise NoAnswer(detail, connected=fault.connected) from None
+                pause_s = backoff_s * random.uniform(0.5, 1)
+                pause_s = min(max(pause_s, fault.retry_after_s), _LONGEST_PAUSE_S)
+                backoff_s = min(2 * backoff_s, _LONGEST_BACKOFF_S)
                 metrics.CALLBACK_CALLS.labels("retried").inc()
                 log.warning("callback will be retried", reason=fault.detail, **handle.labels)
             await asyncio.sleep(pause_s)
+
+    async def _post(
+        self, callback: Callback, call_id: str, body: bytes, numbers: int, handle: JobHandle
+    ) -> tuple[bytes, str]:
+        own = {name.lower() for name in callback.headers}
+        headers = {name: text for name, text in handle.trace_headers.items() if name not in own}
+        headers |= {**callback.headers, "Content-Type": callback.media_type}
+        if callback.timeout_s is not None:
+            headers[TIMEOUT_HEADER] = f"{callback.timeout_s:f}"
+        most_bytes = _SPARE_BYTES + _BYTES_PER_NUMBER * numbers
+        async with self._connections.hold(handle.job.share):
+            if self._signer:
+                headers |= self._signer.headers(call_id, body)
+            return await self._transport.post(
+                callback.url, body, headers, callback.timeout_s, most_bytes
+            )
 
 
 def _check(

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import sys
 from collections.abc import Mapping
 from typing import Self
 
@@ -11,20 +12,47 @@ from aiohttp.http_exceptions import ContentEncodingError
 from yarl import URL
 
 from gradmill_protocol.wire.errors import CallbackFailed, Forbidden
+from gradmill_protocol.wire.webhooks import BUSY_HEADER
 from gradmill_worker.callbacks.policy import AddressPolicy
 
-_MAX_CONNECTIONS = 4096
+MAX_CONNECTIONS = 4096
 _CONNECT_S = 10
+_PROBE_EVERY_S = 15
+_OUTAGE_STATUSES = (429, 502, 503, 504)
 # aiohttp merges the errors of a host's addresses, and keeps only an errno that they share.
 _REFUSED_BY_POLICY = 100_403
 
 
-class TransientError(CallbackFailed):
-    """A failure that another attempt may not meet."""
+class NoAnswer(CallbackFailed):
+    """The call ran out of time or of retries. Nothing says that the request is at fault."""
 
-    def __init__(self, detail: str, retry_after_s: float = 0.0) -> None:
+    def __init__(self, detail: str, *, connected: bool = True) -> None:
         super().__init__(detail)
+        self.connected = connected
+
+
+class TransientError(NoAnswer):
+    """A failure that another attempt may not meet.
+
+    In an `outage` the server is down or overloaded. A 500 or a broken connection is none: the rows
+    themselves may cause it, and each attempt is then paid for.
+    """
+
+    def __init__(
+        self,
+        detail: str,
+        *,
+        connected: bool = True,
+        outage: bool = False,
+        retry_after_s: float = 0.0,
+    ) -> None:
+        super().__init__(detail, connected=connected)
+        self.outage = outage or not connected
         self.retry_after_s = retry_after_s
+
+
+class Busy(Exception):
+    """The server is evaluating another call, and has not begun this one."""
 
 
 class Transport:
@@ -36,7 +64,7 @@ class Transport:
     async def __aenter__(self) -> Self:
         self._by_address = _session(self._open_socket)
         # The socket hook never sees a name, so listed names need a pool without it.
-        self._by_name = _session(None)
+        self._by_name = _session(_new_socket)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -44,7 +72,12 @@ class Transport:
         await self._by_name.close()
 
     async def post(
-        self, url: str, body: bytes, headers: Mapping[str, str], timeout_s: float, most_bytes: int
+        self,
+        url: str,
+        body: bytes,
+        headers: Mapping[str, str],
+        timeout_s: float | None,
+        most_bytes: int,
     ) -> tuple[bytes, str]:
         """Return the answer's body and content type."""
         try:
@@ -62,15 +95,24 @@ class Transport:
 
     def _open_socket(self, address_info: aiohttp.AddrInfoType) -> socket.socket:
         """Sees the very address about to be dialled, so DNS cannot change after the check."""
-        family, kind, protocol, _, address = address_info
-        if not self._policy.allows_address(str(address[0])):
+        if not self._policy.allows_address(str(address_info[4][0])):
             raise OSError(_REFUSED_BY_POLICY, "refused by the address policy")
-        return socket.socket(family, kind, protocol)
+        return _new_socket(address_info)
 
 
-def _session(socket_factory: aiohttp.SocketFactoryType | None) -> aiohttp.ClientSession:
+def _new_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
+    """A call may last until its deadline, so probes must find a host that has vanished."""
+    opened = socket.socket(*address_info[:3])
+    opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_EVERY_S)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_EVERY_S)
+    return opened
+
+
+def _session(socket_factory: aiohttp.SocketFactoryType) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS, socket_factory=socket_factory),
+        connector=aiohttp.TCPConnector(limit=MAX_CONNECTIONS, socket_factory=socket_factory),
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"User-Agent": "gradmill"},
         # aiohttp's default would cut every call off at five minutes.
@@ -81,10 +123,14 @@ def _session(socket_factory: aiohttp.SocketFactoryType | None) -> aiohttp.Client
 
 def _check_status(response: aiohttp.ClientResponse) -> None:
     status = response.status
+    if status == 429 and BUSY_HEADER in response.headers:
+        raise Busy
     if status == 429 or status >= 500:
         wait = response.headers.get("Retry-After", "")
         raise TransientError(
-            f"The callback answered with status {status}.", float(wait) if wait.isdecimal() else 0.0
+            f"The callback answered with status {status}.",
+            outage=status in _OUTAGE_STATUSES,
+            retry_after_s=float(wait) if wait.isdecimal() else 0.0,
         )
     if 300 <= status < 400:
         raise CallbackFailed(
@@ -110,7 +156,7 @@ async def _read_body(response: aiohttp.ClientResponse, most_bytes: int) -> bytes
     return bytes(body)
 
 
-def _translate(error: Exception, timeout_s: float) -> CallbackFailed | Forbidden:
+def _translate(error: Exception, timeout_s: float | None) -> CallbackFailed | Forbidden:
     errno = getattr(error, "errno", None)
     if errno == _REFUSED_BY_POLICY:
         return Forbidden(
@@ -119,9 +165,11 @@ def _translate(error: Exception, timeout_s: float) -> CallbackFailed | Forbidden
             code="callback_forbidden",
         )
     if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return TransientError(f"The callback accepted no connection within {_CONNECT_S} s.")
-    if isinstance(error, TimeoutError) and errno is None:
-        return CallbackFailed(
+        return TransientError(
+            f"The callback accepted no connection within {_CONNECT_S} s.", connected=False
+        )
+    if isinstance(error, TimeoutError) and errno is None and timeout_s is not None:
+        return NoAnswer(
             f"The callback timed out after {timeout_s:g} s. "
             "Raise reward.timeout_s, or lower reward.max_rows."
         )
@@ -137,6 +185,7 @@ def _translate(error: Exception, timeout_s: float) -> CallbackFailed | Forbidden
     ):
         return CallbackFailed("The callback's answer is not valid HTTP, or is wrongly compressed.")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return TransientError("The host name in reward.url cannot be resolved.")
+        return TransientError("The host name in reward.url cannot be resolved.", connected=False)
     reason = os.strerror(errno) if errno else "closed early"
-    return TransientError(f"The connection to the callback failed ({reason}).")
+    connected = not isinstance(error, aiohttp.ClientConnectorError)
+    return TransientError(f"The connection to the callback failed ({reason}).", connected=connected)

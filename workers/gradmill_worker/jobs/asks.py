@@ -1,26 +1,26 @@
-"""Ask and tell: the caller is the source of rewards, and the queue keeps the run in between."""
+"""An ask: the caller is the source of rewards, and the store keeps the run until its tell."""
 
-from datetime import UTC, datetime
 from functools import partial
 from typing import ClassVar
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gradmill_engine import Answer, Question, Relay, Run
 from gradmill_protocol.catalog.prices import price_of
-from gradmill_protocol.wire.errors import Conflict
+from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.wire.times import rfc3339
 from gradmill_protocol.work import upgrades
-from gradmill_protocol.work.estimates import Ask, Estimate, Tell
+from gradmill_protocol.work.estimates import Ask, Estimate
 from gradmill_protocol.work.plans import RunPlan
 from gradmill_protocol.work.stored import Upgrades
 from gradmill_queue.interface import Feed
-from gradmill_queue.jobs import Reply, Told
-from gradmill_worker import metrics
+from gradmill_queue.jobs import Reply
 from gradmill_worker.compute import Compute
 from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.jobs.rows import digest_of, rows_of
+from gradmill_worker.jobs.rows import rows_of
 
 
 class StoredAsk(Struct):
@@ -30,8 +30,12 @@ class StoredAsk(Struct):
     plan: RunPlan
     questions: list[Question]
 
+    def problems(self) -> Array:
+        """Each row's."""
+        return np.concatenate([question.problems for question in self.questions])
 
-class _CallerRewards(RewardSource):
+
+class CallerRewards(RewardSource):
     """Tells a run what the caller has answered, and collects what it asks after that."""
 
     def __init__(self, answered: list[tuple[Question, Answer]]) -> None:
@@ -47,7 +51,7 @@ class _CallerRewards(RewardSource):
 
 
 async def ask(work: Ask, feed: Feed, compute: Compute, handle: JobHandle) -> Reply:
-    estimate, caller = work.estimate, _CallerRewards([])
+    estimate, caller = work.estimate, CallerRewards([])
     price = price_of(work)
     start = partial(Run, [estimate], await compute.device_for(price))
     await drive(start, caller, compute, handle, brief=price.brief)
@@ -55,35 +59,7 @@ async def ask(work: Ask, feed: Feed, compute: Compute, handle: JobHandle) -> Rep
     # A tell needs only the memo, which holds the rows in the engine's own form.
     kept = [replace(question, samples=None, points=None) for question in caller.relay.asked]
     stored = StoredAsk(estimate, caller.run.plan, kept)
-    expires = await feed.asks.store(handle.job, rows.expected, stored)
-    expires_at = datetime.fromtimestamp(expires, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    return rows.document(handle.job.id, None) | {"expires_at": expires_at}
-
-
-async def tell(work: Tell, feed: Feed, compute: Compute, handle: JobHandle) -> Reply:
-    digest = digest_of(work.rewards, work.gradients)
-    found = await feed.asks.load(work.id, handle.job.owner, StoredAsk)
-    if isinstance(found, StoredAsk):
-        reply = await _answer(found, work, compute, handle)
-        metrics.count_evaluations(reply)
-        job = handle.job
-        found = await feed.asks.settle(work.id, job.owner, Told(digest, reply), shared=job.shared)
-    if found.digest != digest:
-        raise Conflict(
-            "This ask has been answered with other rewards. Send those again for the same reply, "
-            "or make a new ask."
-        )
-    return found.reply
-
-
-async def _answer(stored: StoredAsk, work: Tell, compute: Compute, handle: JobHandle) -> Reply:
-    answered, first = [], 0
-    for question in stored.questions:
-        rows = slice(first, first := first + len(question.problems))
-        gradients = None if work.gradients is None else work.gradients[rows]
-        answered.append((question, Answer(work.rewards[rows], gradients)))
-    price = price_of(stored.estimate)
-    start = partial(Run, [stored.estimate], await compute.device_for(price), plan=stored.plan)
-    replies = await drive(start, _CallerRewards(answered), compute, handle, brief=price.brief)
-    assert replies is not None
-    return replies[0]
+    shape = replace(rows.expected, long=price_of(estimate).long)
+    expires = await feed.asks.store(handle.job, shape, stored)
+    document = rows.document(handle.job.id, None)
+    return document | {"expires_at": rfc3339(expires), "seed": estimate.seed}

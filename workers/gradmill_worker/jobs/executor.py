@@ -7,8 +7,7 @@ from typing import cast
 
 import structlog
 
-from gradmill_engine import Comparison, Run, is_out_of_memory
-from gradmill_protocol.catalog.prices import price_of
+from gradmill_engine import Comparison, is_out_of_memory
 from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
@@ -18,9 +17,11 @@ from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Outcome, Reply
 from gradmill_worker import metrics
 from gradmill_worker.callbacks.client import RewardClient
+from gradmill_worker.callbacks.job_calls import JobCalls
 from gradmill_worker.callbacks.pipeline import run_with_callback
+from gradmill_worker.callbacks.stored_answers import StoredAnswers
 from gradmill_worker.compute import Compute
-from gradmill_worker.jobs import asks
+from gradmill_worker.jobs import asks, tells
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.stepping import run_played, run_tables
 
@@ -76,22 +77,30 @@ class JobExecutor:
     async def _reply(self, handle: JobHandle) -> Reply:
         match work := handle.job.work:
             case Estimate():
-                return await self._estimate(work, handle)
+                calls = await self._calls(work, work.policy.problems * work.samples, handle)
+                return await self._estimate(work, calls, handle)
             case Ask():
                 return await asks.ask(work, self._feed, self.compute, handle)
             case Tell():
-                return await asks.tell(work, self._feed, self.compute, handle)
+                return await tells.tell(work, self._feed.asks, self.compute, handle)
             case Compare():
                 return await self._compare(work, handle)
             case Rollouts() | Ppo():
                 return await run_played(work, self.compute, handle)
 
-    async def _estimate(self, estimate: Estimate, handle: JobHandle) -> Reply:
-        if isinstance(estimate.reward, Callback):
-            start = partial(Run, [estimate], await self.compute.device_for(price_of(estimate)))
-            reply = await run_with_callback(
-                start, estimate.reward, self._client, self.compute, handle
-            )
+    async def _calls(self, estimate: Estimate, rows: int, handle: JobHandle) -> JobCalls | None:
+        """For a job with a callback, starting from the answers that it has stored."""
+        if not isinstance(estimate.reward, Callback):
+            return None
+        stored = StoredAnswers(self._feed.records, handle)
+        await stored.load()
+        return JobCalls(estimate.reward, rows, self._client, stored, handle)
+
+    async def _estimate(
+        self, estimate: Estimate, calls: JobCalls | None, handle: JobHandle
+    ) -> Reply:
+        if calls:
+            reply = await run_with_callback(estimate, calls, self.compute, handle)
         else:
             (reply,) = await run_tables([estimate], self.compute, handle)
         metrics.count_evaluations(reply)
@@ -99,9 +108,11 @@ class JobExecutor:
 
     async def _compare(self, compare: Compare, handle: JobHandle) -> Reply:
         comparison = await self.compute.run(handle, partial(Comparison, compare))
+        calls = await self._calls(compare.estimate, compare.most_evaluations(), handle)
         while estimate := await self.compute.run(handle, comparison.next_estimate):
+            handle.fixed_progress = comparison.progress()
             started, queued = time.perf_counter(), handle.timings.queue
-            reply = await self._estimate(estimate, handle)
+            reply = await self._estimate(estimate, calls, handle)
             # Waiting behind other jobs is no cost of this estimator's.
             seconds = time.perf_counter() - started - (handle.timings.queue - queued)
             await self.compute.run(handle, partial(comparison.record, reply, seconds))

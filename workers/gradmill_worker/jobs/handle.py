@@ -1,6 +1,6 @@
-"""One job's account while it runs: its timings, its progress and its count of calls."""
+"""One job's account while it runs: its timings, its progress and its names in logs and traces."""
 
-import itertools
+import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,8 @@ class JobHandle:
         self.job = delivery.job
         # Across machines this is only as good as their clocks.
         self.timings = Timings(queue=max(0.0, time.time() - self.job.submitted_at))
-        self.call_numbers = itertools.count()
+        self.fixed_progress: float | None = None
+        """Set by a job of many runs, whose progress is not that of the run under way."""
         self._calls_in_flight = 0
         self._calling_since = 0.0
 
@@ -22,8 +23,15 @@ class JobHandle:
     def labels(self) -> dict[str, str]:
         return {"job_id": self.job.id, "request_id": self.job.request_id}
 
+    @property
+    def trace_headers(self) -> dict[str, str]:
+        """For callbacks. Where the caller sent no trace, a job's calls share one of their own."""
+        own = hashlib.sha256(self.job.id.encode()).hexdigest()
+        trace = self.job.trace or {"traceparent": f"00-{own[:32]}-{own[32:48]}-01"}
+        return trace | {"x-request-id": self.job.request_id or self.job.id}
+
     def report(self, done: float) -> None:
-        self.delivery.progress = done
+        self.delivery.progress = done if self.fixed_progress is None else self.fixed_progress
 
     @contextmanager
     def calling(self) -> Iterator[None]:

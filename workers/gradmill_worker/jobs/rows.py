@@ -33,9 +33,6 @@ class RowBatch:
     def expected(self) -> Expected:
         return Expected(len(self), self.values.shape[1:] if self.with_gradients else None)
 
-    def digest(self) -> str:
-        return digest_of(self.problems, self.values)[:16]
-
     def document(self, call_id: str, context: Any) -> dict[str, Any]:
         return {
             "id": call_id,

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from gradmill_engine import Calculation, Run, TableAnswerer, is_out_of_memory
+from gradmill_engine import BlackBoxAnswerer, Calculation, Run, TableAnswerer, is_out_of_memory
 from gradmill_protocol.catalog.prices import BRIEF_SECONDS, price_of
-from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.estimates import BlackBox, Estimate
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_queue.jobs import Reply
 from gradmill_worker.compute import Compute
@@ -18,7 +18,8 @@ _TURN_SECONDS = 0.02
 
 class _TableRewards(RewardSource):
     def open(self, run: Run) -> TableAnswerer:
-        return TableAnswerer(run.estimate)
+        hidden = isinstance(run.estimate.reward, BlackBox)
+        return (BlackBoxAnswerer if hidden else TableAnswerer)(run.estimate)
 
     async def exchange(self, idle: bool) -> bool:
         return True

@@ -10,12 +10,13 @@ import torch
 
 from gradmill import calls
 from gradmill.errors import InvalidRequest
+from gradmill.evaluating import Evaluation, split_tasks
 from gradmill.flows import Flow
 from gradmill.functions import answer_from
 from gradmill.session import Session
 from gradmill.state import Ask
 from gradmill.tensors import as_array, plain
-from gradmill.torch.rows import point_gradients, reward_function, row_arguments
+from gradmill.torch.rows import point_gradients, reward_function, row_arguments, trainable_rewards
 from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
 from gradmill_protocol.wire.fields import parse_named
 from gradmill_protocol.wire.replies import EstimateReply, RolloutsReply
@@ -62,16 +63,20 @@ def expected_reward(
         _require_constants([reward, fields.get("table"), fields.get("factors")])
         reply = yield from calls.estimate(session, logits, reward, **fields)
         return Objective(_value_of(logits, reply), reply)
-    ask = yield from calls.open_ask(session, logits, fields)
+    tasks, asked = split_tasks(fields)
+    ask = yield from calls.open_ask(session, logits, asked)
+
+    def read(rewards: Any, arguments: tuple[torch.Tensor, ...]) -> dict[str, Any]:
+        if ask.points is None:
+            return answer_from(rewards, ask)
+        return answer_from((rewards, point_gradients(rewards, arguments[0])), ask)
+
     arguments = row_arguments(ask, logits, fields)
-    rewards = yield calls.evaluation(session, ask, reward_function(reward, ask), arguments)
-    result = rewards if ask.points is None else (rewards, point_gradients(rewards, arguments[0]))
-    reply = yield from calls.settle(session, ask, answer_from(result, ask))
+    evaluation = Evaluation(ask, reward_function(reward, ask), arguments, read)
+    reply = yield from evaluation.tell(session, tasks)
     value = _value_of(logits, reply)
-    if isinstance(rewards, list | tuple) and all(map(torch.is_tensor, rewards)):
-        rewards = torch.stack(rewards)
-    if torch.is_tensor(rewards) and rewards.requires_grad:
-        own = _through_rewards(rewards.to(value), ask, fields, value.numel())
+    if (rewards := trainable_rewards(evaluation.results, len(ask.problems), value)) is not None:
+        own = _through_rewards(rewards, ask, reply, fields, value.numel())
         # The value stays the reply's; only the gradient is added.
         value = value + (own - own.detach()).reshape(value.shape)
     return Objective(value, reply)
@@ -101,20 +106,29 @@ def _attach(logits: torch.Tensor, value: Any, gradient: Array | None) -> torch.T
 
 
 def _through_rewards(
-    rewards: torch.Tensor, ask: Ask, fields: Mapping[str, Any], count: int
+    rewards: torch.Tensor, ask: Ask, reply: EstimateReply, fields: Mapping[str, Any], count: int
 ) -> torch.Tensor:
     """Each problem's objective as a function of its rewards, with the rows held fixed."""
     problems = torch.tensor(ask.problems, dtype=torch.long, device=rewards.device)
+    # Once rows are dropped, the reply's weights replace the ask's, and are 0 for those rows.
+    weights = rewards.new_tensor(ask.weights if reply.weights is None else reply.weights)
+    rewards = rewards.masked_fill(rewards.isnan(), _fill(fields))
     choice = plain(fields.get("estimator")) or "auto"
     name, options = parse_named(choice, ESTIMATOR_OPTIONS, "estimator")
     if name == "vimco":
         k = dict(options)["k"]
         problems = problems[::k]
         bounds = rewards.reshape(-1, k).logsumexp(1) - math.log(k)
-        terms = bounds / problems.bincount()[problems]
+        terms = bounds * weights.reshape(-1, k).sum(1)
     else:
-        terms = rewards * rewards.new_tensor(ask.weights)
+        terms = rewards * weights
     return rewards.new_zeros(count).index_add(0, problems, terms)
+
+
+def _fill(fields: Mapping[str, Any]) -> float:
+    """What stands in for a missing reward."""
+    on_missing = plain(fields.get("on_missing"))
+    return float(on_missing) if isinstance(on_missing, int | float) else 0.0
 
 
 def _require_tensor(logits: object) -> None:

@@ -64,3 +64,26 @@ def point_gradients(rewards: Any, points: torch.Tensor) -> torch.Tensor:
             "the rewards. Return only the rewards, computed with torch outside inference_mode."
         )
     return gradients
+
+
+def trainable_rewards(
+    results: list[tuple[range, Any]], count: int, like: torch.Tensor
+) -> torch.Tensor | None:
+    """All the rows' rewards with their graphs, NaN where there is none. None without any graph."""
+    if not any(_has_graph(result) for _, result in results):
+        return None
+    parts = [_as_tensor(result, like).reshape(len(rows), -1).mean(1) for rows, result in results]
+    rows = torch.as_tensor(np.concatenate([rows for rows, _ in results]), device=like.device)
+    return like.new_full((count,), torch.nan).index_copy(0, rows, torch.cat(parts))
+
+
+def _has_graph(result: Any) -> bool:
+    if isinstance(result, list | tuple):
+        return any(map(_has_graph, result))
+    return torch.is_tensor(result) and result.requires_grad
+
+
+def _as_tensor(result: Any, like: torch.Tensor) -> torch.Tensor:
+    if isinstance(result, list | tuple):
+        return torch.stack([_as_tensor(item, like).squeeze() for item in result])
+    return torch.as_tensor(torch.nan if result is None else result).to(like)

@@ -1,0 +1,211 @@
+"""Evaluating an ask's rows with a local function, at once or on an executor, and telling them."""
+
+import inspect
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from gradmill import tells
+from gradmill.errors import GradmillError, InvalidRequest, NotFound
+from gradmill.fields import RewardFunction
+from gradmill.flows import Evaluate, Flow, Wait
+from gradmill.functions import require_gradients
+from gradmill.session import Session
+from gradmill.state import Ask
+from gradmill_protocol.wire.replies import EstimateReply
+
+Answer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """How rows are spread over an executor."""
+
+    executor: Executor
+    max_rows: int
+    timeout_s: float
+
+
+def split_tasks(fields: Mapping[str, Any]) -> tuple[Tasks | None, dict[str, Any]]:
+    """The keywords that are for the executor, and those that are for the server."""
+    rest = dict(fields)
+    if (executor := rest.pop("executor", None)) is None:
+        return None, rest
+    max_rows, timeout_s = rest.pop("max_rows", None), rest.pop("timeout_s", None)
+    if not (max_rows is None or (_at_least(max_rows, 1) and max_rows % 1 == 0)):
+        raise InvalidRequest("max_rows must be a whole number of rows for each task, at least 1.")
+    if not (timeout_s is None or _at_least(timeout_s, 0)):
+        raise InvalidRequest("timeout_s must be a number of seconds.")
+    on_missing = rest.get("on_missing")
+    if timeout_s is not None and str(on_missing).strip().lower() in ("none", "refuse"):
+        raise InvalidRequest('timeout_s needs on_missing="drop", or a reward for late rows.')
+    return Tasks(executor, int(max_rows or 1), math.inf if timeout_s is None else timeout_s), rest
+
+
+def _at_least(value: Any, least: int) -> bool:
+    return isinstance(value, Real) and float(value) >= least
+
+
+@dataclass
+class Evaluation:
+    """`arguments` hold all the rows. `read` makes an answer of a result and its own arguments."""
+
+    ask: Ask
+    function: RewardFunction
+    arguments: tuple[Any, ...]
+    read: Callable[[Any, tuple[Any, ...]], Answer]
+    results: list[tuple[range, Any]] = field(default_factory=list)
+    """What the function returned, and for which rows."""
+    _answers: list[tuple[range, Answer]] = field(default_factory=list)
+    _whole: Answer | None = None
+
+    def tell(self, session: Session, tasks: Tasks | None) -> Flow[EstimateReply]:
+        """The caller never sees the rewards, so any exception carries those that were computed."""
+        try:
+            self._whole = yield from self._spread(session, tasks) if tasks else self._at_once()
+            require_gradients(self._whole, self.ask)
+            reply = yield from tells.tell(session, self.ask, **self._whole)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            yield from tells.abandon(
+                session, self.ask, self._whole or _joined(self._answers), error
+            )
+            raise
+        assert isinstance(reply, EstimateReply)
+        return reply
+
+    def _at_once(self) -> Flow[Answer]:
+        result = yield Evaluate(self.function, self.arguments)
+        self.results.append((range(len(self.ask.problems)), result))
+        return self.read(result, self.arguments)
+
+    def _spread(self, session: Session, tasks: Tasks) -> Flow[Answer]:
+        if inspect.iscoroutinefunction(self.function):
+            raise InvalidRequest("An executor cannot run an async function. Leave executor= out.")
+        count, running = len(self.ask.problems), _Running()
+        end, told, telling = time.monotonic() + tasks.timeout_s, 0, True
+        try:
+            for first in range(0, count, tasks.max_rows):
+                rows = range(first, min(first + tasks.max_rows, count))
+                arguments = tuple(whole[first : rows.stop] for whole in self.arguments)
+                running.add(tasks.executor.submit(self.function, *arguments), rows, arguments)
+            while running and time.monotonic() < end:
+                yield Wait(running.some_ended, end - time.monotonic())
+                self._collect(running)
+                if running and telling and (new := _joined(self._answers[told:])):
+                    told = len(self._answers)
+                    telling = yield from self._tell_part(session, new)
+        except Exception:
+            # Tasks that have begun are being paid for. Ctrl-C and cancelling do not wait for them.
+            running.cancel()
+            while running and time.monotonic() < end:
+                yield Wait(running.some_ended, end - time.monotonic())
+                with suppress(Exception):
+                    self._collect(running)
+            raise
+        finally:
+            running.cancel()
+            with suppress(Exception):
+                self._collect(running)
+        return self._with_nan_for_late_rows()
+
+    def _tell_part(self, session: Session, part: Answer) -> Flow[bool]:
+        """False if it failed. The last tell holds every row, so it mends that or reports it."""
+        try:
+            yield from tells.tell(session, self.ask.id, **part)
+        except NotFound:
+            raise
+        except GradmillError:
+            return False
+        return True
+
+    def _collect(self, running: "_Running") -> None:
+        """Keep every result that has come, then raise the first failure."""
+        failures = []
+        for future, rows, arguments in running.take_ended():
+            try:
+                result = future.result()
+                answer = self.read(result, arguments)
+                require_gradients(answer, self.ask)
+                self._answers.append((rows, _as_floats(answer, rows)))
+                self.results.append((rows, result))
+            except BaseException as failure:
+                failures.append(failure)
+        if failures:
+            raise failures[0]
+
+    def _with_nan_for_late_rows(self) -> Answer:
+        part, count, points = _joined(self._answers), len(self.ask.problems), self.ask.points
+        per_row = part["rewards"].shape[1:] if part else ()
+        whole = {"rewards": np.full((count, *per_row), np.nan)}
+        if points is not None:
+            whole["gradients"] = np.zeros(points.shape)
+        if part:
+            for name, values in whole.items():
+                values[part["rows"]] = part[name]
+        return whole
+
+
+_Task = tuple[Future[Any], range, tuple[Any, ...]]
+
+
+class _Running:
+    """Futures in the order they end. `concurrent.futures.wait` would visit all, for each."""
+
+    def __init__(self) -> None:
+        self.some_ended: Future[None] = Future()
+        self._lock = threading.Lock()
+        self._tasks: dict[Future[Any], _Task] = {}
+        self._ended: list[Future[Any]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._tasks)
+
+    def add(self, future: Future[Any], rows: range, arguments: tuple[Any, ...]) -> None:
+        self._tasks[future] = future, rows, arguments
+        future.add_done_callback(self._note_end)
+
+    def take_ended(self) -> list[_Task]:
+        with self._lock:
+            ended, self._ended, self.some_ended = self._ended, [], Future()
+        return [self._tasks.pop(future) for future in ended if future in self._tasks]
+
+    def cancel(self) -> None:
+        """Drop the tasks that have not begun."""
+        self._tasks = {future: task for future, task in self._tasks.items() if not future.cancel()}
+
+    def _note_end(self, future: Future[Any]) -> None:
+        with self._lock:
+            self._ended.append(future)
+            if not self.some_ended.done():
+                self.some_ended.set_result(None)
+
+
+def _as_floats(answer: Answer, rows: range) -> Answer:
+    """A task of one row may return a bare number."""
+    with suppress(TypeError, ValueError):
+        arrays = {name: np.atleast_1d(np.array(part, np.float64)) for name, part in answer.items()}
+        if all(len(array) == len(rows) for array in arrays.values()):
+            return arrays
+    raise InvalidRequest(
+        f"The reward function was given {len(rows)} of the rows, from row {rows[0]} on. "
+        "It must return one number for each."
+    )
+
+
+def _joined(answers: list[tuple[range, Answer]]) -> Answer | None:
+    """As the keywords of a partial tell."""
+    if not answers:
+        return None
+    rows, parts = zip(*answers, strict=True)
+    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {"rows": np.concatenate(rows), **joined}

@@ -1,0 +1,84 @@
+"""Telling an ask, and what becomes of one whose call fails."""
+
+import os
+from collections import OrderedDict, defaultdict
+from typing import Any
+
+import httpx
+
+from gradmill.fields import OnMissing, Tensor
+from gradmill.flows import Flow
+from gradmill.session import Session, path_of
+from gradmill.state import Ask, advance, state_of
+from gradmill_protocol.wire.replies import EstimateReply, TellProgress
+
+# Open asks take the server's room, so a loop that catches errors must not leave them all behind.
+_MOST_KEPT = 8
+_MOST_KEPT_VALUES = 2**24
+
+# The sizes of the asks that errors carry, oldest first. It is shared by a process's clients of one
+# server and key, since a loop may make a client for each step.
+_kept: defaultdict[object, OrderedDict[str, int]] = defaultdict(OrderedDict)
+
+
+def tell(
+    session: Session,
+    ask: Ask | str,
+    rewards: Tensor = None,
+    gradients: Tensor = None,
+    *,
+    rows: Tensor = None,
+    on_missing: OnMissing | None = None,
+) -> Flow[EstimateReply | TellProgress]:
+    """Answer an ask, or its id, with one reward for each row. A refused one can be sent again.
+
+    With `rows`, the rewards are those rows' alone, and a `TellProgress` comes back until all have
+    one. With `on_missing` and no rewards, the ask is finished as it stands.
+    """
+    ask_id = ask if isinstance(ask, str) else ask.id
+    document = {"id": ask_id, "rewards": rewards, "gradients": gradients}
+    options = {"rows": rows, "on_missing": on_missing}
+    document |= {name: value for name, value in options.items() if value is not None}
+    reply = yield from session.post("/v1/tell", document, _read_reply)
+    if isinstance(reply, TellProgress):
+        return reply
+    _kept_by(session).pop(ask_id, None)
+    return advance(state_of(ask), reply)
+
+
+def delete_ask(session: Session, ask: Ask | str) -> Flow[None]:
+    """Free an ask that will not be told."""
+    return session.fetch("DELETE", _path(ask), lambda nothing: None)
+
+
+def abandon(
+    session: Session, ask: Ask, answer: dict[str, Any] | None, error: BaseException
+) -> Flow[None]:
+    """Before `error` goes on: delete an ask that has no rewards, or else put them on the error."""
+    if answer is None:
+        yield _deletion(session, ask.id)
+        return
+    vars(error).update(ask=ask, answer=answer)
+    kept, rows = _kept_by(session), ask.samples if ask.points is None else ask.points
+    kept[ask.id] = 0 if rows is None else rows.size
+    while len(sizes := list(kept.values())) > (
+        _MOST_KEPT if sum(sizes) <= _MOST_KEPT_VALUES else 1
+    ):
+        yield _deletion(session, kept.popitem(last=False)[0])
+
+
+def _kept_by(session: Session) -> OrderedDict[str, int]:
+    return _kept[os.getpid(), session.identity]
+
+
+def _deletion(session: Session, ask_id: str) -> httpx.Request:
+    """Sent once, whatever the outcome: an ask expires anyway."""
+    return session.quick_request("DELETE", _path(ask_id))
+
+
+def _path(ask: Ask | str) -> str:
+    return path_of("/v1/asks", ask if isinstance(ask, str) else ask.id)
+
+
+def _read_reply(document: Any) -> EstimateReply | TellProgress:
+    return (TellProgress if "missing" in document else EstimateReply).model_validate(document)

@@ -1,0 +1,49 @@
+"""Lists in pages: `?limit=` items at a time, from the `?cursor=` that the last page gave."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs
+
+from gradmill_protocol.wire.errors import InvalidRequest, quoted
+from gradmill_service.exchange import Exchange
+
+DEFAULT_ITEMS, MOST_ITEMS = 100, 1000
+_LONGEST_NUMBER = 18
+
+PAGE_PARAMETERS: tuple[dict[str, Any], ...] = (
+    {
+        "name": "limit",
+        "in": "query",
+        "description": f"Items on the page. More than {MOST_ITEMS:,} counts as that.",
+        "schema": {"type": "integer", "minimum": 1, "default": DEFAULT_ITEMS},
+    },
+    {
+        "name": "cursor",
+        "in": "query",
+        "description": "The `next` of the page before.",
+        "schema": {"type": "string"},
+    },
+)
+
+
+class PageRequest(NamedTuple):
+    limit: int
+    cursor: int | None
+
+
+def read_page(exchange: Exchange) -> PageRequest:
+    query = parse_qs(exchange.scope["query_string"].decode("latin-1"))
+    limit, cursor = query.get("limit", [str(DEFAULT_ITEMS)])[-1], query.get("cursor", [None])[-1]
+    if not (_is_number(limit := limit.removesuffix(".0")) and int(limit)):
+        raise InvalidRequest(f"limit is {quoted(limit)}. Send a number of items, as in ?limit=20.")
+    if not (cursor is None or _is_number(cursor)):
+        raise InvalidRequest(f"cursor is {quoted(cursor)}. Send the `next` of the page before.")
+    return PageRequest(min(int(limit), MOST_ITEMS), None if cursor is None else int(cursor))
+
+
+def page_of(field: str, items: Sequence[object], following: int | None) -> dict[str, Any]:
+    return {field: list(items), "next": None if following is None else str(following)}
+
+
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdecimal() and len(text) <= _LONGEST_NUMBER

@@ -1,0 +1,126 @@
+"""The calls of one job: their ids and sizes, their stored answers, and rows that get no reward."""
+
+import time
+
+import numpy as np
+
+from gradmill_engine import Answer
+from gradmill_protocol.requests.estimates import DEFAULT_MAX_ROWS
+from gradmill_protocol.wire.errors import CallbackFailed
+from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.estimates import Callback
+from gradmill_protocol.work.plans import RunPlan
+from gradmill_worker.callbacks.call_sizes import CallSizes
+from gradmill_worker.callbacks.client import RewardClient
+from gradmill_worker.callbacks.stored_answers import (
+    EarlierAnswers,
+    StoredAnswers,
+    StoredCall,
+    fingerprints_of,
+)
+from gradmill_worker.callbacks.transport import NoAnswer
+from gradmill_worker.jobs.handle import JobHandle
+from gradmill_worker.jobs.missing import REFUSAL_HINT, missing_rows
+from gradmill_worker.jobs.rows import RowBatch, digest_of
+
+_LEAST_PATIENCE_S = 10.0
+
+
+class JobCalls:
+    """`rows` is about how many the whole job has, and `stored` has been loaded."""
+
+    def __init__(
+        self,
+        callback: Callback,
+        rows: int,
+        client: RewardClient,
+        stored: StoredAnswers,
+        handle: JobHandle,
+    ) -> None:
+        self.callback = callback
+        self.patience_s = _LEAST_PATIENCE_S
+        """How long a call that is under way is likely to need at most."""
+        self._client = client
+        self._stored = stored
+        self._handle = handle
+        self._run = -1
+        self._sizes = CallSizes(rows)
+        self._calls_made = 0
+        self._has_answered = stored.latest is not None
+        if stored.latest:
+            # The call that was cut off then comes again as it was, and a server may recognise it.
+            self._calls_made = stored.latest.calls_made
+            self._sizes.rows = stored.latest.next_call_rows
+
+    @property
+    def rows_per_call(self) -> int:
+        default = self._sizes.rows if self._handle.job.background else DEFAULT_MAX_ROWS
+        return self.callback.max_rows or default
+
+    def begin_run(self) -> EarlierAnswers | None:
+        self._run += 1
+        return self._stored.take(self._run)
+
+    async def call(self, numbers: Array, rows: RowBatch, plan: RunPlan) -> Answer:
+        """Rewards for the rows with these numbers in the run. A missing one is NaN."""
+        digest = digest_of(np.append(numbers, self._run), rows.problems, rows.values)[:16]
+        call_id = f"{self._handle.job.id}-{self._calls_made}-{digest}"
+        self._calls_made += 1
+        started = time.monotonic()
+        try:
+            answer = await self._client.call(
+                self.callback, call_id, rows, self._handle, self._waits_out_outages
+            )
+        except CallbackFailed as error:
+            if self._counts_as_missing(error):
+                gradients = np.zeros(rows.values.shape) if rows.with_gradients else None
+                return Answer(np.full(len(rows), np.nan), gradients)
+            raise CallbackFailed(f"{error.detail} {_describe(call_id, numbers, rows)}") from None
+        seconds = time.monotonic() - started
+        self._has_answered = True
+        self._sizes.record(len(rows), seconds)
+        self.patience_s = max(self.patience_s, 2 * seconds)
+        refused = missing_rows(answer.rewards) & (self.callback.on_missing == "refuse")
+        if not refused.all():
+            await self._save(numbers, rows, answer, ~refused, plan)
+        if refused.any():
+            first = int(refused.argmax())
+            raise CallbackFailed(
+                f"The callback answered null or NaN for row {numbers[first]}, of problem "
+                f"{rows.problems[first]}: rewards[{first}] in call {call_id}. {REFUSAL_HINT}"
+            )
+        return answer
+
+    async def _save(
+        self, numbers: Array, rows: RowBatch, answer: Answer, kept: Array, plan: RunPlan
+    ) -> None:
+        call = StoredCall(
+            run=self._run,
+            plan=plan,
+            calls_made=self._calls_made,
+            next_call_rows=self._sizes.rows,
+            numbers=numbers[kept],
+            fingerprints=fingerprints_of(rows)[kept],
+            rewards=answer.rewards[kept],
+            gradients=None if answer.gradients is None else answer.gradients[kept],
+        )
+        await self._stored.save(call)
+
+    def _waits_out_outages(self) -> bool:
+        return self._handle.job.background and self._has_answered
+
+    def _counts_as_missing(self, error: CallbackFailed) -> bool:
+        """An address that has never been reached is more likely mistyped than down."""
+        return (
+            self.callback.on_missing == "drop"
+            and isinstance(error, NoAnswer)
+            and (error.connected or self._has_answered)
+        )
+
+
+def _describe(call_id: str, numbers: Array, rows: RowBatch) -> str:
+    def span(noun: str, values: Array) -> str:
+        first, last = values[0], values[-1]
+        return f"{noun} {first}" if first == last else f"{noun}s {first} to {last}"
+
+    return f"Call {call_id} held {span('row', numbers)}, of {span('problem', rows.problems)}."

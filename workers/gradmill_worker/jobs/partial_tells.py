@@ -1,0 +1,90 @@
+"""The rows of an ask that have been told so far. Each partial tell is an entry of its record."""
+
+import asyncio
+from functools import lru_cache
+from typing import ClassVar
+
+import numpy as np
+from msgspec import Struct
+
+from gradmill_engine import Answer
+from gradmill_protocol.wire.answers import Expected
+from gradmill_protocol.wire.errors import Conflict
+from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.stored import Upgrades
+from gradmill_queue import formats
+
+
+class ToldRows(Struct):
+    """One tell. A null reward is NaN, and `fill` is what it earns: NaN again, to drop its row."""
+
+    upgrades: ClassVar[Upgrades] = ()
+
+    rows: np.ndarray
+    rewards: np.ndarray
+    gradients: np.ndarray | None
+    fill: float
+
+    def select(self, chosen: Array) -> "ToldRows":
+        gradients = None if self.gradients is None else self.gradients[chosen]
+        return ToldRows(self.rows[chosen], self.rewards[chosen], gradients, self.fill)
+
+
+class Tally:
+    """The rewards in an ask's first `entries`. It spares each tell reading all earlier ones."""
+
+    def __init__(self, rows: int) -> None:
+        self.lock = asyncio.Lock()
+        self.entries = 0
+        self.answered = np.zeros(rows, bool)
+        self._rewards: Array | None = None
+
+    def add(self, entries: list[bytes]) -> None:
+        for entry in entries:
+            told = formats.unpack(entry, ToldRows)
+            if self._rewards is None:
+                self._rewards = np.empty((len(self.answered), *told.rewards.shape[1:]))
+            self._rewards[told.rows], self.answered[told.rows] = told.rewards, True
+            self.entries += 1
+
+    def new_in(self, told: ToldRows) -> ToldRows:
+        """Each row that had no reward yet, once. Raises 409 if a row is given two."""
+        rows, firsts, first_of = np.unique(told.rows, return_index=True, return_inverse=True)
+        require_same(told.rows, told.rewards, told.rewards[firsts][first_of])
+        again = self.answered[rows]
+        if self._rewards is not None and again.any():
+            require_same(rows[again], told.rewards[firsts[again]], self._rewards[rows[again]])
+        return told.select(firsts[~again])
+
+
+@lru_cache(maxsize=32)
+def tally_of(ask_id: str, version: str, rows: int) -> Tally:
+    """Entries only grow, so a tally stays true of its record's version in any process."""
+    return Tally(rows)
+
+
+def require_same(rows: Array, rewards: Array, earlier: Array) -> None:
+    if not len(rows):
+        return
+    same = np.zeros(len(rows), bool)
+    if rewards.shape == earlier.shape:
+        equal = (rewards == earlier) | (np.isnan(rewards) & np.isnan(earlier))
+        same = equal.reshape(len(rows), -1).all(1)
+    if not same.all():
+        raise Conflict(
+            f"Row {rows[same.argmin()]} has been told another reward. Send each row's first "
+            "reward again, or make a new ask."
+        )
+
+
+def assemble(shape: Expected, tells: list[ToldRows], fill: float) -> tuple[Answer, Array]:
+    """The whole ask's answer, and each row's fill. A row never told is NaN, with this `fill`."""
+    tells = [told for told in tells if len(told.rows)]
+    per_row = tells[0].rewards.shape[1:] if tells else ()
+    rewards, fills = np.full((shape.rows, *per_row), np.nan), np.full(shape.rows, fill)
+    gradients = None if shape.point_shape is None else np.zeros((shape.rows, *shape.point_shape))
+    for told in tells:
+        rewards[told.rows], fills[told.rows] = told.rewards, told.fill
+        if gradients is not None:
+            gradients[told.rows] = told.gradients
+    return Answer(rewards, gradients), fills

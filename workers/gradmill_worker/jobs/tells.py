@@ -1,0 +1,139 @@
+"""A tell: whole, in part, or a repeat of one that has been answered."""
+
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+
+from gradmill_engine import Answer, Run
+from gradmill_protocol.catalog.prices import price_of
+from gradmill_protocol.wire.answers import Expected
+from gradmill_protocol.wire.errors import Conflict, InvalidRequest
+from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.estimates import ExternalReward, OnMissing, Tell
+from gradmill_queue import formats
+from gradmill_queue.asks import Asks
+from gradmill_queue.jobs import Reply, Told
+from gradmill_queue.records import Record
+from gradmill_worker import metrics
+from gradmill_worker.compute import Compute
+from gradmill_worker.jobs.asks import CallerRewards, StoredAsk
+from gradmill_worker.jobs.driver import drive
+from gradmill_worker.jobs.handle import JobHandle
+from gradmill_worker.jobs.missing import REFUSAL_HINT, fill_of, filled, missing_rows, report_missing
+from gradmill_worker.jobs.partial_tells import Tally, ToldRows, assemble, require_same, tally_of
+from gradmill_worker.jobs.rows import digest_of
+
+
+async def tell(work: Tell, asks: Asks, compute: Compute, handle: JobHandle) -> Reply:
+    """The estimate's reply, or while rows are unanswered, how many."""
+    owner = handle.job.owner
+    if work.rows is not None and not work.final and (progress := await _add(work, asks, owner)):
+        return progress
+    record = await asks.read(work.id, owner, entries_from=0)
+    if record.quota == "repeats":
+        return _repeated(work, formats.unpack(record.body, Told))
+    stored = formats.unpack(record.body, StoredAsk)
+    answer, fills = _whole_answer(work, record, stored)
+    reply = await _estimate(stored, answer, fills, compute, handle)
+    on_missing, missing = _on_missing(work, stored), missing_rows(answer.rewards)
+    if on_missing != "refuse" or missing.any():
+        report_missing(reply, stored.estimate, stored.problems()[missing])
+    metrics.count_evaluations(reply)
+    told = Told(digest_of(*answer), reply, answer.rewards, on_missing)
+    first = await asks.settle(work.id, owner, told, shared=handle.job.shared)
+    return reply if first is told else _repeated(work, first)
+
+
+async def _add(work: Tell, asks: Asks, owner: str) -> Reply | None:
+    """Store a partial tell. None if it completes the ask, and then nothing is stored: like any
+    tell, the last one may yet be refused."""
+    record = await asks.read(work.id, owner, body=bool(np.isnan(work.rewards).any()))
+    if record.quota == "repeats":
+        return None
+    stored = formats.unpack(record.body, StoredAsk) if record.body else None
+    shape = formats.unpack(record.head, Expected)
+    told, tally = _rows_told(work, stored), tally_of(work.id, record.version, shape.rows)
+    async with tally.lock:
+        while True:
+            record = await asks.read(work.id, owner, body=False, entries_from=tally.entries)
+            if record.quota == "repeats":
+                return None
+            tally.add(record.entries)
+            new = tally.new_in(told)
+            if not (unanswered := shape.rows - int(tally.answered.sum()) - len(new.rows)):
+                return None
+            if not len(new.rows) or await asks.append(record, owner, formats.pack(new)):
+                return {"id": work.id, "missing": unanswered}
+
+
+def _whole_answer(work: Tell, record: Record, stored: StoredAsk) -> tuple[Answer, Array | float]:
+    """With NaN for a missing row, and what such rows earn."""
+    told = _rows_told(work, stored)
+    if work.rows is None and not record.entries:
+        return Answer(told.rewards, told.gradients), told.fill
+    shape = formats.unpack(record.head, Expected)
+    tally = Tally(shape.rows)
+    tally.add(record.entries)
+    new = tally.new_in(told)
+    tally.answered[new.rows] = True
+    if _on_missing(work, stored) == "refuse" and not tally.answered.all():
+        raise _refusal(int(tally.answered.argmin()), "has not been told", stored)
+    earlier = [formats.unpack(entry, ToldRows) for entry in record.entries]
+    return assemble(shape, [*earlier, new], told.fill)
+
+
+def _rows_told(work: Tell, stored: StoredAsk | None) -> ToldRows:
+    """Raises 422 for a null that is not allowed. `stored` is needed only if there is one."""
+    rows = np.arange(len(work.rewards)) if work.rows is None else work.rows
+    if stored is None:
+        return ToldRows(rows, work.rewards, work.gradients, np.nan)
+    on_missing = _on_missing(work, stored)
+    if on_missing == "refuse" and (missing := missing_rows(work.rewards)).any():
+        first = int(missing.argmax())
+        raise _refusal(rows[first], f"has null or NaN as rewards[{first}]", stored)
+    return ToldRows(rows, work.rewards, work.gradients, fill_of(on_missing))
+
+
+def _on_missing(work: Tell, stored: StoredAsk) -> OnMissing:
+    assert isinstance(stored.estimate.reward, ExternalReward)
+    return stored.estimate.reward.on_missing if work.on_missing is None else work.on_missing
+
+
+def _refusal(row: int, fault: str, stored: StoredAsk) -> InvalidRequest:
+    problem = stored.problems()[row]
+    return InvalidRequest(f"The ask's row {row}, of problem {problem}, {fault}. {REFUSAL_HINT}")
+
+
+async def _estimate(
+    stored: StoredAsk, answer: Answer, fills: Array | float, compute: Compute, handle: JobHandle
+) -> Reply:
+    estimate, answer = stored.estimate, filled(answer, fills)
+    if np.isnan(answer.rewards).any():
+        estimate = replace(estimate, reward=replace(estimate.reward, on_missing="drop"))
+    answered, first = [], 0
+    for question in stored.questions:
+        rows = slice(first, first := first + len(question.problems))
+        gradients = None if answer.gradients is None else answer.gradients[rows]
+        answered.append((question, Answer(answer.rewards[rows], gradients)))
+    price = price_of(estimate)
+    start = partial(Run, [estimate], await compute.device_for(price), plan=stored.plan)
+    replies = await drive(start, CallerRewards(answered), compute, handle, brief=price.brief)
+    assert replies is not None
+    return replies[0]
+
+
+def _repeated(work: Tell, told: Told) -> Reply:
+    if work.rows is None or told.rewards is None:
+        same = told.digest == digest_of(work.rewards, work.gradients)
+    else:
+        require_same(work.rows, work.rewards, told.rewards[work.rows])
+        same = True
+    # Nulls mean other rewards under another `on_missing`.
+    nulls = told.rewards if work.final and told.rewards is not None else work.rewards
+    if same and (work.on_missing in (None, told.on_missing) or not np.isnan(nulls).any()):
+        return told.reply
+    raise Conflict(
+        "This ask has been answered with other rewards, or another `on_missing`. Send those again "
+        "for the same reply, or make a new ask."
+    )
