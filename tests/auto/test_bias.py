@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gradmill_engine.estimators.auto import estimator
-from gradmill_engine.estimators.auto.recipe import Recipe
-from gradmill_engine.surrogates import kernel_fit
+from gradmill_engine.surrogates.fit import fit_surrogate
+from gradmill_protocol.catalog.auto_costs import Recipe
 from tests.auto.support import TABLES, force, method_of, run_with
 from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_off, variance_ratio
 from tests.support.engine import from_function
@@ -16,10 +16,12 @@ RECIPES = [
     Recipe("race", "constant"),
     Recipe("race", "kernel"),
     Recipe("tilted", "kernel"),
-    Recipe("race", "features", singles=6, pairs=3),
-    Recipe("tilted", "features", singles=7, pairs=20),
+    Recipe("race", "kernel", fitted_rows=7, effects=100),
+    Recipe("tilted", "kernel", fitted_rows=7, effects=100),
 ]
-every_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.label)
+every_recipe = pytest.mark.parametrize(
+    "recipe", RECIPES, ids=lambda recipe: f"{recipe.label} of {recipe.fitted_rows}"
+)
 
 
 def noisy(problem, deviation):
@@ -86,11 +88,11 @@ def test_reported_variance_counts_rows_that_predict_each_other():
 @pytest.mark.parametrize("draws", ["race", "tilted"])
 def test_the_check_rejects_errors_that_were_not_held_out(monkeypatch, draws):
     def in_sample(*arguments):
-        fit = kernel_fit.fit_kernel(*arguments)
+        fit = fit_surrogate(*arguments)
         return fit._replace(held_out=fit.residuals)
 
     force(monkeypatch, Recipe(draws, "kernel"))
-    monkeypatch.setattr(estimator, "fit_kernel", in_sample)
+    monkeypatch.setattr(estimator, "fit_surrogate", in_sample)
     problem = TABLES["bits"]
     reply = from_function(problem.with_function(4000, samples=10, seed=1), problem.answer)
     assert standard_errors_off(reply["gradient"], problem.gradient) > LIMIT

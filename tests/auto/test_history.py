@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from benchmarks.problems import make
 from gradmill_engine.estimators.auto import history
 from gradmill_engine.runs import schedule
+from gradmill_protocol.catalog import auto_costs
 from gradmill_protocol.wire.errors import InvalidState
 from tests.auto.support import altered, answering, ask_for, opened, run_with, squared_error
 from tests.support.engine import from_function
@@ -81,7 +82,7 @@ def test_problems_in_different_chunks_keep_their_own_rows(monkeypatch):
 
 
 def test_the_state_is_bounded_and_drops_the_labels_unseen_for_longest(monkeypatch):
-    monkeypatch.setattr(history, "MOST_BYTES", 4096)
+    monkeypatch.setattr(auto_costs, "MOST_STATE_BYTES", 4096)
     state = "new"
     for step in range(8):
         request = ask_for(PROBLEM, 3, samples=24, problem_ids=[f"{step}{c}" for c in "abc"])
@@ -110,7 +111,7 @@ def test_labels_that_will_be_dropped_are_not_first_given_room_for_rows(monkeypat
     monkeypatch.setattr(history, "pad", measured_pad)
     request = ask_for(PROBLEM, samples=256)
     from_function(request | {"state": altered(run[0]["state"], request, **empty)}, REWARD)
-    assert max(sizes) <= history.MOST_BYTES
+    assert max(sizes) <= auto_costs.MOST_STATE_BYTES
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,21 @@
-"""The two facts that make a surrogate harmless, checked to rounding instead of by sampling."""
+"""The facts that make a surrogate harmless, checked to rounding instead of by sampling."""
 
 import itertools
+from typing import NamedTuple
 
 import pytest
 import torch
 
-from gradmill_engine.distributions import Categorical
-from gradmill_engine.estimators.auto.draws import Draws
-from gradmill_engine.estimators.auto.history import USUAL_VARIANCES, Past
-from gradmill_engine.surrogates.feature_fit import fit_features
-from gradmill_engine.surrogates.kernel_fit import fit_kernel, fit_kernel_with_past
-from gradmill_engine.surrogates.kernels import PARTS, expected_slopes, kernel_parts
+from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.surrogates.cholesky import inverse_cholesky
+from gradmill_engine.surrogates.designs import open_design
+from gradmill_engine.surrogates.fit import expectation_from_past, fit_surrogate, past_of
+from gradmill_engine.surrogates.kernels import PARTS
+from gradmill_engine.surrogates.past import USUAL_VARIANCES, Past
+from gradmill_engine.surrogates.smoothers import GroupSmoother, KernelSmoother
+from gradmill_protocol.catalog.auto_priors import choose_priors
 from gradmill_protocol.work.layout import Layout
 
-VARIABLES, CATEGORIES = 4, 3
-OUTCOMES = torch.tensor([list(itertools.product(range(CATEGORIES), repeat=VARIABLES))])
 _generator = torch.Generator().manual_seed(0)
 
 
@@ -22,67 +23,126 @@ def normal(*shape):
     return torch.randn(shape, generator=_generator, dtype=torch.float64)
 
 
-POLICY = Categorical(normal(1, VARIABLES, CATEGORIES), Layout("categorical", (4, 3)))
-REWARDS = POLICY.lookup(normal(1, VARIABLES, CATEGORIES), OUTCOMES).sum(2) + 0.5 * normal(1, 81)
-ORDER = torch.randperm(81, generator=_generator)
-PAST = Past(
-    OUTCOMES[:, ORDER[50:]],
-    REWARDS[:, ORDER[50:]],
-    torch.arange(31)[None] < 25,
-    torch.tensor([USUAL_VARIANCES], dtype=torch.float64),
-    torch.zeros(1),
-)
-FITS = {
-    "kernel": fit_kernel,
-    "history": lambda *given: fit_kernel_with_past(*given, PAST)[0],
-    "features": lambda *given: fit_features(*given, singles=8, pairs=10),
-}
+class Space(NamedTuple):
+    """Every outcome of a small policy, in a random order, with a reward for each."""
+
+    policy: Bernoulli | Categorical
+    outcomes: torch.Tensor
+    rewards: torch.Tensor
+
+    def exactly(self, values):
+        weighted = self.policy.log_prob(self.outcomes).exp() * values
+        return weighted.sum(1), self.policy.weighted_score(self.outcomes, weighted)
 
 
-def fit(name, chosen, rewards):
-    """The surrogate that omits the last of these outcomes."""
-    omitted = (torch.arange(len(chosen)) == len(chosen) - 1).double()[None]
-    return FITS[name](
-        POLICY, Draws(OUTCOMES[:, chosen], None, None, omitted, omitted, None), rewards
+def space_of(variables, categories):
+    outcomes = torch.tensor([list(itertools.product(range(categories), repeat=variables))])
+    outcomes = outcomes[:, torch.randperm(outcomes.shape[1], generator=_generator)]
+    effects = normal(variables, categories)[torch.arange(variables), outcomes].sum(2)
+    rewards = effects + 0.5 * normal(*effects.shape)
+    if categories == 2:
+        policy = Bernoulli(normal(1, variables), Layout("bernoulli", (variables,)))
+        return Space(policy, outcomes.double(), rewards)
+    layout = Layout("categorical", (variables, categories))
+    return Space(Categorical(normal(1, variables, categories), layout), outcomes, rewards)
+
+
+SPACES = {"categories": space_of(4, 3), "bits": space_of(6, 2), "one variable": space_of(1, 40)}
+every_space = pytest.mark.parametrize("space", SPACES.values(), ids=SPACES)
+with_and_without_a_past = pytest.mark.parametrize("remembers", [False, True])
+
+
+def fit(space, chosen, rewards, remembers, fitted=None, dtype=torch.float64):
+    """The surrogate that omits the last fitted one of these outcomes."""
+    fitted, layout = fitted or len(chosen), space.policy.layout
+    omitted = (torch.arange(fitted) == fitted - 1).double()[None]
+    past = Past(
+        space.outcomes[:, -31:],
+        space.rewards[:, -31:],
+        torch.arange(31)[None] < 25,
+        torch.tensor([USUAL_VARIANCES], dtype=torch.float64),
+    )
+    priors = choose_priors(fitted, layout.variables, layout.categories, 0)
+    samples = space.outcomes[:, chosen]
+    return fit_surrogate(
+        space.policy, samples, rewards, omitted, priors, past if remembers else None, dtype
     )
 
 
-def exact_gradient(values):
-    return POLICY.weighted_score(OUTCOMES, POLICY.log_prob(OUTCOMES).exp() * values)
-
-
-@pytest.mark.parametrize("name", FITS)
+@every_space
+@with_and_without_a_past
 @pytest.mark.parametrize("rows", [8, 30])
-def test_a_reward_has_no_say_in_its_own_prediction(name, rows):
-    rewards = REWARDS[:, ORDER[:rows]]
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float64, 1e-6), (torch.float32, 1e-3)])
+def test_a_reward_has_no_say_in_its_own_prediction(space, remembers, rows, dtype, rounding):
+    rewards = space.rewards[:, :rows]
     changed = rewards + 5 * (torch.arange(rows) == 3)
-    first, second = (f - fit(name, ORDER[:rows], f).held_out for f in (rewards, changed))
-    assert (first - second)[0, 3].abs() < 1e-6
+    first, second = (
+        f - fit(space, range(rows), f, remembers, dtype=dtype).held_out for f in (rewards, changed)
+    )
+    assert (first - second)[0, 3].abs() < rounding
     assert (first - second).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("name", FITS)
-def test_the_slopes_are_those_of_the_function_that_predicts_undrawn_outcomes(name):
-    """Each outcome in turn is the omitted row, which lists the surrogate's values."""
-    kept, undrawn = ORDER[:20], ORDER[20:]
-    fits = [
-        fit(name, chosen, REWARDS[:, chosen])
-        for chosen in (torch.cat([kept, outcome[None]]) for outcome in undrawn)
-    ]
-    values = REWARDS.clone()
-    values[0, kept] -= fits[0].residuals[0, :-1]
-    values[0, undrawn] -= torch.stack([each.held_out[0, -1] for each in fits])
-    gradient = POLICY.through_softmax(fits[0].slopes)
-    torch.testing.assert_close(gradient, exact_gradient(values), rtol=0, atol=1e-6)
-    assert gradient.abs().max() > 0.05
+@every_space
+@with_and_without_a_past
+def test_the_mean_and_gradient_are_those_of_the_function_that_predicts_other_outcomes(
+    space, remembers
+):
+    """Scoring every outcome lists the surrogate's values. Any may be the omitted row instead."""
+    everything = range(space.rewards.shape[1])
+    whole = fit(space, everything, space.rewards, remembers, fitted=21)
+    value, gradient = space.exactly(space.rewards - whole.residuals)
+    torch.testing.assert_close(tuple(whole.expectation), (value, gradient), rtol=0, atol=1e-6)
+    assert gradient.abs().max() > 0.001
+    for omitted in (20, 25, 33):
+        chosen = [*range(20), omitted]
+        held_out = fit(space, chosen, space.rewards[:, chosen], remembers).held_out[0, -1]
+        assert held_out.item() == pytest.approx(whole.residuals[0, omitted].item(), abs=1e-6)
 
 
+@pytest.mark.parametrize("space", ["categories", "bits"])
 @pytest.mark.parametrize("part", range(len(PARTS)), ids=PARTS)
-def test_each_kernel_is_a_covariance_whose_expectation_is_known(part):
-    kernel = kernel_parts(OUTCOMES, CATEGORIES)[:, part]
+def test_each_kernel_is_a_covariance_whose_expectation_is_known(space, part):
+    space = SPACES[space]
+    design, count = open_design(space.policy, space.outcomes), space.outcomes.shape[1]
+    distances = design.distances(design, neighbours=True)
+    only = (torch.arange(len(PARTS)) == part).double()[None, :, None]
+    kernel = torch.cat([distances.values(only * row) for row in torch.eye(count)])
     assert torch.linalg.eigvalsh(kernel).min() > -1e-10
-    assert kernel[0].diagonal().mean().item() == pytest.approx(1)
-    duals = torch.zeros(1, len(PARTS), 81, dtype=torch.float64)
-    duals[:, part] = normal(81)
-    gradient = POLICY.through_softmax(expected_slopes(POLICY, OUTCOMES, duals))
-    torch.testing.assert_close(gradient, exact_gradient(duals[:, part] @ kernel[0]))
+    assert kernel.diagonal().mean().item() == pytest.approx(1)
+    duals = normal(1, count)
+    found = design.expectation(only * duals, neighbours=True)
+    torch.testing.assert_close(tuple(found), space.exactly(duals @ kernel))
+    contrast = duals - duals.mean()
+    form = (contrast @ kernel @ contrast.T).item()
+    assert distances.quadratic_forms(contrast[None])[0, 0, part].item() == pytest.approx(form)
+    gram = distances.centred_gram(only.mT, torch.float64)[0, 0]
+    assert (contrast @ gram @ contrast.T).item() == pytest.approx(form)
+
+
+def test_group_means_are_the_kernel_regression_on_one_variable():
+    categories = torch.randint(6, (2, 15), generator=_generator)
+    variances, targets = normal(2, 3).exp(), normal(2, 1, 4, 15)
+    same = (categories[..., None] == categories[:, None])[:, None]
+    dense = KernelSmoother(same * variances[..., None, None] + torch.eye(15))
+    quick = GroupSmoother(categories, variances)
+    torch.testing.assert_close(quick.residuals(targets), dense.residuals(targets))
+    torch.testing.assert_close((quick.diagonal, quick.volume), (dense.diagonal, dense.volume))
+
+
+@pytest.mark.parametrize(("count", "rows"), [(1, 5), (1, 131), (30, 70)])
+def test_the_inverse_factor_inverts(count, rows):
+    features = normal(count, rows, 9)
+    matrices = features @ features.mT + torch.eye(rows)
+    root = inverse_cholesky(matrices)
+    torch.testing.assert_close(root.mT @ root, matrices.inverse())
+    assert not inverse_cholesky(-matrices).diagonal(dim1=1, dim2=2).log().sum(1).isfinite().any()
+
+
+@pytest.mark.parametrize("space", ["categories", "bits"])
+def test_stored_rows_alone_give_the_gradient_of_a_reward_that_they_pin_down(space):
+    space = SPACES[space]
+    rewards = 7 + space.outcomes.double() @ normal(space.outcomes.shape[2])
+    past = past_of(space.policy, space.outcomes[:, :40], rewards[:, :40])
+    found = expectation_from_past(space.policy, past)
+    torch.testing.assert_close(tuple(found), space.exactly(rewards), rtol=0, atol=0.01)

@@ -1,27 +1,302 @@
-"""What `auto` spends beyond plain draws, on choosing distinct rows and on its surrogate."""
+"""What `auto` does for a request, and what that costs. Prices and the engine both read this.
 
-from typing import NamedTuple
+The choice rests on the request alone, never on its rewards. Seconds are those of one CPU core, at
+fixed rates, so that every machine chooses alike.
+"""
 
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec import Struct, structs
+
+from gradmill_protocol.catalog.auto_priors import (
+    Stages,
+    choose_priors,
+    most_factorisations,
+    usual_factorisations,
+)
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.layout import CHOICES
+from gradmill_protocol.work.layout import Layout, Policy
 
-_MOST_SECONDS = 4.0
-_MOST_KERNEL_ROWS = 1024
+# What a `state` keeps: rows of each problem, and bytes in all. Older rows were drawn far from the
+# present policy.
+MOST_REMEMBERED_ROWS = 384
+MOST_STATE_BYTES = 2**20
+STATE_BYTES_PER_PROBLEM = 72
+
+# Fewer rows cannot tell one regression from another.
+_LEAST_ROWS = 8
+# A fit's time grows as the cube of its rows. Rows past these are scored, but not fitted.
+_MOST_FITTED_ROWS = 2048
+_LEAST_FITTED_ROWS = 16
+# With this many rows for each outcome, more would hardly improve the fit.
+_ROWS_PER_OUTCOME = 16
+_PLENTY_OF_ROWS = 256
+# A larger budget is spent on several replicates, which bounds the memory and time of one chunk.
+_MOST_VALUES = 2**23
+_MOST_SCORED_ROWS = 2**15
+_MOST_ROWS = 2**20
+_MOST_BEAM_ENTRIES = 2**22
+_MOST_BEAM_SECONDS = 2.0
+# What a whole request may spend on its race, and again on its surrogate.
+_MOST_SECONDS = 30.0
+# A batch whose past takes longer than this makes do with fewer rows, but for these.
+_PAST_SECONDS = 0.02
+_USEFUL_PAST_ROWS = 256
+# If two draws are the same outcome less often than this, a race ends without a beam search.
+_RARE_REPEAT = 0.15
+_LOGITS_AT_ONCE = 2**16
+
+
+class Recipe(Struct, frozen=True):
+    """It is stored with an ask, so a new field needs a default."""
+
+    draws: Literal["race", "tilted"]
+    surrogate: Literal["constant", "kernel", "features"]
+    """`features` is for one variable: a mean for each category."""
+    past_rows: int = 0
+    """The most earlier rows that the surrogate may use."""
+    fitted_rows: int = 1024
+    """The most of this request's rows, in one replicate."""
+    effects: float = 0.0
+    """As in `choose_priors`."""
+    replicates: int = 1
+
+    @property
+    def label(self) -> str:
+        return f"{self.draws}+{self.surrogate}" + ("+history" if self.past_rows else "")
+
+    def priors(self, layout: Layout, rows: int) -> Stages:
+        if self.surrogate == "constant":
+            return ()
+        fitted = min(rows, self.fitted_rows)
+        return choose_priors(fitted, layout.variables, layout.categories, self.effects)
 
 
 class AutoCost(NamedTuple):
     draw_seconds: float
     fit_seconds: float
-    """Both for the whole request, on one CPU core."""
+    """Both for the whole request, beyond what plain draws cost."""
     problem_bytes: int
 
 
+class _Outlook(NamedTuple):
+    """What the logits say about the rows to come, for the most peaked problem."""
+
+    chance_of_a_repeat: float
+    """That two draws are the same outcome."""
+    effects: float
+
+
+def choose_recipe(estimate: Estimate) -> Recipe | None:
+    """For categorical or Bernoulli variables. None where RLOO is as good."""
+    if not _has_room(estimate):
+        return None
+    return _recipe(estimate, _outlook(estimate.policy, estimate.samples))
+
+
 def auto_cost(estimate: Estimate) -> AutoCost:
-    layout, problems = estimate.policy.layout, estimate.policy.problems
-    if layout.distribution not in CHOICES:
+    """It looks at the first logits only, so that a large request is quick to price."""
+    policy, layout = estimate.policy, estimate.policy.layout
+    if not (layout.family.is_choice and _has_room(estimate)):
         return AutoCost(0.0, 0.0, 0)
-    rows = min(estimate.samples, _MOST_KERNEL_ROWS)
-    beam = layout.categories * (1 if layout.variables == 1 else estimate.samples)
-    draws = layout.variables * (5e-8 * problems * beam + 1e-4) * estimate.reward.deterministic
-    fit = 1e-3 + problems * (layout.variables > 1) * (3e-7 * rows**2 + 7e-10 * rows**3)
-    return AutoCost(min(draws, _MOST_SECONDS), min(fit, _MOST_SECONDS), 200 * rows**2)
+    outlook = _Outlook(1.0, 0.0)
+    if first := _LOGITS_AT_ONCE // layout.parameters:
+        outlook = _outlook(
+            Policy(layout, policy.logits[:first], policy.temperature), estimate.samples
+        )
+    if (recipe := _recipe(estimate, outlook)) is None:
+        return AutoCost(0.0, 0.0, 0)
+    rows, repeats = estimate.samples // recipe.replicates, policy.problems * recipe.replicates
+    chunks = math.ceil(repeats * chunk_elements(recipe, layout, rows) / 2**19)
+    draws = repeats * _draw_seconds(recipe.draws, layout, rows, outlook) + 3e-4 * chunks
+    if recipe.draws == "race" and outlook.chance_of_a_repeat > _RARE_REPEAT:
+        draws += 1.5e-4 * layout.variables * chunks
+    calls = (
+        1e-3
+        + 4e-4 * usual_factorisations(recipe.priors(layout, rows))
+        + 1e-3 * bool(recipe.past_rows)
+    )
+    fits = repeats * _fit_seconds(recipe, layout, rows) + calls * min(chunks, repeats)
+    return AutoCost(draws, fits, _bytes(recipe, layout, rows))
+
+
+def chunk_elements(recipe: Recipe, layout: Layout, rows: int) -> int:
+    """One replicate's size, in the units by which problems are gathered into chunks."""
+    elements = rows * (layout.variables + 8) + _matrix_entries(recipe, layout, rows) // 8
+    if recipe.draws == "race" and layout.variables > 1:
+        elements += rows * layout.categories
+    return elements
+
+
+def state_bytes_per_row(layout: Layout) -> int:
+    """The packed sample, and its reward."""
+    return -(-layout.variables * (layout.categories - 1).bit_length() // 8) + 8
+
+
+def rows_that_state_holds(layout: Layout, problems: int) -> int:
+    room = MOST_STATE_BYTES // problems - STATE_BYTES_PER_PROBLEM
+    return min(MOST_REMEMBERED_ROWS, room // state_bytes_per_row(layout))
+
+
+def _has_room(estimate: Estimate) -> bool:
+    layout = estimate.policy.layout
+    fitting = _MOST_VALUES // (2 * layout.variables)
+    return min(estimate.samples, fitting) >= _LEAST_ROWS and layout.categories > 1
+
+
+def _recipe(estimate: Estimate, outlook: _Outlook) -> Recipe | None:
+    layout, problems, samples = estimate.policy.layout, estimate.policy.problems, estimate.samples
+    most_rows = min(_MOST_VALUES // layout.variables, _MOST_ROWS)
+    draws: Literal["race", "tilted"] = "tilted"
+    if _race_pays(estimate, min(samples, most_rows), outlook):
+        draws = "race"
+    elif layout.variables > 1:
+        most_rows = min(most_rows, _MOST_SCORED_ROWS)
+    replicates = -(-samples // most_rows)
+    past_rows = _past_rows(estimate) if replicates == 1 else 0
+    if layout.variables == 1 and not past_rows:
+        if not estimate.reward.deterministic:
+            return Recipe(draws, "features", 0, most_rows, 0.0, replicates)
+        # Distinct values of a lone variable say nothing about one another.
+        return Recipe(draws, "constant", 0, most_rows, 0.0, replicates) if draws == "race" else None
+
+    outcomes = layout.categories ** min(layout.variables, 16)
+    # Each of several replicates has at least half of `most_rows`, so none is fitted worse than one.
+    fitted = min(_MOST_FITTED_ROWS, most_rows // 2, samples)
+    fitted = min(fitted, max(_ROWS_PER_OUTCOME * outcomes, _PLENTY_OF_ROWS))
+    recipe = Recipe(draws, "kernel", past_rows, fitted, outlook.effects, replicates)
+    allowed = _MOST_SECONDS / (problems * replicates)
+    while (
+        recipe.fitted_rows > _LEAST_FITTED_ROWS
+        and _fit_seconds(recipe, layout, samples // replicates) > allowed
+    ):
+        recipe = structs.replace(recipe, fitted_rows=recipe.fitted_rows * 15 // 16)
+    return recipe
+
+
+def _race_pays(estimate: Estimate, rows: int, outlook: _Outlook) -> bool:
+    """Its random cutoff adds a share 1 / rows of variance; it saves the share that would repeat."""
+    layout = estimate.policy.layout
+    whole = estimate.policy.problems * estimate.samples / rows
+    return (
+        estimate.reward.deterministic
+        and outlook.chance_of_a_repeat * rows > 1 / rows
+        and (layout.variables == 1 or rows * layout.categories <= _MOST_BEAM_ENTRIES)
+        and _beam_seconds(layout, rows) + 1.5e-4 * layout.variables <= _MOST_BEAM_SECONDS
+        and whole * _draw_seconds("race", layout, rows, outlook) <= _MOST_SECONDS
+    )
+
+
+def _past_rows(estimate: Estimate) -> int:
+    layout, problems = estimate.policy.layout, estimate.policy.problems
+    if estimate.state is None or (estimate.batched and estimate.problem_ids is None):
+        return 0
+    rows = min(rows_that_state_holds(layout, problems), _MOST_VALUES // (2 * layout.variables))
+    if problems * _past_seconds(layout, rows, 0) > _PAST_SECONDS:
+        rows = min(rows, _USEFUL_PAST_ROWS)
+    return rows if rows >= _LEAST_ROWS else 0
+
+
+def _draw_seconds(draws: str, layout: Layout, rows: int, outlook: _Outlook) -> float:
+    plain = rows * (1e-7 + layout.variables * (2e-9 if layout.family.is_bit else 1.5e-8))
+    tables = 1e-8 * layout.parameters
+    if draws == "tilted":
+        return plain + tables
+    needs_beam = outlook.chance_of_a_repeat > _RARE_REPEAT
+    return 6 * plain + tables + needs_beam * _beam_seconds(layout, rows)
+
+
+def _beam_seconds(layout: Layout, rows: int) -> float:
+    return 5e-8 * layout.categories * (1 + (layout.variables - 1) * rows)
+
+
+def _fit_seconds(recipe: Recipe, layout: Layout, rows: int) -> float:
+    priors, fitted = recipe.priors(layout, rows), min(rows, recipe.fitted_rows)
+    per_value = 4e-9 if layout.family.is_bit else 3e-8
+    seconds = rows * (3e-7 + layout.variables * per_value) + 3e-8 * layout.parameters
+    seconds += (rows - fitted) * (fitted + recipe.past_rows) * (8e-9 + _comparison_seconds(layout))
+    if recipe.past_rows:
+        seconds += _past_seconds(layout, recipe.past_rows, fitted)
+    if layout.variables == 1:
+        return seconds + 1e-7 * rows * sum(map(len, priors))
+    factorisations = usual_factorisations(priors)
+    return (
+        seconds + fitted**2 * _comparison_seconds(layout) + factorisations * _solve_seconds(fitted)
+    )
+
+
+def _past_seconds(layout: Layout, past_rows: int, fitted: int) -> float:
+    return _solve_seconds(past_rows + fitted) + (past_rows + fitted) ** 2 * _comparison_seconds(
+        layout
+    )
+
+
+def _comparison_seconds(layout: Layout) -> float:
+    """For one pair of rows."""
+    return 2e-9 + layout.variables * (5e-11 if layout.family.is_bit else 1.5e-10)
+
+
+def _solve_seconds(rows: int) -> float:
+    """One kernel in float32: its entries, its factor and its products."""
+    return 2e-6 + 7e-9 * rows**2 + 1.5e-11 * rows**3
+
+
+def _matrix_entries(recipe: Recipe, layout: Layout, rows: int) -> int:
+    """Of float32, in the square matrices that a fit holds at once."""
+    fitted = min(rows, recipe.fitted_rows)
+    entries = 6 * (recipe.past_rows + fitted) ** 2 * bool(recipe.past_rows)
+    if layout.variables > 1:
+        entries += fitted**2 * (2 + 2 * usual_factorisations(recipe.priors(layout, rows)))
+    return entries
+
+
+def _bytes(recipe: Recipe, layout: Layout, rows: int) -> int:
+    values = (rows + recipe.past_rows) * (layout.variables * (40 if layout.family.is_bit else 64))
+    beam = 64 * rows * layout.categories * (recipe.draws == "race" and layout.variables > 1)
+    # A reward that no prior suits may call for all of them.
+    stages = recipe.priors(layout, rows)
+    spare = (most_factorisations(stages) - usual_factorisations(stages)) * (layout.variables > 1)
+    entries = _matrix_entries(recipe, layout, rows) + spare * min(rows, recipe.fitted_rows) ** 2
+    return 4 * entries + values + 400 * rows + beam
+
+
+@np.errstate(over="ignore", under="ignore")
+def _outlook(policy: Policy, rows: int) -> _Outlook:
+    layout, logits = policy.layout, policy.logits
+    problems_at_once = max(1, _LOGITS_AT_ONCE // layout.parameters)
+    variables_at_once = max(1, _LOGITS_AT_ONCE * layout.variables // layout.parameters)
+    repeat, effects = 0.0, math.inf
+    for first in range(0, policy.problems, problems_at_once):
+        block = logits[first : first + problems_at_once]
+        pieces = [
+            block[:, v : v + variables_at_once]
+            for v in range(0, layout.variables, variables_at_once)
+        ]
+        same, changes, shown = np.sum([_survey(piece, policy, rows) for piece in pieces], axis=0)
+        repeat = max(repeat, math.exp(same.max()))
+        # Where few variables leave their mode, the draws are pushed off it, and show more.
+        pushed = np.minimum(
+            shown / np.clip(changes, 1e-30, 1), layout.variables * (layout.categories - 1)
+        )
+        effects = min(effects, float(pushed.min()))
+    return _Outlook(repeat, round(effects, 1))
+
+
+def _survey(logits: np.ndarray, policy: Policy, rows: int) -> np.ndarray:
+    """[3, problems], summed over these variables: the log of the chance that two draws agree, the
+    chance of leaving the mode, and the other categories that plain draws would show."""
+    if policy.layout.family.is_bit:
+        rare = 1 / (1 + np.exp(np.abs(logits) / policy.temperature))
+        agree, changes, shown = 1 - 2 * rare * (1 - rare), rare, -np.expm1(-rows * rare)
+    else:
+        # With the categories first, each sum over them is a few long additions.
+        masses = np.moveaxis(logits, 2, 0)
+        masses = np.ascontiguousarray(masses) if len(masses) < 64 else masses
+        masses = np.exp((masses - masses.max(0)) / policy.temperature)
+        top = 1 / masses.sum(0)
+        masses *= top
+        agree, changes = np.square(masses).sum(0), 1 - top
+        shown = np.expm1(-rows * top) - np.expm1(-rows * masses).sum(0)
+    return np.array([np.log(agree).sum(1), changes.sum(1), shown.sum(1)], dtype=np.float64)

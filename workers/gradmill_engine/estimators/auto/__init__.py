@@ -6,8 +6,8 @@ import msgspec
 
 from gradmill_engine.estimators import exact, rloo
 from gradmill_engine.estimators.auto.estimator import build_estimator
-from gradmill_engine.estimators.auto.recipe import Recipe, choose_recipe
 from gradmill_engine.interface import Estimator
+from gradmill_protocol.catalog.auto_costs import Recipe, choose_recipe
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.work import plans
 from gradmill_protocol.work.estimates import Estimate, Tables

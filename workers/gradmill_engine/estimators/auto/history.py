@@ -14,52 +14,38 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradmill_engine.estimators.auto.draws import Draws
+from gradmill_engine.estimators.auto.repeats import first_occurrences, hash_rows
 from gradmill_engine.interface import Context, Learner, Tensors
+from gradmill_engine.surrogates.fit import Fit
+from gradmill_engine.surrogates.past import LEAST_VARIANCE, USUAL_VARIANCES, Past
+from gradmill_protocol.catalog import auto_costs
+from gradmill_protocol.catalog.auto_costs import MOST_REMEMBERED_ROWS, state_bytes_per_row
 from gradmill_protocol.wire.tensors import LARGEST_VALUE
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout
 from gradmill_protocol.work.state import damaged_state
 
-# Of `kernels.PARTS` and of noise, until a run's rewards say otherwise.
-USUAL_VARIANCES = (0.35, 0.3, 0.1, 0.15, 0.05, 0.05)
-LEAST_VARIANCE = 1e-6
-# Older rows were drawn far from the present policy, and time grows as the cube of this.
-MOST_ROWS = 384
-MOST_BYTES = 2**20
-
-_BYTES_PER_PROBLEM = 8 * (3 + len(USUAL_VARIANCES))
 # With less of the vote than this, the earlier rewards are taken to be another function's.
-_LEAST_TRUST = 1e-3
+_LEAST_TRUST = 0.02
 # The gain is a running mean of logarithms, each limited so that no one request rules it.
 _GAIN_RATE = 0.3
 _LARGEST_GAIN = 3.0
+_TINY = 1e-300
 _ROW_FIELDS = ("samples", "rewards")
 
 
-class Past(NamedTuple):
-    """For the B problems of a chunk. Those never seen have no `known` rows."""
+class Memory(NamedTuple):
+    """For the B problems of a chunk. Those never seen have no known rows."""
 
-    samples: Tensor
-    rewards: Tensor
-    known: Tensor
-    variances: Tensor
+    past: Past
+    packed: Tensor
+    """The past's samples, as they are stored."""
     gains: Tensor
     """[B]: the log of how many times smaller the squared error has been for having a past."""
 
 
-class Review(NamedTuple):
-    """How the past served one request."""
-
-    variances: Tensor
-    trust: Tensor
-    gain: Tensor
-
-
-def rows_that_fit(layout: Layout, problems: int) -> int:
-    return min(MOST_ROWS, (MOST_BYTES // problems - _BYTES_PER_PROBLEM) // (_width(layout) + 8))
-
-
-def recall(context: Context, most_rows: int) -> Past:
+def recall(context: Context, most_rows: int) -> Memory:
     learned, layout = context.learned, context.distribution.layout
     _check(learned)
     labels = _hashes(context)
@@ -67,38 +53,45 @@ def recall(context: Context, most_rows: int) -> Past:
     blank = {name: pad(t, (0, 0) * (t.ndim - 1) + (0, 1)) for name, t in learned.items()}
     blank["variances"][-1] = blank["variances"].new_tensor(USUAL_VARIANCES)
     found = pad(labels[:, None] == learned["labels"], (0, 1), value=True)
-    kept = {name: tensor[found.byte().argmax(1)] for name, tensor in blank.items()}
+    places = found.byte().argmax(1)
+    kept = {name: tensor[places] for name, tensor in blank.items()}
     rows = min(most_rows, int(kept["counts"].max()))
     samples = _unpack(kept["samples"][:, :rows], layout).clamp_(max=layout.categories - 1)
     known = torch.arange(rows, device=labels.device) < kept["counts"][:, None]
-    return Past(samples, kept["rewards"][:, :rows], known, kept["variances"], kept["gains"])
+    past = Past(samples, kept["rewards"][:, :rows], known, kept["variances"])
+    return Memory(past, kept["samples"][:, :rows], kept["gains"])
 
 
-def lessons(
-    context: Context, past: Past, samples: Tensor, rewards: Tensor, review: Review | None
-) -> Tensors:
+def lessons(context: Context, memory: Memory, draws: Draws, rewards: Tensor, fit: Fit) -> Tensors:
     """This chunk's problems as the next request should find them."""
-    layout = context.distribution.layout
-    known, variances, gains = past.known, past.variances, past.gains
-    if review is not None:
-        trusted = (review.trust > _LEAST_TRUST) & known.any(1)
+    layout, past, gains = context.distribution.layout, memory.past, memory.gains
+    known, variances = past.known, past.variances
+    if (review := fit.review) is not None:
+        # Equal rewards are fitted perfectly by a constant, yet say nothing against the past.
+        trusted = ((review.trust > _LEAST_TRUST) | ~rewards.diff().any(1)) & known.any(1)
         known = known & trusted[:, None]
         usual = variances.new_tensor(USUAL_VARIANCES)
         variances = torch.where(trusted[:, None], review.variances, usual)
-        gains = gains.lerp(review.gain.clamp(-_LARGEST_GAIN, _LARGEST_GAIN), _GAIN_RATE) * trusted
-    samples, rewards = samples[:, :MOST_ROWS], rewards[:, :MOST_ROWS]
-    packed = _pack(torch.cat([samples, past.samples], 1), layout)
+        fitted = review.held_out_without.shape[1]
+        errors = torch.stack([review.held_out_without, fit.held_out[:, :fitted]])
+        without, with_past = ((draws.risk[:, :fitted] * errors.square()).sum(2) + _TINY).log()
+        gain = (without - with_past).clamp(-_LARGEST_GAIN, _LARGEST_GAIN)
+        gains = gains.lerp(gain, _GAIN_RATE) * trusted
+    samples, rewards = (
+        draws.samples[:, :MOST_REMEMBERED_ROWS].long(),
+        rewards[:, :MOST_REMEMBERED_ROWS],
+    )
+    packed = torch.cat([_pack(samples, layout), memory.packed], 1)
     known = pad(known, (samples.shape[1], 0), value=True)
     if context.deterministic:
         # A repeat teaches nothing, and late in a run it would push out the rows that do.
-        same = (packed[:, :, None] == packed[:, None, : samples.shape[1]]).all(3)
-        known &= ~same.tril(-1).any(2)
-    order = (~known).byte().argsort(dim=1, stable=True)[:, :MOST_ROWS]
+        known &= first_occurrences(hash_rows(packed.long()))
+    order = (~known).byte().argsort(dim=1, stable=True)[:, :MOST_REMEMBERED_ROWS]
     entry = {
         "labels": _hashes(context),
         "samples": packed.take_along_dim(order[..., None], 1),
         "rewards": torch.cat([rewards, past.rewards], 1).gather(1, order),
-        "counts": known.sum(1).clamp_(max=MOST_ROWS),
+        "counts": known.sum(1).clamp_(max=MOST_REMEMBERED_ROWS),
         "variances": variances,
         "gains": gains,
     }
@@ -124,8 +117,9 @@ def _learn(learned: Tensors, taught: Tensors, estimate: Estimate) -> Tensors:
         for name, earlier in learned.items()
     }
     rows = max(int(counts.max()) for counts in parts["counts"] if len(counts))
-    rows = min(rows, rows_that_fit(layout, estimate.policy.problems))
-    room = MOST_BYTES // (_BYTES_PER_PROBLEM + rows * (_width(layout) + 8))
+    rows = min(rows, auto_costs.rows_that_state_holds(layout, estimate.policy.problems))
+    problem_bytes = auto_costs.STATE_BYTES_PER_PROBLEM + rows * state_bytes_per_row(layout)
+    room = auto_costs.MOST_STATE_BYTES // problem_bytes
     # Thousands of earlier labels with a few rows each would be huge once padded.
     parts = {name: [t[:room] for t in tensors] for name, tensors in parts.items()}
     for name in _ROW_FIELDS:
@@ -145,7 +139,7 @@ def _check(learned: Tensors) -> None:
     rewards, counts, variances = learned["rewards"], learned["counts"], learned["variances"]
     sound = (
         len({len(tensor) for tensor in learned.values()}) == 1
-        and learned["samples"].shape[1] == rewards.shape[1] <= MOST_ROWS
+        and learned["samples"].shape[1] == rewards.shape[1] <= MOST_REMEMBERED_ROWS
         and ((counts >= 0) & (counts <= rewards.shape[1])).all()
         and ((variances >= LEAST_VARIANCE) & (variances <= 1)).all()
         and (rewards.abs() <= LARGEST_VALUE).all()
@@ -167,19 +161,22 @@ def _bits(layout: Layout) -> int:
 
 
 def _width(layout: Layout) -> int:
-    return -(-layout.variables * _bits(layout) // 8)
+    return state_bytes_per_row(layout) - torch.float64.itemsize
 
 
 def _pack(samples: Tensor, layout: Layout) -> Tensor:
-    return _regroup(samples, _bits(layout), 8, _width(layout)).byte()
+    """Each row as one string of bits, the lowest first."""
+    bits, width, device = _bits(layout), _width(layout), samples.device
+    string = (samples[..., None] >> torch.arange(bits, device=device) & 1).flatten(2)
+    string = pad(string, (0, 8 * width - string.shape[2])).unflatten(2, (width, 8))
+    return torch.sum(string << torch.arange(8, device=device), 3).byte()
 
 
 def _unpack(packed: Tensor, layout: Layout) -> Tensor:
-    return _regroup(packed.long(), 8, _bits(layout), layout.variables)
-
-
-def _regroup(values: Tensor, bits: int, new_bits: int, count: int) -> Tensor:
-    """Read the last axis as one string of bits, and cut it into `count` numbers."""
-    string = (values[..., None] >> torch.arange(bits, device=values.device) & 1).flatten(2)
-    string = pad(string, (0, count * new_bits - string.shape[2])).unflatten(2, (count, new_bits))
-    return torch.sum(string << torch.arange(new_bits, device=values.device), 3)
+    """Each number is cut from the few bytes that it can span."""
+    bits, device = _bits(layout), packed.device
+    starts = torch.arange(layout.variables, device=device) * bits
+    spanned = range((bits + 14) // 8)
+    columns = pad(packed, (0, len(spanned))).mT
+    window = sum(columns[:, starts // 8 + byte].long() << 8 * byte for byte in spanned)
+    return torch.bitwise_and(window >> starts[:, None] % 8, 2**bits - 1).mT

@@ -22,6 +22,8 @@ class Race:
     """[B, R, k, D]."""
     log_probs: Tensor
     """[B, R, k]."""
+    log_times: Tensor
+    """[B, R, k]: the logs of their times of arrival."""
     log_cutoff: Tensor
     """[B, R]: the log of the time of arrival k + 1, or inf when there is none."""
     log_mass_outside: Tensor
@@ -55,7 +57,7 @@ def run_race(log_probs: Tensor, noise: Noise, k: int) -> Race:
         prefixes = torch.nn.functional.pad(prefixes, (0, missing), value=-torch.inf)
         samples = torch.nn.functional.pad(samples, (0, 0, 0, missing))
     outside = torch.logaddexp(outside, prefixes[..., k])
-    return Race(samples[:, :, :k], prefixes[..., :k], times[..., k], outside)
+    return Race(samples[:, :, :k], prefixes[..., :k], times[..., :k], times[..., k], outside)
 
 
 def _arrivals(times: Tensor, waits: Tensor) -> Tensor:

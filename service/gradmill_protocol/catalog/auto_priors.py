@@ -1,0 +1,96 @@
+"""The fixed priors that `auto` blends. Each costs a factorisation, so they are tried in stages,
+and most only where an earlier one points their way.
+
+They were chosen on instances of the benchmark's problems that it never measures.
+"""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+# Only enough to keep a fit defined. It recovers a reward to about this relative error.
+_NO_PENALTY = 1e-7
+# With fewer rows than this for each effect, the rewards cannot tell one prior from another.
+_ROWS_TO_CHOOSE = 0.42
+# With no more outcomes than this for each row, many rows are repeats, which predict each other.
+_OUTCOMES_PER_ROW = 8
+
+AS_EXPECTED = 1.2
+"""The largest surprise of a prior that describes the rewards well."""
+
+
+class Prior(NamedTuple):
+    """Its surprise is the variance of the rewards that its misfit implies, over their true one."""
+
+    variances: tuple[float, float, float, float, float]
+    """Of singles, pairs, triples, neighbours and balance: the parts of the surrogate's kernel."""
+    penalty: float
+    """Unexplained variance for each unit explained."""
+    handicap: float = 0.0
+    """Added to −2 log likelihood."""
+    after: "tuple[Prior, ...]" = ()
+    """If given, it is tried only where one of these is the best so far..."""
+    surprise: tuple[float, float] = (0.0, math.inf)
+    """...and has a surprise in this range. Nothing follows an exact fit that is as expected."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether it passes through the rewards, which takes float64."""
+        return self.penalty <= _NO_PENALTY
+
+
+Stages: TypeAlias = tuple[tuple[Prior, ...], ...]
+
+CONSTANT = Prior((0.0, 0.0, 0.0, 0.0, 0.0), math.inf)
+"""The mean alone, which comes before the first stage."""
+
+_SINGLES = (1.0, 0.0, 0.0, 0.0, 0.0)
+_CLOSE, _FAR = (0.0, AS_EXPECTED), (AS_EXPECTED, math.inf)
+
+_NEARLY_ADDITIVE = Prior((0.99, 0.004, 0.002, 0.004, 0.0), 0.001)
+_ADDITIVE = Prior(_SINGLES, _NO_PENALTY, 2.0, (_NEARLY_ADDITIVE,), _CLOSE)
+_ALL_BUT_ADDITIVE = Prior(_SINGLES, 1e-4, 2.0, (_NEARLY_ADDITIVE,), _CLOSE)
+_MOSTLY_ADDITIVE = Prior((0.9, 0.05, 0.02, 0.03, 0.0), 0.01, 0.0, (_NEARLY_ADDITIVE,), _FAR)
+
+_GENERAL = Prior((0.45, 0.33, 0.18, 0.0, 0.04), 0.2, -2.0)
+_SMOOTH = Prior(_GENERAL.variances, 0.01, 0.0, (_GENERAL,), (0.0, 0.4))
+_NOISY = Prior(_GENERAL.variances, 1.5, -2.0, (_GENERAL, CONSTANT), (0.7, math.inf))
+_QUADRATIC = Prior((0.5, 0.5, 0.0, 0.0, 0.0), _NO_PENALTY, 0.0, (_SMOOTH,), _CLOSE)
+_TABLE = Prior(_GENERAL.variances, _NO_PENALTY)
+
+_SEQUENCE = Prior((0.5, 0.03, 0.0, 0.47, 0.0), 0.02)
+_SMOOTH_SEQUENCE = Prior(_SEQUENCE.variances, 0.003, 0.0, (_SEQUENCE,), _CLOSE)
+_CHAIN = Prior((0.5, 0.0, 0.0, 0.5, 0.0), _NO_PENALTY, 0.0, (_SMOOTH_SEQUENCE,), _CLOSE)
+
+_BROAD = Prior((0.75, 0.15, 0.08, 0.0, 0.02), 0.1, -2.0)
+_ONE_VARIABLE = tuple(Prior(_SINGLES, p) for p in (_NO_PENALTY, 1e-3, 0.03, 0.3, 2.0, 15.0))
+
+
+def choose_priors(rows: int, variables: int, categories: int, effects: float) -> Stages:
+    """`effects` is how many categories, besides each variable's likeliest, the rows will show."""
+    if variables == 1:
+        return (_ONE_VARIABLE,)
+    if rows < _ROWS_TO_CHOOSE * effects:
+        return ((_BROAD,),)
+    repeats = variables * math.log(categories) <= math.log(_OUTCOMES_PER_ROW * rows)
+    interactions = (_GENERAL, _SEQUENCE, *[_TABLE] * repeats)
+    if rows <= effects + 2:
+        return ((_NEARLY_ADDITIVE, *interactions),)
+    pairs = math.comb(variables, 2) * (effects / variables) ** 2
+    links = (variables - 1) * (effects / variables) ** 2
+    return (
+        (_NEARLY_ADDITIVE,),
+        (_ADDITIVE,),
+        interactions,
+        (_ALL_BUT_ADDITIVE, _MOSTLY_ADDITIVE, _SMOOTH, _NOISY, _SMOOTH_SEQUENCE),
+        (*[_QUADRATIC] * (rows > effects + pairs), *[_CHAIN] * (rows > (effects + links) / 2)),
+    )
+
+
+def usual_factorisations(stages: Stages) -> int:
+    """In float32, of which one in float64 is two. Most rewards call for one or two refinements."""
+    always = [prior for stage in stages for prior in stage if not prior.after]
+    return sum(1 + prior.exact for prior in always) + 2 * (len(stages) > 1)
+
+
+def most_factorisations(stages: Stages) -> int:
+    return sum(1 + prior.exact for stage in stages for prior in stage)

@@ -1,0 +1,87 @@
+"""Ridge regressions with a free intercept, each as the matrix M from rewards to residuals.
+
+With the kernel in units of its penalty, A = (kernel + I)⁻¹, u = A1 and s = Σu:
+
+    M = A − uuᵀ / s
+
+My is both the residuals and the weight of each row's kernel in the fitted function. Row i's error
+under the fit that leaves it out is (My)_i / M_ii, so no refit is needed.
+"""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.surrogates.cholesky import inverse_cholesky
+
+
+class Smoother(Protocol):
+    """C regressions on the same N rows."""
+
+    diagonal: Tensor
+    """[B, C, N], of M."""
+    volume: Tensor
+    """[B, C]: log det(kernel + I) + log s, the price of flexibility in a marginal likelihood."""
+
+    def residuals(self, targets: Tensor) -> Tensor:
+        """M targets, for targets [B, C or 1, V, N]: [B, C, V, N] in float64."""
+
+
+class KernelSmoother:
+    def __init__(self, covariances: Tensor, has_intercept: tuple[bool, ...] | None = None) -> None:
+        """`covariances` [B, C, N, N] is kernel + I. With `has_intercept`, C is 1, and that one
+        covariance gives a regression for each entry."""
+        self._root = root = inverse_cholesky(covariances)
+        ones = root.sum(3)
+        weight = ones.square().sum(2, keepdim=True)
+        self._level = (ones[:, :, None] @ root)[:, :, 0] * weight.rsqrt()
+        log_weight = weight[..., 0].log()
+        if has_intercept is not None:
+            kept = root.new_tensor(has_intercept)
+            self._level, log_weight = self._level * kept[:, None], log_weight * kept
+        self.diagonal = (root.square().sum(2) - self._level.square()).double()
+        determinant = -2 * root.diagonal(dim1=2, dim2=3).log().sum(2, dtype=torch.float64)
+        self.volume = determinant + log_weight
+
+    def residuals(self, targets: Tensor) -> Tensor:
+        targets, level = targets.to(self._root.dtype), self._level[:, :, None]
+        solved = targets @ self._root.mT @ self._root
+        return (solved - (targets * level).sum(3, keepdim=True) * level).double()
+
+
+class GroupSmoother:
+    """For one variable: each category's mean reward, shrunk towards the mean of all. Its cost is
+    linear in the rows, whatever the number of categories."""
+
+    def __init__(self, categories: Tensor, variances: Tensor) -> None:
+        """`variances` [B, C] is that of a category's effect, in units of the noise's."""
+        categories = categories.contiguous()
+        ordered = categories.sort(dim=1).values
+        self._groups = torch.searchsorted(ordered, categories)
+        sizes = (torch.searchsorted(ordered, categories, right=True) - self._groups)[:, None]
+        ones = 1 / (1 + sizes * variances[..., None])
+        self._pooling = ones * variances[..., None]
+        weight = ones.sum(2, keepdim=True)
+        self._level = ones * weight.rsqrt()
+        self.diagonal = 1 - self._pooling - self._level.square()
+        self.volume = weight[..., 0].log() - (ones.log() / sizes).sum(2)
+
+    def residuals(self, targets: Tensor) -> Tensor:
+        groups, level = self._groups[:, None, None].expand(targets.shape), self._level[:, :, None]
+        totals = torch.zeros_like(targets).scatter_add_(3, groups, targets).gather(3, groups)
+        solved = targets - self._pooling[:, :, None] * totals
+        return solved - (targets * level).sum(3, keepdim=True) * level
+
+
+class MeanSmoother:
+    """The intercept alone."""
+
+    def __init__(self, rewards: Tensor) -> None:
+        problems, rows = rewards.shape
+        self.diagonal = rewards.new_full((problems, 1, rows), 1 - 1 / rows)
+        self.volume = rewards.new_full((problems, 1), math.log(rows))
+
+    def residuals(self, targets: Tensor) -> Tensor:
+        return targets - targets.mean(3, keepdim=True)
