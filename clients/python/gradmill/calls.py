@@ -31,6 +31,7 @@ from gradmill_protocol.wire.replies import (
 )
 from gradmill_protocol.wire.tensors import PACKED_DTYPES
 
+_COMPACT: dict[str, Any] = {"diagnostics": "compact"}
 _NOT_FOR_FUNCTIONS = Reward.model_fields.keys() - RewardTraits.model_fields.keys()
 
 
@@ -48,8 +49,10 @@ def estimate(
     `executor=` it gets `max_rows` rows at a time (one by default), in tasks of that executor.
     """
     if not callable(reward):
-        document = sampling_document(logits, reward, fields)
+        document = _COMPACT | sampling_document(logits, reward, fields)
         reply = yield from session.post("/v1/estimate", document, EstimateReply.model_validate)
+        if document["diagnostics"] == "summary":
+            reply.diagnostics.stderr = reply.diagnostics.interval = None
         return advance(fields.get("state"), reply)
     tasks, asked = split_tasks(fields)
     rows = yield from open_ask(session, logits, asked)
@@ -69,7 +72,7 @@ def asks(session: Session, *, limit: int | None = None) -> Flow[list[AskSummary]
 
 
 def open_ask(session: Session, logits: Tensor, fields: Mapping[str, Any]) -> Flow[Ask]:
-    document = sampling_document(logits, None, fields)
+    document = _COMPACT | sampling_document(logits, None, fields)
     if misplaced := document["reward"].keys() & _NOT_FOR_FUNCTIONS:
         raise InvalidRequest(
             f"{min(misplaced)}= does not go with rewards that you compute yourself. Leave it out."

@@ -5,10 +5,10 @@ undefined entry is NaN, and an undefined scalar is None.
 """
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
-from pydantic import BaseModel, Field, PlainSerializer, PlainValidator
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, model_validator
 
 from gradmill_protocol.wire import schemas
 from gradmill_protocol.wire.tensors import PACKED_DTYPES, Array
@@ -87,6 +87,16 @@ class EstimateReply(BaseModel):
     weights: Tensor | None = Field(
         default=None, description="Once rows are dropped: the weights of all rows, corrected."
     )
+
+    @model_validator(mode="after")
+    def _restore_zeros(self) -> Self:
+        """An exact reply may leave out its errors. Broadcast, they take no memory."""
+        figures = self.diagnostics
+        statuses = [figures.status] if isinstance(figures.status, str) else figures.status
+        if figures.stderr is None and all(status == "exact" for status in statuses):
+            zero = np.zeros((), self.gradient.dtype)
+            figures.stderr = figures.interval = np.broadcast_to(zero, self.gradient.shape)
+        return self
 
 
 class RewardCall(BaseModel):
