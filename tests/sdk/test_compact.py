@@ -34,7 +34,7 @@ def test_a_batch_that_is_only_partly_exact_keeps_its_errors():
 
 def test_the_zeros_are_never_allocated():
     logits = np.zeros((64, 20_000), np.float32)
-    request = {"logits": logits, "batched": True, "reward": {"table": logits}}
+    request = {"logits": logits, "batched": True, "reward": {"table": logits + 1}}
 
     def peak(level):
         estimate = validated(request | {"diagnostics": level})
