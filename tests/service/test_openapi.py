@@ -21,7 +21,7 @@ DOCUMENT = build_document(needs_key=False)
 BODIES = {
     path: methods["post"]["requestBody"]["content"]["application/json"]
     for path, methods in DOCUMENT["paths"].items()
-    if "post" in methods
+    if "requestBody" in methods.get("post", ())
 }
 EXAMPLES = [(path, name) for path, body in BODIES.items() for name in body["examples"]]
 
