@@ -1,0 +1,193 @@
+"""Callbacks that are slow, restart or fail, and jobs that change workers."""
+
+import asyncio
+import itertools
+import time
+
+import numpy as np
+import pytest
+from aiohttp import web
+
+from gradmill import serve_reward
+from gradmill_engine.runs import schedule
+from gradmill_worker.callbacks import call_sizes, pipeline
+from gradmill_worker.callbacks.call_sizes import CallSizes
+from tests.support.jobs import calling, eventually, make_job, refused, reply_to
+
+BITS = {"logits": [0.0] * 40, "distribution": "bernoulli", "seed": 2}
+
+
+def count_ones(call):
+    return {"rewards": call.array("samples").sum(1)}
+
+
+def failing(status, calls):
+    """Answers with `status` at these calls, counted from 0."""
+    number = itertools.count()
+    return lambda call: web.Response(status=status) if next(number) in calls else count_ones(call)
+
+
+async def ended(queue, job):
+    return (await queue.look(job.id, "", 30)).outcome
+
+
+async def in_background(queue, request):
+    return await ended(queue, await queue.submit(make_job(request)))
+
+
+def sizes_of_calls(rows, seconds_for):
+    sizes, calls = CallSizes(rows), []
+    while left := rows - sum(calls):
+        calls.append(min(sizes.rows, left))
+        sizes.record(calls[-1], seconds_for(calls[-1]))
+    return calls
+
+
+@pytest.mark.parametrize("row_s", [1e-5, 0.25, 60])
+def test_a_call_is_a_small_part_of_a_job_that_pays_by_the_row(row_s):
+    calls = sizes_of_calls(5120, lambda rows: 0.002 + rows * row_s)
+    assert max(calls) <= min(5120 / 16, max(4 * call_sizes.TARGET_S / row_s, 32))
+    assert 0.002 * len(calls) < max(0.1, 5120 * row_s / 100)
+
+
+@pytest.mark.parametrize("rows", [256, 5120])
+def test_a_server_that_pays_by_the_call_gets_few(rows):
+    assert len(sizes_of_calls(rows, lambda rows: 10.0)) <= 5
+
+
+async def test_slow_rows_have_no_timeout_but_the_deadline(queue, callback, monkeypatch):
+    """256 rows of 0.25 s each, 250 times as fast."""
+    monkeypatch.setattr(call_sizes, "TARGET_S", call_sizes.TARGET_S / 250)
+
+    async def slow(call):
+        await asyncio.sleep(call.rows / 1000)
+        return count_ones(call)
+
+    callback.handler = slow
+    request = calling(callback.url, request=BITS)
+    assert make_job(request).work.reward.timeout_s is None
+    assert (await in_background(queue, request)).reply["diagnostics"]["evaluations"] == 256
+    assert len(callback.calls) > 2
+
+
+async def test_calls_do_not_time_out_while_they_wait_for_their_turn(queue):
+    evaluated = []
+
+    def reward(samples):
+        time.sleep(0.2)
+        evaluated.append(len(samples))
+        return samples.sum(1)
+
+    with serve_reward(reward) as server:
+        request = calling(server.url, request=BITS, timeout_s=1.2, max_rows=256)
+        outcomes = await asyncio.gather(*(in_background(queue, request) for _ in range(8)))
+    assert [outcome.error for outcome in outcomes] == [None] * 8
+    assert evaluated == [256] * 8
+
+
+@pytest.mark.parametrize("status", [429, 502, 503, 504])
+async def test_a_job_waits_out_an_outage_but_a_request_does_not(start_worker, callback, status):
+    queue = await start_worker(callback_retries=1)
+    request = calling(callback.url, request=BITS, max_rows=128)
+    callback.handler = failing(status, range(1, 5))
+    assert (await in_background(queue, request)).error is None
+    callback.handler = failing(status, range(1, 5))
+    with refused(502, "Attempts made: 2"):
+        await reply_to(queue, request)
+
+
+async def test_a_job_waits_for_its_reward_server_to_restart(start_worker):
+    queue, evaluated = await start_worker(callback_retries=1), []
+
+    def reward(samples):
+        if sum(evaluated) >= 240 and first.url not in closed:
+            closed.append(first.url)
+            first.close()
+        evaluated.append(len(samples))
+        return samples.sum(1)
+
+    first, closed = serve_reward(reward), []
+    job = await queue.submit(make_job(calling(first.url, request=BITS, max_rows=8)))
+    await eventually(lambda: sum(evaluated) == 248)
+    await asyncio.sleep(0.3)
+    with serve_reward(reward, port=first.port):
+        assert (await ended(queue, job)).error is None
+    assert sum(evaluated) == 256
+
+
+@pytest.mark.parametrize(("status", "calls"), [(500, range(1, 99)), (503, range(99))])
+async def test_a_500_or_a_server_that_never_answered_fails_a_job_soon(
+    queue, callback, status, calls
+):
+    callback.handler = failing(status, calls)
+    error = (await in_background(queue, calling(callback.url, request=BITS))).error
+    assert f"status {status}. Attempts made: 5" in error.detail
+
+
+async def test_with_drop_a_call_that_fails_is_missing_rows(start_worker, callback):
+    queue, callback.handler = await start_worker(callback_retries=0), failing(500, [1])
+    reply = await reply_to(
+        queue, calling(callback.url, request=BITS, max_rows=64, on_missing="drop")
+    )
+    assert (reply["diagnostics"]["missing"], reply["unbiased"]) == (64, False)
+    assert (reply["weights"] == 0).tolist() == [False] * 64 + [True] * 64 + [False] * 128
+
+
+async def test_neither_a_number_nor_drop_hides_a_wrong_address(start_worker, callback):
+    queue, callback.handler = await start_worker(callback_retries=0), failing(500, [0])
+    with refused(502, "status 500"):
+        await reply_to(queue, calling(callback.url, request=BITS, on_missing=-1))
+    with serve_reward(len) as gone:
+        pass
+    with refused(502, "refused"):
+        await reply_to(queue, calling(gone.url, request=BITS, on_missing="drop"))
+
+
+async def test_a_null_earns_the_number(queue, callback):
+    def reply_with(value, **options):
+        callback.handler = lambda call: {
+            "rewards": [value, *call.array("samples").sum(1)[1:].tolist()]
+        }
+        return reply_to(queue, calling(callback.url, request=BITS, **options))
+
+    failed = await reply_with(None, on_missing=-3)
+    assert np.array_equal(failed["gradient"], (await reply_with(-3))["gradient"])
+    assert (failed["diagnostics"]["missing"], failed["unbiased"]) == (1, True)
+
+
+async def test_calls_under_way_are_kept_when_another_fails(queue, callback):
+    async def first_fails(call):
+        if call is callback.calls[0]:
+            await eventually(lambda: callback.in_flight == 4)
+            return web.Response(status=400)
+        await asyncio.sleep(0.1)
+        return count_ones(call)
+
+    callback.handler = first_fails
+    job = make_job(calling(callback.url, request=BITS, max_rows=64, concurrency=4))
+    assert (await queue.run(job)).resumable
+    assert (await ended(queue, await queue.resume(job.id, ""))).error is None
+    assert len(callback.calls) == 5
+
+
+async def test_a_resume_keeps_its_plan_when_the_constants_change(queue, callback, monkeypatch):
+    request = calling(callback.url, request=BITS, max_rows=64)
+    callback.handler = failing(400, [7])
+    expected = (await reply_to(queue, request))["gradient"]
+    await queue.run(job := make_job(request))
+    monkeypatch.setattr(schedule, "BLOCK_ELEMENTS", 500)
+    resumed = await ended(queue, await queue.resume(job.id, ""))
+    assert np.array_equal(resumed.reply["gradient"], expected)
+    assert len(callback.calls) == 4 + 4 + 1
+
+
+async def test_a_worker_that_draws_other_rows_reuses_no_reward(queue, callback, monkeypatch):
+    request = calling(callback.url, request=BITS, max_rows=64)
+    callback.handler = failing(400, [7])
+    expected = (await reply_to(queue, request | {"seed": 3}))["gradient"]
+    await queue.run(job := make_job(request))
+    other = make_job(request | {"seed": 3}).work
+    run = pipeline.Run
+    monkeypatch.setattr(pipeline, "Run", lambda _, *rest, **plan: run([other], *rest, **plan))
+    resumed = await ended(queue, await queue.resume(job.id, ""))
+    assert np.array_equal(resumed.reply["gradient"], expected)
