@@ -5,7 +5,7 @@ import platform
 import subprocess
 import sys
 
-PARTS = ("engine", "draws", "round_trips", "concurrency", "scaling", "profile")
+PARTS = ("engine", "draws", "round_trips", "rollouts", "concurrency", "scaling", "profile")
 
 
 def main() -> None:

@@ -57,4 +57,6 @@ def main() -> None:
             against_echo("next_values in JSON", buffer("next_values", time_major, 0.01), JSON, None)
             bodies = (encode(buffer("last_values", time_major, 0.01, n), MSGPACK) for n in (10, 1))
             calls = [partial(service.send, ROLLOUTS, body) for body in bodies]
-            report("ten times the steps / as above", *ratio(*interleave(*calls, seconds=4)), most=12)
+            report(
+                "ten times the steps / as above", *ratio(*interleave(*calls, seconds=4)), most=12
+            )

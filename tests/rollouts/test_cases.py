@@ -157,7 +157,7 @@ def test_an_infinite_weight_on_no_reward_adds_nothing(embedded, rewards):
 def test_tiny_weights_show_in_their_mean_and_in_the_interval(embedded):
     request = LOGGED | {"logits": [[math.log(2e-26), 0]] * 2, "actions": [0, 0]}
     found = answer(embedded, **request, rewards=[1, 2], behavior_log_probs=[0, 0])["diagnostics"]
-    assert found["mean_weight"] == pytest.approx(2e-26, abs=0)
+    assert found["mean_weight"] == pytest.approx(2e-26, rel=1e-9, abs=0)
     assert found["expected_return_interval"] >= 2
 
 

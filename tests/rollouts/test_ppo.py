@@ -49,7 +49,10 @@ PARTS = {
     "categorical": Part({"sizes": [3]}, 3, lambda x: d.Categorical(logits=x)),
     "bernoulli": Part({}, 1, lambda x: d.Bernoulli(logits=x[:, 0])),
     "subset": Part(
-        {"count": 4, "k": 2}, 4, lambda x: d.Categorical(logits=subset_log_probs(x, SUBSETS)), SUBSETS
+        {"count": 4, "k": 2},
+        4,
+        lambda x: d.Categorical(logits=subset_log_probs(x, SUBSETS)),
+        SUBSETS,
     ),
     "geometric": Part({}, 1, lambda x: d.Geometric(logits=x[:, 0])),
     "normal": Part({}, 2, lambda x: d.Normal(x[:, 0], x[:, 1].exp())),
@@ -168,7 +171,11 @@ def test_a_minibatch_with_no_live_step_has_no_gradient():
         ({"kl": 0.1}, "needs `reference_logits`"),
         ({"distribution": "poisson", "actions": [[0] * 3] * 2, "entropy": 1}, "entropy.*poisson"),
         (
-            {"distribution": {"name": "ranking", "k": 1}, "kl": 1, "reference_logits": TWO["logits"]},
+            {
+                "distribution": {"name": "ranking", "k": 1},
+                "kl": 1,
+                "reference_logits": TWO["logits"],
+            },
             "kl.*ranking",
         ),
         ({"kl": 1, "reference_logits": [[0, 0, 0], [0, 0, -np.inf]]}, "step 1.*infinite"),

@@ -52,7 +52,9 @@ def test_a_reply(server, route):
 
 def test_one_flat_tensor_is_enough_and_a_single_number_stays_one(embedded):
     factors = [{"variables": [0], "table": flat([1, 2])}]
-    found = reply(post(embedded, "/v1/estimate", {"logits": [0, 0], "reward": {"factors": factors}}))
+    found = reply(
+        post(embedded, "/v1/estimate", {"logits": [0, 0], "reward": {"factors": factors}})
+    )
     assert (found["gradient"], found["expected_reward"]) == (flat([-0.25, 0.25]), 1.5)
 
 
@@ -62,7 +64,9 @@ def test_a_tell_follows_its_rewards_or_its_ask(server, asked, told):
     for ask_form, tell_form in ((asked, told), (list, list)):
         ask = reply(post(server, "/v1/ask", batch(ask_form)))
         samples = nested(ask)["samples"] if ask_form is flat else ask["samples"]
-        replies.append(reply(post(server, "/v1/tell", {"id": ask["id"], "rewards": tell_form(samples)})))
+        replies.append(
+            reply(post(server, "/v1/tell", {"id": ask["id"], "rewards": tell_form(samples)}))
+        )
     assert nested(replies[0]) == replies[1]
 
 

@@ -107,6 +107,8 @@ def _at_positions(returns: Array, live: Array, lengths: Array, numbers: Array) -
     if has_gaps:
         advantages[live] = advantages[front]
     advantages *= live
+    # Adding 0 turns a masked step's -0 into 0.
+    advantages += 0.0
     return advantages
 
 
