@@ -124,43 +124,59 @@ def _to_go(rollouts: Rollouts, rewards: Array, floats: DTypeLike) -> Pieces[tupl
 def _gae(
     rollouts: Rollouts, critic: Critic, weights: Array | None, floats: DTypeLike
 ) -> Pieces[Advantages]:
-    rewards, live, ends = rollouts.rewards, rollouts.live, rollouts.ends
+    rewards, live = rollouts.rewards, rollouts.live
     advantages, returns = np.empty_like(rewards, floats), np.empty_like(rewards, floats)
-    zeros = np.zeros(len(rewards))
-    plain, weighted = ToGo(zeros), ToGo(zeros)
-    following = ToGo(zeros if critic.last_values is None else critic.last_values)
+    plain, errors = _Gae(rollouts, critic, critic.decay), _Gae(rollouts, critic, 0.0)
+    weighted = ToGo(np.zeros(len(rewards)))
     for tile in tiles_of(rewards):
         values = critic.values[tile].astype(np.float64)
-        if critic.next_values is None:
-            errors = _next_live_values(following, tile, values, live)
-        else:
-            errors = critic.next_values[tile].astype(np.float64)
-        errors *= rollouts.gamma
-        if ends is not None:
-            goes_on = ~ends.ended[tile]
-            errors *= goes_on if ends.truncated is None else goes_on | ends.truncated[tile]
-        errors += rewards[tile]
-        errors -= values
-        if live is not None:
-            errors *= live[tile]
-        discounts = _discounts(rollouts, tile, rollouts.gamma * critic.decay)
+        found = unweighted = plain(tile, values)
         if weights is not None:
-            _store(weighted(tile, weigh(errors, weights[tile]), discounts), advantages, tile, live)
-        sums = plain(tile, errors, discounts)
-        _store(np.add(values, sums, out=values), returns, tile, live)
-        if weights is None:
-            _store(sums, advantages, tile, live)
+            discounts = _discounts(rollouts, tile, rollouts.gamma * critic.decay)
+            terms = errors(tile, values) * (True if live is None else live[tile])
+            found = weighted(tile, weigh(terms, weights[tile]), discounts)
+        _store(np.add(values, unweighted, out=values), returns, tile, live)
+        _store(found, advantages, tile, live)
         yield
     return Advantages(advantages, returns)
 
 
-def _next_live_values(following: ToGo, tile: Tile, values: Array, live: Array | None) -> Array:
-    shifted = np.empty_like(values)
-    shifted[:, -1] = following.latest[tile[0]]
-    if live is None:
-        following.latest[tile[0]] = values[:, 0]
-    else:
-        # A masked step hands on the value that follows it.
-        values = following(tile, values * live[tile], (~live[tile]).astype(np.float64))
-    shifted[:, :-1] = values[:, 1:]
-    return shifted
+class _Gae:
+    """The advantages of one tile after another, in one scan. A decay of 0 gives TD errors."""
+
+    def __init__(self, rollouts: Rollouts, critic: Critic, decay: float) -> None:
+        self._rollouts, self._next_values, self._decay = rollouts, critic.next_values, decay
+        last = np.zeros(len(critic.values)) if critic.last_values is None else critic.last_values
+        self._to_go = ToGo(last)
+
+    def __call__(self, tile: Tile, values: Array) -> Array:
+        rollouts, live, decay = self._rollouts, self._rollouts.live, self._decay
+        rewards = rollouts.rewards[tile].astype(np.float64)
+        discounts = _discounts(rollouts, tile, rollouts.gamma * decay)
+        if self._next_values is not None:
+            errors = self._errors(tile, rewards, values, self._next_values[tile].astype(np.float64))
+            return self._to_go(tile, errors, discounts)
+        # A step's advantage is its TD error, with value + decay x advantage in place of the next
+        # live step's value. That sum is itself a discounted sum, which passes over masked steps.
+        terms = rewards - values
+        terms *= decay
+        terms += values
+        if live is not None:
+            terms *= live[tile]
+        following = np.empty_like(terms)
+        following[:, -1] = self._to_go.latest[tile[0]]
+        following[:, :-1] = self._to_go(tile, terms, discounts)[:, 1:]
+        return self._errors(tile, rewards, values, following)
+
+    def _errors(self, tile: Tile, rewards: Array, values: Array, following: Array) -> Array:
+        """It writes to `following`."""
+        live, ends = self._rollouts.live, self._rollouts.ends
+        following *= self._rollouts.gamma
+        if ends is not None:
+            goes_on = ~ends.ended[tile]
+            following *= goes_on if ends.truncated is None else goes_on | ends.truncated[tile]
+        following += rewards
+        following -= values
+        if live is not None:
+            following *= live[tile]
+        return following

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradmill_engine.diagnostics.intervals import student_quantile
+from gradmill_engine.rollouts import scan
 from gradmill_engine.rollouts.advantages import weigh
 from gradmill_engine.rollouts.groups import Groups
 from gradmill_engine.rollouts.moments import defined
@@ -102,12 +103,25 @@ class Episodes:
         if (ends := self._rollouts.ends) is None or whole is None:
             totals: Array = values.sum(1, dtype=np.float64)[self.rows]
             return totals
-        return _at((yield from running_sums(values, ends.ended)), whole)
+        if is_time_major(whole):
+            return _at((yield from running_sums(values, ends.ended)), whole)
+        # Where an episode's steps lie side by side, counting them into bins is twice as fast.
+        height = max(1, scan.TILE_ELEMENTS // values.shape[1])
+        blocks = [slice(top, top + height) for top in range(0, len(values), height)]
+        return np.concatenate([_binned(values[b], ends.ended[b], whole[b]) for b in blocks])
 
     def _final(self, logs: Array) -> Array:
         if (ends := self._rollouts.ends) is None:
             return logs[:, -1].take(self.rows)
         return np.concatenate([_at(logs, ends.ended), logs[self.unfinished, -1]])
+
+
+def _binned(values: Array, ended: Array, wanted: Array) -> Array:
+    """The sums of the episodes whose last steps are `wanted`."""
+    starts = np.ones(ended.shape, np.intp)
+    starts[:, 1:] = ended[:, :-1]
+    episodes = starts.reshape(-1).cumsum()
+    return np.bincount(episodes, values.reshape(-1)).take(episodes.take(np.flatnonzero(wanted)))
 
 
 def _at(values: Array, steps: Array) -> Array:

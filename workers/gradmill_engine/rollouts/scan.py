@@ -14,9 +14,10 @@ Pieces: TypeAlias = Generator[None, None, T]
 Tile: TypeAlias = tuple[slice, slice]
 
 # A tile's float64 temporaries stay in the cache, where whole arrays would each take fresh pages.
-TILE_ELEMENTS = 2**16
+TILE_ELEMENTS = 2**17
 # With this many rows side by side in memory, a loop over steps beats halving.
 _WIDE = 512
+_FEW_STEPS = 8
 
 
 def is_time_major(array: Array) -> bool:
@@ -40,28 +41,36 @@ def tiles_of(array: Array) -> Iterator[Tile]:
 def discounted_sums(values: Array, discounts: Array | float) -> Array:
     """Replace values[n, t] by values[n, t] + discounts[n, t] x the same sum from step t + 1.
 
-    Each pair of steps acts as one step with the product of their discounts, which halves the
-    problem. Nothing is divided or subtracted, so one episode never leaks rounding into another.
+    It may write to the last step of `discounts`, which no sum reads.
     """
-    rows, steps = values.shape
-
-    def at(index: slice | int) -> Array | float:
-        return discounts[:, index] if isinstance(discounts, np.ndarray) else discounts
-
-    if steps <= 4 or (rows >= _WIDE and is_time_major(values)):
-        for step in reversed(range(steps - 1)):
-            values[:, step] += at(step) * values[:, step + 1]
-        return values
-    if steps % 2:
-        values[:, -2] += at(-2) * values[:, -1]
-        discounted_sums(values[:, :-1], at(slice(-1)))
-        return values
-    even, odd = slice(0, None, 2), slice(1, None, 2)
-    pairs = values[:, odd] * at(even)
-    pairs += values[:, even]
-    values[:, even] = discounted_sums(pairs, at(even) * at(odd))
-    values[:, 1:-1:2] += pairs[:, 1:] * at(slice(1, -1, 2))
+    if isinstance(discounts, np.ndarray) and values.flags.c_contiguous:
+        # As one long row. numpy's strided loops are twice as fast on a single axis.
+        discounts[:, -1] = 0
+        _scan(values.reshape(-1), discounts.reshape(-1))
+    else:
+        _scan(values.T, discounts.T if isinstance(discounts, np.ndarray) else discounts)
     return values
+
+
+def _scan(values: Array, discounts: Array | float) -> None:
+    """Along axis 0. A pair of steps acts as one step with the product of their discounts, which
+    halves the problem. Nothing is divided or subtracted, so no episode's rounding reaches another.
+    """
+    steps = len(values)
+    if not isinstance(discounts, np.ndarray):
+        discounts = np.broadcast_to(discounts, (steps, 1))
+    if steps <= _FEW_STEPS or (values[0].size >= _WIDE and values[0].flags.c_contiguous):
+        for step in reversed(range(steps - 1)):
+            values[step] += discounts[step] * values[step + 1]
+        return
+    if steps % 2:
+        values[-2] += discounts[-2] * values[-1]
+        values, discounts = values[:-1], discounts[:-1]
+    pairs = values[1::2] * discounts[::2]
+    pairs += values[::2]
+    _scan(pairs, discounts[::2] * discounts[1::2])
+    values[::2] = pairs
+    values[1:-1:2] += pairs[1:] * discounts[1:-1:2]
 
 
 class ToGo:
