@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, create_model
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from gradmill_protocol.wire.schemas import COMPONENT, Schema
@@ -28,6 +30,17 @@ def build_components(models: Iterable[type[BaseModel]]) -> dict[str, Schema]:
     return dict(sorted(components.items()))
 
 
+def either(name: str, *models: type[BaseModel]) -> type[BaseModel]:
+    """A model with the fields of all, none of them required."""
+    fields: dict[str, Any] = {
+        field_name: (field.rebuild_annotation(), Field(None, description=field.description))
+        for model in models
+        for field_name, field in model.model_fields.items()
+    }
+    return create_model(name, __doc__="The status says which fields it has.", **fields)
+
+
+@cache
 def holds_tensors(model: type[BaseModel] | None) -> bool:
     return model is not None and "PackedTensor" in build_components([model])
 

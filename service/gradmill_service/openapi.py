@@ -3,12 +3,20 @@
 import re
 from importlib.metadata import version
 
+from pydantic import BaseModel
+
 from gradmill_protocol.requests.estimates import Answer
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, PROBLEM
 from gradmill_protocol.wire.replies import Problem, RewardCall
 from gradmill_protocol.wire.schemas import Schema
 from gradmill_service.access import OPEN_PATHS
-from gradmill_service.components import build_components, holds_tensors, reference, with_formats
+from gradmill_service.components import (
+    build_components,
+    either,
+    holds_tensors,
+    reference,
+    with_formats,
+)
 from gradmill_service.operations import OPERATIONS, Operation
 
 _DESCRIPTION = """\
@@ -41,8 +49,6 @@ _HEADERS = {
     "Server-Timing": "Milliseconds in the `queue`, in `compute`, and awaiting the `callback`.",
     "Retry-After": "Seconds to wait before trying again.",
 }
-
-
 # Generators make one class of each tag's operations. A webhook with the same tag replaces it.
 _TAG = "Gradmill"
 _WEBHOOK_TAG = "Callbacks"
@@ -58,7 +64,7 @@ def build_document(*, needs_key: bool) -> Schema:
     paths: dict[str, Schema] = {}
     for operation in OPERATIONS:
         paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation)
-    models = [model for o in OPERATIONS for model in (o.request, o.reply, o.unfinished) if model]
+    models = [model for o in OPERATIONS for model in (o.request, _reply_of(o)) if model]
     return {
         "openapi": "3.1.0",
         "info": {"title": "Gradmill", "version": version("gradmill"), "description": _DESCRIPTION},
@@ -101,7 +107,7 @@ def _describe(operation: Operation) -> Schema:
         }
         described["requestBody"] = {"required": True, "content": content}
     text = {"text/plain": {"schema": {"type": "string"}}}
-    success = {
+    success: Schema = {
         "description": "Accepted." if operation.status == 202 else "Done.",
         "headers": _headers("Server-Timing") if operation.request else _headers(),
         "content": _in_both_encodings(operation.reply) if operation.reply else text,
@@ -110,10 +116,27 @@ def _describe(operation: Operation) -> Schema:
         del success["content"]
     replies = {str(operation.status): success}
     if operation.unfinished:
-        content = _in_both_encodings(operation.unfinished)
+        success["content"] = _one_case_of(operation, operation.reply)
+        content = _one_case_of(operation, operation.unfinished)
         replies["202"] = success | {"description": "More is needed.", "content": content}
     failures = {str(status): _describe_error(status) for status in sorted(errors)}
     return {**described, "responses": replies | failures}
+
+
+def _reply_of(operation: Operation) -> type[BaseModel] | None:
+    """A generated method has one return type, so a 200 and a 202 share a schema."""
+    if operation.reply is None or operation.unfinished is None:
+        return operation.reply
+    name = operation.name.title().replace("_", "") + "Reply"
+    return either(name, operation.reply, operation.unfinished)
+
+
+def _one_case_of(operation: Operation, case: type[BaseModel] | None) -> Schema:
+    shared = _reply_of(operation)
+    assert shared and case
+    required = [name for name, field in case.model_fields.items() if field.is_required()]
+    schema = reference(shared.__name__) | {"required": required}
+    return {media_type: {"schema": schema} for media_type in (JSON, MSGPACK)}
 
 
 def _describe_error(status: int) -> Schema:

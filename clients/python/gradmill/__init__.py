@@ -30,6 +30,7 @@ from gradmill_protocol.wire.replies import (
     CompareReply,
     EstimateReply,
     EstimatorInfo,
+    PpoReply,
     RolloutsReply,
     TellProgress,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "Job",
     "JobCancelled",
     "NotFound",
+    "PpoReply",
     "QueueFull",
     "RewardServer",
     "RolloutsReply",

@@ -13,7 +13,6 @@ from gradmill.fields import (
     CompareFields,
     EstimateFields,
     RewardFunction,
-    RolloutFields,
     Tensor,
 )
 from gradmill.flows import Flow
@@ -27,7 +26,6 @@ from gradmill_protocol.wire.replies import (
     EstimateReply,
     EstimatorInfo,
     EstimatorsReply,
-    RolloutsReply,
 )
 from gradmill_protocol.wire.tensors import PACKED_DTYPES
 
@@ -80,14 +78,6 @@ def open_ask(session: Session, logits: Tensor, fields: Mapping[str, Any]) -> Flo
     rows = yield from session.post("/v1/ask", document, Ask.model_validate)
     follow(fields.get("state"), rows)
     return rows
-
-
-def rollouts(
-    session: Session, rewards: Tensor, *, logits: Tensor = None, **fields: Unpack[RolloutFields]
-) -> Flow[RolloutsReply]:
-    """Get advantages for episodes already played and, with `logits` and `actions`, a gradient."""
-    document = {"rewards": rewards, "logits": logits, **fields}
-    return session.post("/v1/rollouts", document, RolloutsReply.model_validate)
 
 
 def compare(

@@ -16,7 +16,7 @@ from typing import Any, Concatenate, ParamSpec, Self
 
 import httpx
 
-from gradmill import calls, tells
+from gradmill import calls, played, tells
 from gradmill import jobs as job_calls
 from gradmill.connections import connections_to
 from gradmill.errors import InvalidRequest
@@ -73,7 +73,8 @@ class Client:
     tell = _blocking(tells.tell)
     asks = _blocking(calls.asks)
     delete_ask = _blocking(tells.delete_ask)
-    rollouts = _blocking(calls.rollouts)
+    rollouts = _blocking(played.rollouts)
+    ppo = _blocking(played.ppo)
     compare = _blocking(calls.compare)
     estimators = _blocking(calls.estimators)
     ready = _blocking(calls.ready)
@@ -146,7 +147,8 @@ class AsyncClient:
     tell = _awaiting(tells.tell)
     asks = _awaiting(calls.asks)
     delete_ask = _awaiting(tells.delete_ask)
-    rollouts = _awaiting(calls.rollouts)
+    rollouts = _awaiting(played.rollouts)
+    ppo = _awaiting(played.ppo)
     compare = _awaiting(calls.compare)
     estimators = _awaiting(calls.estimators)
     ready = _awaiting(calls.ready)

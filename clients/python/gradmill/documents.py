@@ -15,7 +15,9 @@ _REWARD_FIELDS = frozenset(Reward.model_fields)
 _KEYWORDS = CompareFields.__annotations__.keys()
 _TENSORS = frozenset(
     {"logits", "action_mask", "table", "rewards", "gradients", "rows"}
-    | {"lengths", "actions", "behavior_log_probs", "values"}
+    | {"lengths", "actions", "behavior_log_probs", "values", "last_values", "next_values"}
+    | {"mask", "terminated", "truncated", "episode_starts", "last_dones"}
+    | {"advantages", "old_log_probs", "reference_logits"}
 )
 _HOLDERS_OF_TENSORS = frozenset({"reward", "baseline"})
 

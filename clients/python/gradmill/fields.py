@@ -56,7 +56,27 @@ class CompareFields(EstimateFields, total=False):
     black_box: bool
 
 
-class RolloutFields(PolicyFields, total=False):
+class StepFields(PolicyFields, total=False):
+    mask: Tensor
+    normalize: bool
+
+
+class PpoFields(StepFields, total=False):
+    old_log_probs: Tensor
+    clip: float
+    entropy: float
+    kl: float
+    reference_logits: Tensor
+
+
+class RolloutFields(StepFields, total=False):
+    time_major: bool
+    terminated: Tensor
+    truncated: Tensor
+    episode_starts: Tensor
+    last_dones: Tensor
+    on_missing: str | float
+    max_weight: float | None
     actions: Tensor
     lengths: Tensor
     groups: Tensor

@@ -12,6 +12,7 @@ from gradmill_engine import Answer
 from gradmill_protocol.wire.answers import read_answer
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import CallbackFailed, InvalidRequest, UnreadableBody, quoted
+from gradmill_protocol.wire.flat import for_caller
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.webhooks import TIMEOUT_HEADER, Signer
 from gradmill_protocol.work.estimates import Callback
@@ -54,9 +55,14 @@ class RewardClient:
         rows: RowBatch,
         handle: JobHandle,
         waits_out_outages: Callable[[], bool],
+        *,
+        flat: bool,
     ) -> Answer:
         """While `waits_out_outages()`, an outage uses up no retries."""
-        body = encode(rows.document(call_id, callback.context), callback.media_type)
+        document = rows.document(call_id, callback.context)
+        body = encode(
+            for_caller(document, flat and callback.media_type == JSON), callback.media_type
+        )
         numbers = len(rows) * (1 + math.prod(rows.expected.point_shape or ()))
         attempt = partial(self._post, callback, call_id, body, numbers, handle)
         try:

@@ -36,6 +36,8 @@ class JobCalls:
         client: RewardClient,
         stored: StoredAnswers,
         handle: JobHandle,
+        *,
+        flat: bool,
     ) -> None:
         self.callback = callback
         self.patience_s = _LEAST_PATIENCE_S
@@ -43,6 +45,7 @@ class JobCalls:
         self._client = client
         self._stored = stored
         self._handle = handle
+        self._flat = flat
         self._run = -1
         self._sizes = CallSizes(rows)
         self._calls_made = 0
@@ -69,7 +72,7 @@ class JobCalls:
         started = time.monotonic()
         try:
             answer = await self._client.call(
-                self.callback, call_id, rows, self._handle, self._waits_out_outages
+                self.callback, call_id, rows, self._handle, self._waits_out_outages, flat=self._flat
             )
         except CallbackFailed as error:
             if self._counts_as_missing(error):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gradmill_engine import Answer, Question, Relay, Run
 from gradmill_protocol.catalog.prices import price_of
+from gradmill_protocol.wire.flat import WANTS_FLAT
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.wire.times import rfc3339
 from gradmill_protocol.work import upgrades
@@ -62,4 +63,6 @@ async def ask(work: Ask, feed: Feed, compute: Compute, handle: JobHandle) -> Rep
     shape = replace(rows.expected, long=price_of(estimate).long)
     expires = await feed.asks.store(handle.job, shape, stored)
     document = rows.document(handle.job.id, None)
+    if estimate.flat:
+        document[WANTS_FLAT] = True
     return document | {"expires_at": rfc3339(expires), "seed": estimate.seed}

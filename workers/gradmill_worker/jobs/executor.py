@@ -94,7 +94,7 @@ class JobExecutor:
             return None
         stored = StoredAnswers(self._feed.records, handle)
         await stored.load()
-        return JobCalls(estimate.reward, rows, self._client, stored, handle)
+        return JobCalls(estimate.reward, rows, self._client, stored, handle, flat=estimate.flat)
 
     async def _estimate(
         self, estimate: Estimate, calls: JobCalls | None, handle: JobHandle

@@ -12,12 +12,12 @@ from typing import Any, Unpack, overload
 import torch
 
 from gradmill.client import AsyncClient, Client
-from gradmill.fields import EstimateFields, RewardFunction, RolloutFields, Tensor
+from gradmill.fields import EstimateFields, PpoFields, RewardFunction, RolloutFields, Tensor
 from gradmill.torch import objectives
 from gradmill.torch.objectives import Objective
-from gradmill_protocol.wire.replies import EstimateReply, RolloutsReply
+from gradmill_protocol.wire.replies import EstimateReply, PpoReply, RolloutsReply
 
-__all__ = ["Objective", "estimate", "rollouts"]
+__all__ = ["Objective", "estimate", "ppo", "rollouts"]
 
 
 @overload
@@ -69,3 +69,34 @@ def rollouts(
     Only `logits` gets a gradient: rewards and a critic's values count as constants.
     """
     return client.execute(objectives.mean_return(client.session, rewards, logits, fields))
+
+
+@overload
+def ppo(
+    client: Client,
+    logits: torch.Tensor,
+    actions: Tensor,
+    advantages: Tensor,
+    **fields: Unpack[PpoFields],
+) -> Objective[PpoReply]: ...
+@overload
+def ppo(
+    client: AsyncClient,
+    logits: torch.Tensor,
+    actions: Tensor,
+    advantages: Tensor,
+    **fields: Unpack[PpoFields],
+) -> Awaitable[Objective[PpoReply]]: ...
+def ppo(
+    client: Client | AsyncClient,
+    logits: torch.Tensor,
+    actions: Tensor,
+    advantages: Tensor,
+    **fields: Unpack[PpoFields],
+) -> Any:
+    """PPO's objective for one minibatch, with its entropy and KL terms.
+
+    Only `logits` gets a gradient. Add the critic's loss to `loss` yourself.
+    """
+    flow = objectives.clipped_objective(client.session, logits, actions, advantages, fields)
+    return client.execute(flow)

@@ -8,18 +8,18 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from gradmill import calls
+from gradmill import calls, played
 from gradmill.errors import InvalidRequest
 from gradmill.evaluating import Evaluation, split_tasks
 from gradmill.flows import Flow
 from gradmill.functions import answer_from
 from gradmill.session import Session
 from gradmill.state import Ask
-from gradmill.tensors import as_array, plain
+from gradmill.tensors import plain
 from gradmill.torch.rows import point_gradients, reward_function, row_arguments, trainable_rewards
 from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
 from gradmill_protocol.wire.fields import parse_named
-from gradmill_protocol.wire.replies import EstimateReply, RolloutsReply
+from gradmill_protocol.wire.replies import EstimateReply, PpoReply, RolloutsReply
 from gradmill_protocol.wire.tensors import Array
 
 Reply = TypeVar("Reply")
@@ -86,12 +86,18 @@ def mean_return(
     session: Session, rewards: Any, logits: torch.Tensor, fields: Mapping[str, Any]
 ) -> Flow[Objective[RolloutsReply]]:
     _require_tensor(logits)
-    reply = yield from calls.rollouts(session, rewards, logits=logits, **fields)
-    earned = np.asarray(as_array(rewards, "rewards"), np.float64)
-    if earned.ndim == 2 and fields.get("lengths") is not None:
-        lengths = as_array(fields["lengths"], "lengths")
-        earned = np.where(np.arange(earned.shape[1]) < lengths[:, None], earned, 0.0)
-    return Objective(_attach(logits, earned.sum() / len(earned), reply.gradient), reply)
+    reply = yield from played.rollouts(session, rewards, logits=logits, **fields)
+    # A NaN loss would make a training loop skip a step whose gradient is sound.
+    value = reply.diagnostics.expected_return or 0.0
+    return Objective(_attach(logits, value, reply.gradient), reply)
+
+
+def clipped_objective(
+    session: Session, logits: torch.Tensor, actions: Any, advantages: Any, fields: Mapping[str, Any]
+) -> Flow[Objective[PpoReply]]:
+    _require_tensor(logits)
+    reply = yield from played.ppo(session, logits, actions, advantages, **fields)
+    return Objective(_attach(logits, reply.objective, reply.gradient), reply)
 
 
 def _value_of(logits: torch.Tensor, reply: EstimateReply) -> torch.Tensor:
