@@ -18,6 +18,7 @@ TEMPERATURE = 4.0
 _TINY = 1e-300
 # A smaller share of a sum is taken to be rounding.
 _ROUNDING = 1e-13
+_NO_SHARE = 1e-20
 
 
 class Candidates:
@@ -65,11 +66,15 @@ class Blend:
         """[B, all C, N]: the residuals of each candidate's part of h, which are also its duals."""
         # A fit without row i is the fit in which its reward is replaced by its prediction.
         replaced = (self._votes * self._errors * self._omitted[:, None]).split(self._sizes, 1)
-        shares = self.shares[..., None].split(self._sizes, 1)
-        parts = [
-            group.smoother.residuals((share * group.targets - change)[:, :, None])[:, :, 0]
-            for group, share, change in zip(self._groups, shares, replaced, strict=True)
-        ]
+        shares, largest = self.shares[..., None].split(self._sizes, 1), self.shares.amax(0).tolist()
+        parts, first = [], 0
+        for group, share, change in zip(self._groups, shares, replaced, strict=True):
+            if max(largest[first : first + share.shape[1]]) < _NO_SHARE:
+                parts.append(torch.zeros_like(change))
+            else:
+                targets = torch.addcmul(change.neg(), share, group.targets)
+                parts.append(group.smoother.residuals(targets[:, :, None])[:, :, 0])
+            first += share.shape[1]
         return torch.cat(parts, 1).nan_to_num_(0.0, 0.0, 0.0)
 
     def held_out_among(self, candidates: slice) -> Tensor:
@@ -87,13 +92,12 @@ class Blend:
         picks = self.held_out.new_zeros(*rows.shape, self.held_out.shape[1])
         picks.scatter_(2, rows[..., None], 1.0)
         problems, leaders = self._leaders
-        shared, first = torch.zeros_like(picks), 0
+        shared, first, leading = torch.zeros_like(picks), 0, set(leaders.tolist())
         for group, size in zip(self._groups, self._sizes, strict=True):
-            leads = (leaders >= first) & (leaders < first + size)
-            if bool(leads.any()):
+            if leading.intersection(range(first, first + size)):
                 columns = group.smoother.residuals(picks[:, None])
                 columns = columns[problems, (leaders - first).clamp(0, size - 1)]
-                shared = torch.where(leads[:, None, None], columns, shared)
+                shared = torch.where(leaders[:, None, None] >= first, columns, shared)
             first += size
         diagonal, errors = self._leading_diagonal, self._errors[self._leaders]
         my_error, their_error = errors.gather(1, rows)[..., None], errors[:, None]

@@ -79,11 +79,13 @@ def fit_surrogate(
     if past is not None:
         past = past._replace(rewards=(past.rewards - reference) / scale)
 
-    distances = basis.distances(basis, neighbours=neighbours) if is_square else None
-    among_new = distances.among(slice(old, None)) if distances and basis.variables > 1 else None
+    # The first row's distances give the intercept. Only a factorisation needs the others'.
+    listed, new = basis if is_square else basis.take(slice(1)), slice(old, None)
+    distances = listed.distances(basis, neighbours=neighbours)
+    among_new = distances.part(new, new) if is_square and basis.variables > 1 else None
     fixed = FixedFits(design.take(slice(fitted)), among_new, targets[:, :fitted], stages, dtype)
     posterior = None
-    if past is not None and distances is not None:
+    if past is not None:
         posterior = Posterior(distances, past, fixed.spread, dtype)
     from_past = [posterior.candidates(targets[:, :fitted])] if posterior else []
     blend = Blend([*fixed.candidates, *from_past], omitted)
@@ -95,7 +97,7 @@ def fit_surrogate(
         without = blend.held_out_among(slice(-2)) * scale
         review = Review(posterior.improved_variances(), blend.shares[:, -2], without)
 
-    first = design.take(slice(1)).distances(basis, neighbours=neighbours)
+    first = distances.part(slice(old, old + 1), slice(None))
     intercept = -residuals[:, :1] - first.values(duals)
     held_out = blend.held_out
     if fitted < rewards.shape[1]:
@@ -130,7 +132,7 @@ def expectation_from_past(policy: Bernoulli | Categorical, past: Past) -> Quanti
         past.rewards.new_ones(len(past.rewards)), past.rewards[:, :0]
     )
     duals = posterior.weights[..., None] * residuals[:, None]
-    first = design.take(slice(1)).distances(design, neighbours=True)
+    first = distances.part(slice(1), slice(None))
     intercept = past.rewards[:, 0] - residuals[:, 0] - first.values(duals)[:, 0]
     value, gradient = design.expectation(duals, neighbours=True)
     return Quantity(value + intercept, gradient)

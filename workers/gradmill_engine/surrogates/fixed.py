@@ -4,9 +4,11 @@ Whether a prior is tried is decided for each row from the other rows alone, so i
 prior that no row of the chunk asks for is never factorised.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gradmill_engine.backend.devices import to_device, to_host
 from gradmill_engine.surrogates.blend import Candidates
 from gradmill_engine.surrogates.designs import Design
 from gradmill_engine.surrogates.kernels import PARTS, Distances
@@ -17,6 +19,7 @@ from gradmill_engine.surrogates.smoothers import (
     Smoother,
 )
 from gradmill_protocol.catalog.auto_priors import AS_EXPECTED, CONSTANT, Prior, Stages
+from gradmill_protocol.wire.tensors import Array
 
 
 class FixedFits:
@@ -35,7 +38,7 @@ class FixedFits:
         self.candidates, self._priors = [constant], [CONSTANT]
         self._weights = [targets.new_zeros(len(targets), 1, len(PARTS))]
         for number, stage in enumerate(stages):
-            wanted = self._wanted(stage) if number else dict.fromkeys(stage, targets.new_zeros(()))
+            wanted = self._wanted(stage) if number else {p: np.zeros(targets.shape) for p in stage}
             # One variable's fits are all in float64, and cheap.
             exact = {p: handicap for p, handicap in wanted.items() if p.exact or not distances}
             self._add({p: handicap for p, handicap in wanted.items() if p not in exact}, dtype)
@@ -45,26 +48,26 @@ class FixedFits:
         """[B, parts, N], from the residuals [B, C, N] of these candidates and any after them."""
         return torch.cat(self._weights, 1).mT @ residuals[:, : len(self._priors)]
 
-    def _wanted(self, stage: tuple[Prior, ...]) -> dict[Prior, Tensor]:
-        """The priors that some row asks for, each with 0 for those rows and infinity for others."""
+    def _wanted(self, stage: tuple[Prior, ...]) -> dict[Prior, Array]:
+        """The priors that some row asks for, each with 0 for those rows and infinity for others.
+        This is worked out on the host, which must know the answer in any case."""
         if not stage:
             return {}
-        leaders = torch.cat([group.scores for group in self.candidates], 1).min(1).indices
-        misfits = torch.cat([group.misfits for group in self.candidates], 1)
-        # For each prior so far: the unit of its surprise, whether it is exact, and what follows.
-        facts = [
-            [1 + 1 / tried.penalty, tried.exact, *(tried in p.after or not p.after for p in stage)]
-            for tried in self._priors
-        ]
-        of_leader = misfits.new_tensor(facts).T[:, leaders]
-        surprise = misfits.gather(1, leaders[:, None])[:, 0] * of_leader[0] / misfits[:, 0]
-        least, most = misfits.new_tensor([prior.surprise for prior in stage]).T[..., None, None]
-        settled = (of_leader[1] > 0) & (surprise <= AS_EXPECTED)
-        asked = (of_leader[2:] > 0) & (surprise >= least) & (surprise <= most) & ~settled
-        handicaps, needed = asked.double().log_().neg_(), asked.flatten(1).any(1).tolist()
-        return {prior: handicaps[at] for at, prior in enumerate(stage) if needed[at]}
+        scores = np.concatenate([to_host(group.scores) for group in self.candidates], 1)
+        misfits = np.concatenate([to_host(group.misfits) for group in self.candidates], 1)
+        leaders, tried = scores.argmin(1), self._priors
+        surprise = np.take_along_axis(misfits, leaders[:, None], 1)[:, 0] / misfits[:, 0]
+        surprise *= np.array([1 + 1 / prior.penalty for prior in tried])[leaders]
+        unsettled = ~np.array([prior.exact for prior in tried])[leaders] | (surprise > AS_EXPECTED)
+        wanted = {}
+        for prior in stage:
+            follows = np.array([each in prior.after or not prior.after for each in tried])[leaders]
+            least, most = prior.surprise
+            if (asked := unsettled & follows & (surprise >= least) & (surprise <= most)).any():
+                wanted[prior] = np.where(asked, 0.0, np.inf)
+        return wanted
 
-    def _add(self, wanted: dict[Prior, Tensor], dtype: torch.dtype) -> None:
+    def _add(self, wanted: dict[Prior, Array], dtype: torch.dtype) -> None:
         if not wanted:
             return
         design, spread = self._design, self.spread[:, None, None]
@@ -79,8 +82,9 @@ class FixedFits:
             covariances = self._distances.centred_gram(weights, dtype, used)
             covariances.diagonal(dim1=2, dim2=3).add_(1)
             smoother = KernelSmoother(covariances)
-        shape = self._targets[:, 0].shape
-        handicaps = torch.stack([(h + p.handicap).expand(shape) for p, h in wanted.items()], 1)
+        handicaps = to_device(
+            np.stack([h + p.handicap for p, h in wanted.items()], 1), spread.device
+        )
         self.candidates.append(Candidates(smoother, self._targets, handicaps, [True] * len(wanted)))
         self._priors += wanted
         self._weights.append(weights)

@@ -67,14 +67,13 @@ class Distances:
     variables: int
     categories: int
 
-    def among(self, rows: slice) -> Self:
-        """For rows against themselves: the same for some of them."""
+    def part(self, rows: slice, others: slice) -> Self:
         neighbours = self.differing_neighbours
         return type(self)(
-            self.differing[:, rows, rows],
-            None if neighbours is None else neighbours[:, rows, rows],
+            self.differing[:, rows, others],
+            None if neighbours is None else neighbours[:, rows, others],
             self.balance[:, rows],
-            self.other_balance[:, rows],
+            self.other_balance[:, others],
             self.variables,
             self.categories,
         )
@@ -92,7 +91,8 @@ class Distances:
         _, first, second, third = (variances[..., :3] @ cubics).to(dtype)[..., None, None].unbind(2)
         distance = self.differing[:, None].to(dtype)
         if used[1] or used[2]:
-            gram = (third * distance).add_(second).mul_(distance).add_(first).mul_(distance)
+            gram = torch.addcmul(second, third, distance)
+            torch.addcmul(first, gram, distance, out=gram).mul_(distance)
         else:
             gram = first * distance
         if used[3] and self.differing_neighbours is not None:

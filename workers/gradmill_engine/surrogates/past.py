@@ -49,7 +49,7 @@ class Posterior:
         old, known = past.known.shape[1], past.known.double()
         noise = torch.maximum(past.variances[:, -1], _LEAST_NOISE[dtype] * spread)
         self._variances = torch.cat([past.variances[:, :-1], noise[:, None]], 1)
-        self._distances, self._has_rows = distances.among(slice(old)), past.known.any(1)
+        self._distances, self._has_rows = distances.part(slice(old), slice(old)), past.known.any(1)
         self._count = known.sum(1, keepdim=True).clamp_(min=1)
         self.weights = past.variances[:, :-1] / noise[:, None]
         """[B, parts], in units of the noise."""

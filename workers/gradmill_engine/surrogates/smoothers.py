@@ -31,24 +31,29 @@ class Smoother(Protocol):
 
 class KernelSmoother:
     def __init__(self, covariances: Tensor, has_intercept: tuple[bool, ...] | None = None) -> None:
-        """`covariances` [B, C, N, N] is kernel + I. With `has_intercept`, C is 1, and that one
-        covariance gives a regression for each entry."""
-        self._root = root = inverse_cholesky(covariances)
-        ones = root.sum(3)
-        weight = ones.square().sum(2, keepdim=True)
-        self._level = (ones[:, :, None] @ root)[:, :, 0] * weight.rsqrt()
-        log_weight = weight[..., 0].log()
+        """`covariances` [B, C, N, N] is kernel + I, and is overwritten. With `has_intercept`, C is
+        1, and that one covariance gives a regression for each entry."""
+        root = inverse_cholesky(covariances, overwrite=True)
+        self._root, self._shape = root.flatten(0, 1), root.shape[:2]
+        ones = self._root.sum(2)[:, None]
+        norm = torch.linalg.vector_norm(ones, dim=2, keepdim=True)
+        level = torch.bmm(ones / norm, self._root).unflatten(0, self._shape).double()
+        log_norm = norm.view(self._shape).log()
         if has_intercept is not None:
             kept = root.new_tensor(has_intercept)
-            self._level, log_weight = self._level * kept[:, None], log_weight * kept
-        self.diagonal = (root.square().sum(2) - self._level.square()).double()
-        determinant = -2 * root.diagonal(dim1=2, dim2=3).log().sum(2, dtype=torch.float64)
-        self.volume = determinant + log_weight
+            level, log_norm = level * kept[:, None, None], log_norm * kept
+        self._level = level
+        self.diagonal = root.square().sum(2) - level[:, :, 0].square()
+        pivots = root.diagonal(dim1=2, dim2=3).log().sum(2, dtype=torch.float64)
+        self.volume = 2 * (log_norm - pivots)
 
     def residuals(self, targets: Tensor) -> Tensor:
-        targets, level = targets.to(self._root.dtype), self._level[:, :, None]
-        solved = targets @ self._root.mT @ self._root
-        return (solved - (targets * level).sum(3, keepdim=True) * level).double()
+        problems, count = self._shape
+        rows, root = targets.shape[3], self._root
+        flat = targets.to(root.dtype).expand(-1, max(count, targets.shape[1]), -1, -1)
+        solved = torch.bmm(torch.bmm(flat.reshape(problems * count, -1, rows), root.mT), root)
+        offsets = (targets * self._level).sum(3, keepdim=True)
+        return torch.addcmul(solved.view(flat.shape), offsets, self._level, value=-1)
 
 
 class GroupSmoother:

@@ -49,17 +49,23 @@ def recall(context: Context, most_rows: int) -> Memory:
     learned, layout = context.learned, context.distribution.layout
     _check(learned)
     labels = _hashes(context)
-    # One blank problem is appended, and stands in for every label that is not found.
-    blank = {name: pad(t, (0, 0) * (t.ndim - 1) + (0, 1)) for name, t in learned.items()}
-    blank["variances"][-1] = blank["variances"].new_tensor(USUAL_VARIANCES)
-    found = pad(labels[:, None] == learned["labels"], (0, 1), value=True)
-    places = found.byte().argmax(1)
-    kept = {name: tensor[places] for name, tensor in blank.items()}
-    rows = min(most_rows, int(kept["counts"].max()))
-    samples = _unpack(kept["samples"][:, :rows], layout).clamp_(max=layout.categories - 1)
-    known = torch.arange(rows, device=labels.device) < kept["counts"][:, None]
-    past = Past(samples, kept["rewards"][:, :rows], known, kept["variances"])
-    return Memory(past, kept["samples"][:, :rows], kept["gains"])
+    found = labels[:, None] == learned["labels"]
+    if not found.numel():
+        # Labels that are not found read the first problem and clear it, so there must be one.
+        learned = {name: pad(t, (0, 0) * (t.ndim - 1) + (0, 1)) for name, t in learned.items()}
+        found = pad(found, (0, 1))
+    seen, places = found.byte().max(1)
+    counts = learned["counts"][places] * seen
+    rows = min(most_rows, int(counts.max()))
+    packed = learned["samples"][places, :rows] * seen[:, None, None]
+    usual = learned["variances"].new_tensor(USUAL_VARIANCES)
+    past = Past(
+        _unpack(packed, layout).clamp_(max=layout.categories - 1),
+        learned["rewards"][places, :rows] * seen[:, None],
+        torch.arange(rows, device=labels.device) < counts[:, None],
+        torch.where(seen[:, None] > 0, learned["variances"][places], usual),
+    )
+    return Memory(past, packed, learned["gains"][places] * seen)
 
 
 def lessons(context: Context, memory: Memory, draws: Draws, rewards: Tensor, fit: Fit) -> Tensors:
@@ -177,6 +183,8 @@ def _unpack(packed: Tensor, layout: Layout) -> Tensor:
     bits, device = _bits(layout), packed.device
     starts = torch.arange(layout.variables, device=device) * bits
     spanned = range((bits + 14) // 8)
-    columns = pad(packed, (0, len(spanned))).mT
-    window = sum(columns[:, starts // 8 + byte].long() << 8 * byte for byte in spanned)
-    return torch.bitwise_and(window >> starts[:, None] % 8, 2**bits - 1).mT
+    columns = pad(packed, (0, len(spanned))).mT.contiguous().long()
+    window = columns.index_select(1, starts // 8)
+    for byte in spanned[1:]:
+        window.add_(columns.index_select(1, starts // 8 + byte), alpha=256**byte)
+    return window.bitwise_right_shift_(starts[:, None] % 8).bitwise_and_(2**bits - 1).mT

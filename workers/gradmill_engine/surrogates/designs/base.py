@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from gradmill_engine.distributions.base import Quantity
@@ -64,4 +65,6 @@ def take_rows(table: Tensor, rows: slice | Tensor) -> Tensor:
     """Of a table [B, N, D]."""
     if isinstance(rows, slice):
         return table[:, rows]
-    return table.gather(1, rows[..., None].expand(-1, -1, table.shape[2]))
+    # Whole rows are copied several times as fast as `gather` picks their entries.
+    starts = torch.arange(len(table), device=table.device)[:, None] * table.shape[1]
+    return table.flatten(0, 1).index_select(0, (starts + rows).flatten()).unflatten(0, rows.shape)

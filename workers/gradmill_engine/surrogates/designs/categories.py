@@ -16,7 +16,7 @@ from gradmill_engine.surrogates.kernels import Distances, interaction_parts
 
 # The most bytes of comparisons between rows, and the most logits, that are worked on at once.
 # A GPU takes more, because it needs fewer calls more than it needs a warm cache.
-_COMPARISONS = {"cpu": 2**21}
+_COMPARISONS = {"cpu": 2**19}
 _COMPARISONS_ON_A_GPU = 2**28
 _LOGITS = 2**20
 # So many matches can be counted in a byte.
@@ -145,17 +145,15 @@ def _count_differences(mine: Tensor, theirs: Tensor) -> Tensor:
     shape = (problems, rows, theirs.shape[2])
     room = _COMPARISONS.get(mine.device.type, _COMPARISONS_ON_A_GPU)
     step = max(1, min(room // math.prod(shape), variables, _MOST_COUNTED))
-    total = mine.new_zeros(shape, dtype=torch.float32)
     # Comparing into integers is vectorised, and ten times as fast as into booleans.
-    differs = mine.new_empty(step, *shape)
+    differs, total = mine.new_empty(step, *shape), mine.new_zeros((), dtype=torch.float32)
     mine, theirs = mine.transpose(0, 1)[..., None], theirs.transpose(0, 1)[:, :, None]
-    for first in range(0, variables, _MOST_COUNTED):
-        counts, last = mine.new_zeros(shape), min(first + _MOST_COUNTED, variables)
-        for start in range(first, last, step):
-            stop = min(start + step, last)
-            part = torch.ne(mine[start:stop], theirs[start:stop], out=differs[: stop - start])
-            counts += part.sum(0, dtype=counts.dtype) if len(part) > 1 else part[0]
-        total += counts
+    for block in zip(mine.split(_MOST_COUNTED), theirs.split(_MOST_COUNTED), strict=True):
+        counts = mine.new_zeros(shape)
+        for left, right in zip(*(each.split(step) for each in block), strict=True):
+            part = torch.ne(left, right, out=differs[: len(left)])
+            counts += part[0] if len(part) == 1 else part.sum(0, dtype=counts.dtype)
+        total = counts.float() if total.ndim == 0 else total.add_(counts)
     return total
 
 
