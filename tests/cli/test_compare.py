@@ -105,3 +105,17 @@ def test_a_terminal_shows_progress(saved, embedded):
     for descriptor in (screen, terminal):
         os.close(descriptor)
     assert "reinforce" in shown and "2/3" in shown
+
+
+def test_it_says_the_cost_first_and_can_go_on_after_a_failure(gradmill, saved, embedded):
+    def handler(call):
+        return {"rewards": None if len(callback.calls) == 4 else call.array("samples").sum(-1)}
+
+    with CallbackServer(handler) as callback:
+        reward = {"url": callback.url, "max_rows": 32}
+        file = saved(REQUEST | {"reward": reward, "estimators": ["rloo", "disarm"]})
+        failed = gradmill("compare", file, url=embedded.url)
+        assert failed.stdout == "This calls back for up to 384 evaluations.\n"
+        done = gradmill("compare", file, "--resume", failed.stderr.split()[-1], url=embedded.url)
+    assert sorted(first_column(done)) == ["disarm", "rloo"]
+    assert sum(call.rows for call in callback.calls) == 384 + 32

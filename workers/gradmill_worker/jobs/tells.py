@@ -91,7 +91,7 @@ def _rows_told(work: Tell, stored: StoredAsk | None) -> ToldRows:
     on_missing = _on_missing(work, stored)
     if on_missing == "refuse" and (missing := missing_rows(work.rewards)).any():
         first = int(missing.argmax())
-        raise _refusal(rows[first], f"has null or NaN as rewards[{first}]", stored)
+        raise _refusal(rows[first], f"has no reward: rewards[{first}] is null or NaN", stored)
     return ToldRows(rows, work.rewards, work.gradients, fill_of(on_missing))
 
 
