@@ -56,24 +56,18 @@ def _tidy(schema: Schema, components: dict[str, Schema]) -> Schema:
     tidied = {k: v for k, v in schema.items() if k not in ("title", "default", COMPONENT)}
     if "properties" in schema:
         tidied["properties"] = {k: _tidy(v, components) for k, v in schema["properties"].items()}
-    for key in schema.keys() & {"anyOf", "oneOf"}:
-        tidied[key] = [_tidy(option, components) for option in _options(schema, key)]
+    if "anyOf" in schema:
+        # A union inside a union would become a class of its own.
+        options = [inner for option in schema["anyOf"] for inner in option.get("anyOf", [option])]
+        tidied["anyOf"] = [_tidy(option, components) for option in options]
     for key in schema.keys() & {"items", "if"}:
         tidied[key] = _tidy(schema[key], components)
     tidied = with_formats(tidied)
     if name := schema.get(COMPONENT):
-        # pydantic has put the description of the field on the field's type.
-        of_field = "oneOf" in tidied and "description" in tidied
-        described = {"description": tidied.pop("description")} if of_field else {}
         components[name] = tidied
-        tidied = reference(name) | described
+        tidied = reference(name)
     # Client generators take a field with a `default` to be always present, and so demand it.
     if schema.get("default") is not None:
         default = f"Default: `{json.dumps(schema['default'])}`."
         tidied["description"] = f"{tidied.get('description', '')} {default}".strip()
     return tidied
-
-
-def _options(schema: Schema, key: str) -> list[Schema]:
-    """A union inside a union would become a class of its own."""
-    return [inner for option in schema[key] for inner in option.get(key, [option])]

@@ -49,9 +49,13 @@ def _typed_as(typed: Schema, *others: Schema) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [typed, _hidden(*others)]})
 
 
+def _untyped(*forms: Schema) -> WithJsonSchema:
+    """For when no one form will do. A generated client holds it as a value of any type."""
+    return WithJsonSchema(_hidden(*forms))
+
+
 def one_or_list(entry: Schema) -> WithJsonSchema:
-    """A generated client holds it as a value of any type."""
-    return WithJsonSchema(_hidden(entry, {"type": "array", "items": entry}))
+    return _untyped(entry, {"type": "array", "items": entry})
 
 
 _FLAT = _flat("FlatTensor", "number")
@@ -73,17 +77,14 @@ PADDED = _typed_as(_FLAT, _FLAT_WITH_NULLS, _LISTS, _PACKED, _NUMBER)
 TENSOR_WITH_NULLS = _typed_as(_FLAT_WITH_NULLS, _LISTS, _PACKED, _NUMBER)
 MASK = _typed_as(_flat("FlatMask", "boolean"), _FLAT_WITH_NULLS, _LISTS, _PACKED)
 LABELS = _typed_as({"type": "array", "items": {"type": "string"}}, _LISTS, _FLAT, _PACKED)
-PER_PROBLEM = WithJsonSchema(
-    {COMPONENT: "PerProblem", "oneOf": [_NUMBER, _FLAT_WITH_NULLS, _hidden(_LISTS, _PACKED, _NULL)]}
-)
-ON_MISSING = WithJsonSchema(
-    {COMPONENT: "OnMissing", "oneOf": [{"type": "string", "enum": ["refuse", "drop"]}, _NUMBER]}
-)
+PER_PROBLEM = _untyped(_NUMBER, _FLAT_WITH_NULLS, _LISTS, _PACKED, _NULL)
+ON_MISSING = _untyped({"type": "string", "enum": ["refuse", "drop"]}, _NUMBER)
 
 
 def named_schema(models: Mapping[str, type[BaseModel]], name: str) -> WithJsonSchema:
     """The schema of what `parse_named` reads. All the names share one object of options."""
-    names = {COMPONENT: f"{name}Name", "type": "string", "enum": list(models)}
+    # Unnamed, since in Go the constants of two named enums would collide.
+    names = {"type": "string", "enum": list(models)}
     options: dict[str, Schema] = {}
     owners: dict[str, list[str]] = {}
     for owner, model in models.items():

@@ -1,0 +1,45 @@
+// Gets a gradient and some advantages through the generated TypeScript client, and prints them as JSON.
+import { Configuration, GradmillApi, type FlatTensor, type TellReply } from "./index";
+
+const tensor = (shape: number[], ...data: number[]): FlatTensor => ({ shape, data });
+
+async function main() {
+  const { GRADMILL_URL: basePath, GRADMILL_API_KEY: accessToken } = process.env;
+  const api = new GradmillApi(new Configuration({ basePath, accessToken }));
+
+  const logits = tensor([3], 0, 1, 0.5);
+  const estimateRequest = { logits, reward: { table: tensor([3], 1, 2, 3) }, seed: 2 ** 53 - 1 };
+  const exact = await api.estimate({ estimateRequest });
+
+  // The same as a job. Its result is flat because its request was.
+  const job = await api.submitJob({ estimateRequest });
+  const { result } = await api.getJob({ id: job.id, wait: 30 });
+
+  // The same with rewards computed here, and told one row at a time.
+  const ask = await api.ask({ askRequest: { logits, reward: { deterministic: true } } });
+  let told: TellReply | undefined;
+  for (const [row, action] of ask.samples!.data.entries()) {
+    const tellRequest = { id: ask.id, rows: tensor([1], row), rewards: tensor([1], action + 1) };
+    told = await api.tell({ tellRequest });
+  }
+
+  const row = [1, 4];
+  const rollouts = await api.rollouts({
+    rolloutsRequest: {
+      rewards: tensor(row, 1, 1, 1, 1),
+      truncated: { shape: row, data: [false, true, false, false] },
+      gamma: 0.5,
+      baseline: {
+        name: "gae",
+        lambda: 0.5,
+        values: tensor(row, 2, 3, 1, 2),
+        nextValues: tensor(row, 3, 6, 2, 4),
+      },
+    },
+  });
+
+  const gradients: number[][] = [exact, result!, told!].map((reply) => reply.gradient!.data);
+  console.log(JSON.stringify({ gradients, seed: exact.seed, advantages: rollouts.advantages!.data }));
+}
+
+main();
