@@ -182,7 +182,8 @@ def _race_pays(estimate: Estimate, rows: int, outlook: _Outlook) -> bool:
     whole = estimate.policy.problems * estimate.samples / rows
     return (
         estimate.reward.deterministic
-        and outlook.chance_of_a_repeat * rows > 1 / rows
+        # With `precision`, these are only the first of the rows.
+        and (outlook.chance_of_a_repeat * rows > 1 / rows or estimate.precision is not None)
         and (layout.variables == 1 or rows * layout.categories <= _MOST_BEAM_ENTRIES)
         and _beam_seconds(layout, rows) + 1.5e-4 * layout.variables <= _MOST_BEAM_SECONDS
         and whole * _draw_seconds("race", layout, rows, outlook) <= _MOST_SECONDS

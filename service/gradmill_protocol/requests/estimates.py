@@ -42,6 +42,11 @@ class RewardTraits(Model):
     differentiable: bool = Field(
         default=False, description="It can answer `points` with `gradients`."
     )
+    per_example: bool = Field(
+        default=False,
+        description="A problem's rows are scored on one random minibatch, and `rewards` is "
+        "`[rows, examples]`. The error figures then include the choice of minibatch.",
+    )
     on_missing: OnMissingField = Field(
         default="refuse",
         description="What a null or NaN reward means: an error, a dropped row, or this reward.",
@@ -84,6 +89,11 @@ class SamplingFields(PolicyFields):
     estimator: EstimatorChoice = "auto"
     samples: Count | None = Field(
         default=None, description="The most reward evaluations for each problem; usually 256."
+    )
+    precision: Positive | None = Field(
+        default=None,
+        description="Stop once the error is under this share of the gradient's length, such as "
+        "0.1. It needs `samples`, the most that may be spent.",
     )
     seed: Index | None = Field(default=None, description="Random unless given.")
     diagnostics: Annotated[Literal["full", "compact", "summary"], Name] = Field(

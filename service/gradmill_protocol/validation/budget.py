@@ -25,6 +25,9 @@ def objection(spec: EstimatorSpec, layout: Layout, reward: Tables | ExternalRewa
         return "lists every outcome, but a part of this problem has infinitely many"
     if spec.needs_deterministic and not reward.deterministic:
         return "needs a reward that is `deterministic`: set reward.deterministic if it is"
+    per_example = isinstance(reward, ExternalReward) and reward.per_example
+    if distribution in spec.needs_gradients and per_example:
+        return "uses the reward's gradient, whose minibatch error `per_example` cannot measure"
     if distribution in spec.needs_gradients and not reward.differentiable:
         return "needs a reward that is `differentiable`: set reward.differentiable if it is"
     return None

@@ -21,6 +21,10 @@ from gradmill_protocol.work.estimates import BlackBox, ExternalReward, Tables
 
 def read_compare(document: object, limits: Limits, *, background: bool = False) -> Compare:
     request = parse_with_reward(CompareRequest, document, limits)
+    if request.precision is not None:
+        raise InvalidRequest(
+            "A comparison gives each estimator equal `samples`. Leave `precision` out."
+        )
     if request.state is not None and request.state.strip().lower() != "new":
         raise InvalidRequest(
             'A `state` belongs to one estimator. Send "new" to let each learn over its repeats.'

@@ -20,6 +20,7 @@ from gradmill_protocol.validation.callback import read_callback
 from gradmill_protocol.validation.labels import read_labels
 from gradmill_protocol.validation.policy import read_logits, read_policy
 from gradmill_protocol.validation.ranges import check_samples_fit
+from gradmill_protocol.validation.rounds_and_minibatches import check_combination, check_kept_rows
 from gradmill_protocol.validation.tables import read_tables
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import ModelT, parse, parse_named
@@ -99,7 +100,7 @@ def read_deadline(request: PolicyFields, default: float, limits: Limits) -> floa
 
 
 def build_estimate(
-    request: SamplingFields,
+    request: EstimateRequest | AskRequest,
     policy: Policy,
     reward: Tables | ExternalReward,
     limits: Limits,
@@ -107,7 +108,10 @@ def build_estimate(
 ) -> Estimate:
     name, parsed = parse_named(request.estimator, ESTIMATOR_OPTIONS, "estimator")
     options = dict(parsed)
-    return Estimate(
+    if isinstance(reward, ExternalReward):
+        reward.per_example = request.reward.per_example
+    check_combination(request, reward)
+    estimate = Estimate(
         policy=policy,
         reward=reward,
         estimator=name,
@@ -121,7 +125,10 @@ def build_estimate(
         deadline_s=read_deadline(request, default_deadline_s, limits),
         state=None if request.state is None else read_state(request.state, name, policy.layout),
         problem_ids=_read_problem_ids(request, policy, limits),
+        precision=request.precision,
     )
+    check_kept_rows(estimate, limits)
+    return estimate
 
 
 def _read_problem_ids(request: SamplingFields, policy: Policy, limits: Limits) -> list[str] | None:

@@ -1,12 +1,14 @@
 """`auto`: the least error for each reward evaluation, without bias."""
 
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
 from gradmill_engine.estimators import exact, rloo
+from gradmill_engine.estimators.auto import pooling
 from gradmill_engine.estimators.auto.estimator import build_estimator
-from gradmill_engine.interface import Estimator
+from gradmill_engine.interface import Estimator, Pooling
 from gradmill_protocol.catalog.auto_costs import Recipe, choose_recipe
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.work import plans
@@ -36,4 +38,17 @@ def follow(stored: plans.Recipe) -> Estimator:
 
 def _with_surrogate(recipe: Recipe) -> Estimator:
     stored = {"method": "surrogate", **msgspec.to_builtins(recipe)}
-    return replace(build_estimator(recipe), recipe=stored)
+    pooled = Pooling(
+        extend=partial(pooling.extend, recipe),
+        subset=partial(pooling.subset, recipe),
+        refit=partial(_refit, recipe),
+        independent=recipe.draws == "tilted",
+        least_rows=pooling.LEAST_ROWS,
+    )
+    return replace(build_estimator(recipe), recipe=stored, pooling=pooled)
+
+
+def _refit(recipe: Recipe, estimate: Estimate) -> Estimator:
+    """The surrogate that suits this many rows, for draws that go on as they began."""
+    suited = choose_recipe(estimate) or recipe
+    return _with_surrogate(msgspec.structs.replace(suited, draws=recipe.draws, replicates=1))

@@ -34,6 +34,30 @@ class Arrivals(NamedTuple):
 
 def race(policy: Choices, noise: Noise, rows: int) -> Draws:
     samples, _, log_times = first_arrivals(policy, noise, rows + 1)
+    return _weigh_arrivals(policy, samples, log_times)
+
+
+def continue_race(policy: Choices, noise: Noise, earlier: Draws, rows: int) -> Draws:
+    """The first `rows` of a race that began with `earlier`.
+
+    Waits have no memory, so the other outcomes arrive as in a new race, shifted so that the first
+    of them comes at the earlier cutoff.
+    """
+    count, fresh = earlier.samples.shape[1], first_arrivals(policy, noise, rows + 1)
+    hashes = torch.cat([hash_rows(earlier.samples), fresh.hashes], 1)
+    is_new = first_occurrences(hashes)[:, count:] & fresh.log_times.isfinite()
+    places = (~is_new).byte().argsort(dim=1, stable=True)[:, : rows + 1 - count]
+    waits = fresh.log_times.gather(1, places)
+    delays = waits + torch.log(-torch.expm1(waits[:, :1] - waits))
+    later = torch.logaddexp(earlier.effort.log()[:, None], delays)
+    later = torch.where(is_new.gather(1, places), later, torch.inf)
+    samples = torch.cat([earlier.samples, take_rows(fresh.samples, places)], 1)
+    # Of the earlier times, it only matters that they were finite.
+    return _weigh_arrivals(policy, samples, torch.cat([torch.zeros_like(earlier.own), later], 1))
+
+
+def _weigh_arrivals(policy: Choices, samples: Tensor, log_times: Tensor) -> Draws:
+    """The last arrival only sets the cutoff."""
     real = log_times[:, :-1] < torch.inf
     samples = torch.where(real[..., None], samples[:, :-1], samples[:, :1])
     log_probs = torch.where(real, _log_probs(policy, samples), -torch.inf)

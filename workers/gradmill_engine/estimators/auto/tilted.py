@@ -21,11 +21,12 @@ _PLAIN_SHARE = 0.2
 _TINY = 1e-300
 
 
-def tilted(policy: Choices, noise: Noise, rows: int) -> Draws:
+def tilted(policy: Choices, noise: Noise, rows: int, mode_rows: Tensor | None = None) -> Draws:
     tilt = Tilt(policy)
     samples = policy.sample(noise, rows)
     level, coin = noise.uniform(rows, 2)[:, 0].unbind(2)
-    mode_rows = (rows * tilt.mode_share).round()
+    if mode_rows is None:
+        mode_rows = (rows * tilt.mode_share).round()
     stratified = mode_rows > 0
     # Spread evenly, so that the first rows, which may be the only ones fitted, are like the rest.
     ends = (torch.arange(rows + 1, device=level.device) * mode_rows).div(

@@ -1,0 +1,57 @@
+"""Changing the number of a problem's rows: more for `precision`, fewer when some have no reward."""
+
+import torch
+from torch import Tensor
+
+from gradmill_engine.estimators.auto.draws import Choices, Draws, as_rows
+from gradmill_engine.estimators.auto.race import continue_race
+from gradmill_engine.estimators.auto.tilted import Tilt, tilted, weigh_tilted
+from gradmill_engine.interface import Context, Rows
+from gradmill_engine.randomness.noise import Noise
+from gradmill_protocol.catalog.auto_costs import Recipe
+
+# Each row is predicted from the others, and an error bar needs a few such errors.
+LEAST_ROWS = 4
+
+
+def extend(recipe: Recipe, context: Context, noise: Noise, earlier: Rows) -> Rows:
+    is_race = recipe.draws == "race"
+    add = continue_race if is_race else _add_tilted
+    return as_rows(add(context.choices, noise, _draws(earlier), context.samples), distinct=is_race)
+
+
+def subset(recipe: Recipe, context: Context, rows: Rows, places: Tensor) -> Rows:
+    """The rows that are left stand in for as much as all did."""
+    draws = _draws(rows)
+    own, others, omitted = (each.gather(1, places) for each in draws[1:4])
+    share = (others > 0).sum(1, keepdim=True) / (draws.others > 0).sum(1, keepdim=True).double()
+    share = torch.where(share > 0, share, 1.0)
+    others /= share
+    if recipe.draws == "race":
+        # A lost outcome's own probability is left to the surrogate.
+        omitted, risk = torch.zeros_like(omitted), others * (own + others)
+    else:
+        own *= (draws.own.sum(1, keepdim=True) / own.sum(1, keepdim=True)).nan_to_num_(0, 0)
+        risk = (own + others).square()
+    omitted[:, -1] += omitted.sum(1) == 0
+    omitted /= omitted.sum(1, keepdim=True)
+    samples = draws.samples.take_along_dim(places[..., None], 1)
+    left = Draws(samples, own, others, omitted, risk, draws.effort * share[:, 0])
+    kept = as_rows(left, distinct=recipe.draws == "race")
+    kept.weights = kept.weights / recipe.replicates
+    return kept
+
+
+def _add_tilted(policy: Choices, noise: Noise, earlier: Draws, total: int) -> Draws:
+    """The new rows come from the same stratum: all outcomes, or all but the mode."""
+    tilt, at_mode = Tilt(policy), earlier.own > 0
+    before = at_mode.sum(1, keepdim=True)
+    mode_rows = ((total * tilt.mode_share).round() - before).clamp_(min=1) * (before > 0)
+    later = tilted(policy, noise, total - at_mode.shape[1], mode_rows)
+    samples = torch.cat([earlier.samples, later.samples], 1)
+    return weigh_tilted(tilt, samples, torch.cat([at_mode, later.own > 0], 1))
+
+
+def _draws(rows: Rows) -> Draws:
+    assert rows.samples is not None
+    return Draws(rows.samples, **rows.memo)
