@@ -1,23 +1,28 @@
 """Jobs, outcomes and asks as the record store holds them, in the protocol's versioned format."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from gradmill_protocol.wire.errors import GradmillError
 from gradmill_protocol.work import stored
-from gradmill_protocol.work.stored import pack
 from gradmill_queue.jobs import Outcome, Reply, Timings
 
-__all__ = ["pack", "pack_outcome", "unpack", "unpack_outcome"]
-
 T = TypeVar("T")
+
+_HUGE_BYTES = 32 * 2**20
 
 
 class _Result(msgspec.Struct):
     reply: Reply | None
     problem: dict[str, Any] | None
     timings: Timings
+
+
+def pack(value: object) -> bytes:
+    buffer = stored.pack_buffer(value)
+    # A copy of a huge reply would set the server's peak memory. Nothing writes to the buffer.
+    return cast(bytes, buffer) if len(buffer) > _HUGE_BYTES else bytes(buffer)
 
 
 def unpack(record: bytes, kind: type[T]) -> T:

@@ -168,15 +168,16 @@ async def test_a_job_resumes_with_its_answers_and_drops_them_at_last(open_ends, 
         await queue.resume(job.id, "")
 
 
-async def test_a_job_resumed_before_its_worker_stopped_still_ends(open_ends):
+async def test_a_job_resumed_before_its_worker_stopped_starts_afresh(open_ends):
     queue, feed = await open_ends()
     job_id = (await queue.submit(make_job())).id
-    delivery = await take_one(feed)
+    old = await take_one(feed)
     await queue.cancel(job_id, "")
     await queue.resume(job_id, "")
-    assert await feed.take("short", 8, wait=False) == []
+    new = await take_one(feed)
+    await feed.finish(old, FAILURE)
     assert not await feed.renew()
-    await feed.finish(delivery, Outcome(reply=REPLY))
+    await feed.finish(new, Outcome(reply=REPLY))
     assert (await queue.look(job_id, "")).outcome.reply == REPLY
 
 

@@ -6,9 +6,9 @@ import threading
 import numpy as np
 import pytest
 
-from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.validation import read_compare
 from gradmill_worker.jobs import executor
+from gradmill_worker.memory import bytes_of
 from gradmill_worker.shares import Shares
 from tests.support.callbacks import CallbackServer
 from tests.support.jobs import SMALL, calling, eventually, make_job, reply_to
@@ -95,8 +95,8 @@ async def test_jobs_that_do_not_fit_in_memory_wait_in_the_queue(
     start_worker, stuck, callback, budget_in_jobs, at_once
 ):
     request = calling(stuck.url, request=BITS)
-    price = price_of(make_job(request).work)
-    budget = int(budget_in_jobs * (price.held_bytes + price.row_bytes))
+    needed = bytes_of(make_job(request).work)
+    budget = int(budget_in_jobs * needed)
     queue = await start_worker(max_worker_bytes=budget)
     ids = [(await queue.submit(make_job(request, **A))).id for _ in range(6)]
     await eventually(lambda: stuck.in_flight >= at_once)

@@ -6,12 +6,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from gradmill_protocol.catalog.prices import price_of
+from gradmill_protocol.requests.estimates import DEFAULT_MAX_ROWS
+from gradmill_protocol.work.compare import Compare
+from gradmill_protocol.work.estimates import Callback, Estimate
 from gradmill_protocol.work.kinds import Work
 from gradmill_queue.jobs import Delivery, Lane
-from gradmill_queue.sizing import calls_back
 
 # A job with a callback asks ahead until its rows hold 256 MiB, and then by one more chunk.
 _MOST_ROW_BYTES = 320 * 2**20
+_CHUNK_BYTES = 12 * 2**20
 # Such a job mostly waits, and few compute at once. Temporaries up to this size are not counted.
 _PASSING_BYTES = 64 * 2**20
 
@@ -42,7 +45,7 @@ class MemoryBudget:
     async def hold(self, delivery: Delivery) -> AsyncIterator[None]:
         """Wait until the job can start, behind its holder's earlier ones."""
         holder = lane, share = delivery.lane, delivery.job.share
-        amount = self._latest[holder] = _bytes_of(delivery.job.work)
+        amount = self._latest[holder] = bytes_of(delivery.job.work)
         async with self._turns.setdefault(holder, asyncio.Lock()):
             while not self._can_start(lane, share, amount):
                 self._freed.clear()
@@ -72,9 +75,13 @@ class MemoryBudget:
         return alone or self._fits(lane, share, amount)
 
 
-def _bytes_of(work: Work) -> int:
+def bytes_of(work: Work) -> int:
     price = price_of(work)
-    if not calls_back(work):
+    estimate = work.estimate if isinstance(work, Compare) else work
+    if not (isinstance(estimate, Estimate) and isinstance(callback := estimate.reward, Callback)):
         return price.peak_bytes
-    working = max(0, price.working_bytes - _PASSING_BYTES)
-    return price.held_bytes + min(price.row_bytes, _MOST_ROW_BYTES) + working
+    # It holds the rows of its open calls, and the chunk from which the next is cut.
+    ahead = callback.concurrency * (callback.max_rows or DEFAULT_MAX_ROWS)
+    share = ahead / max(1, estimate.policy.problems * estimate.samples)
+    rows = min(int(price.row_bytes * share) + _CHUNK_BYTES, price.row_bytes, _MOST_ROW_BYTES)
+    return price.held_bytes + rows + max(0, price.working_bytes - _PASSING_BYTES)

@@ -147,6 +147,10 @@ class Worker:
         if first.delivery.count > 1:
             metrics.REDELIVERIES.inc()
             log.warning("job redelivered", delivery=first.delivery.count, **first.labels)
+        for handle in handles:
+            # It was cancelled and resumed before this worker heard of it.
+            if earlier := self._stoppable.get(handle.job.id):
+                earlier.cancel()
         task = asyncio.create_task(self._serve(handles))
         self._tasks.add(task)
         for handle in handles:

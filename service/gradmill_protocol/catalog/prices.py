@@ -32,10 +32,12 @@ _SECONDS_PER_LISTED_ROW = 300e-9
 _SECONDS_PER_LISTED_VALUE = 15e-9
 _SECONDS_PER_STEP = 25e-9
 
-# An element lives in several float64 temporaries at once. Huge replicates are built with fewer.
+# An element lives in several float64 temporaries at once. `make limits` holds these rates against
+# every estimator.
 _BYTES_PER_CHUNK_ELEMENT = 64
-_BYTES_PER_REPLICATE_ELEMENT = 20
-_BYTES_PER_PARAMETER = 96
+_BYTES_PER_REPLICATE_ELEMENT = 64
+_OTHER_BYTES_PER_REPLICATE_ELEMENT = {"ram": 20, "go": 24, "arsm": 144, "gumbel_rao": 144}
+_BYTES_PER_PARAMETER = 160
 _BYTES_PER_LISTED_ELEMENT = 24
 _CHUNK_ELEMENTS = 2**19
 
@@ -65,7 +67,6 @@ class Price:
 
 
 def price_of(work: Work) -> Price:
-    """A tell's real price is that of its ask's estimate, which only the stored ask knows."""
     match work:
         case Estimate():
             return _of_estimate(work)
@@ -73,9 +74,8 @@ def price_of(work: Work) -> Price:
             return _of_estimate(work.estimate, with_fit=False)
         case Tell():
             size = work.rewards.nbytes + (0 if work.gradients is None else work.gradients.nbytes)
-            return Price(
-                _SECONDS_PER_REQUEST + work.rewards.size * _SECONDS_PER_LISTED_ROW, 0, size
-            )
+            reading = _SECONDS_PER_REQUEST + work.rewards.size * _SECONDS_PER_LISTED_ROW
+            return Price(max(reading, work.seconds), work.peak_bytes, size)
         case Compare():
             return _of_comparison(work)
         case Rollouts():
@@ -96,9 +96,9 @@ def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
         + load.table_elements * _SECONDS_PER_TABLE_ELEMENT
     )
     seconds = _SECONDS_PER_REQUEST + load.shared_seconds + problems * each
-    working = _working_bytes(load, problems, parameters)
-    # The logits, and a reply that is held once as arrays and once encoded.
-    held = policy.logits.nbytes * (7 if estimate.full_diagnostics else 3)
+    working = _working_bytes(spec.name, load, problems, parameters)
+    # The logits, and a reply that is held as arrays, stored, and encoded.
+    held = policy.logits.nbytes * (12 if estimate.full_diagnostics else 6)
     if isinstance(reward, Tables):
         return Price(seconds, working, held + sum(group.tables.nbytes for group in reward.groups))
     values = load.rows * policy.layout.variables
@@ -120,11 +120,12 @@ def _distribution_seconds(layout: Layout) -> float:
     )
 
 
-def _working_bytes(load: Workload, problems: int, parameters: int) -> int:
+def _working_bytes(estimator: str, load: Workload, problems: int, parameters: int) -> int:
     chunk = min(problems * (load.elements + parameters), _CHUNK_ELEMENTS)
+    rate = _OTHER_BYTES_PER_REPLICATE_ELEMENT.get(estimator, _BYTES_PER_REPLICATE_ELEMENT)
     return (
         chunk * _BYTES_PER_CHUNK_ELEMENT
-        + load.replicate_elements * _BYTES_PER_REPLICATE_ELEMENT
+        + load.replicate_elements * rate
         + parameters * _BYTES_PER_PARAMETER
     )
 

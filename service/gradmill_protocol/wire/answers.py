@@ -15,8 +15,9 @@ class Expected(Struct, frozen=True):
 
     rows: int
     point_shape: tuple[int, ...] | None
-    long: bool = False
-    """Of an ask: whether turning its rewards into a gradient is long work."""
+    seconds: float = 0.0
+    peak_bytes: int = 0
+    """Of an ask: the price of turning its rewards into a gradient."""
 
 
 def read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Array, Array | None]:

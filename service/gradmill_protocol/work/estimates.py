@@ -109,5 +109,6 @@ class Tell(Struct, tag="tell"):
     """In place of the ask's."""
     final: bool = False
     """Finish the ask, although rows may be unanswered."""
-    long: bool = False
+    seconds: float = 0.0
+    peak_bytes: int = 0
     """As its ask was priced."""

@@ -29,7 +29,13 @@ def version_of(kind: Any) -> int:
 
 
 def pack(value: object) -> bytes:
-    return bytes([version_of(type(value))]) + _encoder.encode(value)
+    return bytes(pack_buffer(value))
+
+
+def pack_buffer(value: object) -> bytearray:
+    buffer = bytearray([version_of(type(value))])
+    _encoder.encode_into(value, buffer, 1)
+    return buffer
 
 
 def unpack(record: bytes, kind: Any = Any) -> Any:

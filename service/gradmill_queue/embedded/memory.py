@@ -65,7 +65,7 @@ class MemoryQueue(Queue, Feed):
         }
         self._arrivals = {lane: asyncio.Event() for lane in LANES}
         self._running: dict[str, Delivery] = {}
-        self._stopping: dict[str, Delivery] = {}
+        self._stopping: set[str] = set()
         self._has_worker = False
 
     @property
@@ -142,14 +142,14 @@ class MemoryQueue(Queue, Feed):
         return []
 
     async def renew(self) -> Collection[str]:
-        stop, self._stopping = self._stopping, {}
-        return stop.keys()
+        stop, self._stopping = self._stopping, set()
+        return stop
 
     async def finish(self, delivery: Delivery, outcome: Outcome) -> None:
         job_id = delivery.job.id
         if self._running.get(job_id) is delivery:
             self._close(job_id, "failed" if outcome.error else "succeeded", outcome)
-        self._stopping.pop(job_id, None)
+        self._stopping.discard(job_id)
 
     async def retire(self) -> None:
         self._has_worker = False
@@ -230,12 +230,8 @@ class MemoryQueue(Queue, Feed):
             live.timer = asyncio.get_running_loop().call_later(
                 left_s, self._close, job_id, "overdue"
             )
-        if delivery := self._stopping.pop(job_id, None):
-            # Resumed before its worker heard of the cancellation.
-            self._running[job_id], live.notes.deliveries = delivery, 1
-        else:
-            self._backlog(live)[job_id] = live
-            self._arrivals[live.notes.lane].set()
+        self._backlog(live)[job_id] = live
+        self._arrivals[live.notes.lane].set()
 
     def _deliver(self, live: _Live) -> Delivery | None:
         try:
@@ -243,6 +239,8 @@ class MemoryQueue(Queue, Feed):
         except GradmillError as error:
             self._close(live.slot.key.id, "failed", Outcome(error=error))
             return None
+        # If it was cancelled and resumed, this delivery itself stops the last one.
+        self._stopping.discard(job.id)
         live.notes.deliveries += 1
         if not live.waiting:
             self._note(live)
@@ -266,7 +264,8 @@ class MemoryQueue(Queue, Feed):
         if live.timer:
             live.timer.cancel()
         if delivery := self._running.pop(job_id, None):
-            self._stopping[job_id], live.notes.progress = delivery, delivery.progress
+            self._stopping.add(job_id)
+            live.notes.progress = delivery.progress
         self._notices.deliver(job_id, _notice(ending, outcome))
         if slot.key not in self._slots.by_key:
             return

@@ -62,18 +62,21 @@ class RedisFeed(Feed):
         return await self._open([(stream.decode(), *rest) for stream, *rest in claimed])
 
     async def renew(self) -> Collection[str]:
+        leases = self._leases.copy()
         held = " ".join(
             f"{job_id} {lease.delivery.progress if lease.delivery else 0:.4f}"
-            for job_id, lease in self._leases.items()
+            for job_id, lease in leases.items()
         )
         lost, streams = await self._client.run("renew", self._name, int(self._available), held)
         self._streams = [stream.decode() for stream in streams]
-        return [job_id for job_id in map(bytes.decode, lost) if self._leases.pop(job_id, None)]
+        return [
+            job_id for job_id in map(bytes.decode, lost) if self._forget(job_id, leases[job_id])
+        ]
 
     async def finish(self, delivery: Delivery, outcome: Outcome) -> None:
-        if lease := self._leases.get(delivery.job.id):
+        if (lease := self._leases.get(delivery.job.id)) and lease.delivery is delivery:
             await self._finish(delivery.job.id, lease, outcome)
-            self._leases.pop(delivery.job.id, None)
+            self._forget(delivery.job.id, lease)
 
     async def retire(self) -> None:
         self._available = False
@@ -81,6 +84,10 @@ class RedisFeed(Feed):
     async def leave(self) -> None:
         with suppress(GradmillError):  # Without Redis, the leases run out by themselves.
             await self._client.run("leave", self._name)
+
+    def _forget(self, job_id: str, lease: _Lease) -> bool:
+        """False if the lease is gone, or if a resume has put another in its place."""
+        return self._leases.get(job_id) is lease and bool(self._leases.pop(job_id))
 
     async def _finish(self, job_id: str, lease: _Lease, outcome: Outcome) -> None:
         packed, place = formats.pack_outcome(outcome), (job_id, lease.stream, lease.entry)
@@ -93,10 +100,9 @@ class RedisFeed(Feed):
         """Lease and decode stream entries, given with their streams and delivery counts."""
         fresh = {}
         for stream, count, (entry, (_, raw_id, _, body, _, blob)) in messages:
-            # A worker can get a job that it is still running: after a long stall, or a resume.
-            if held := self._leases.get(job_id := raw_id.decode()):
-                held.stream, held.entry = stream, entry
-            else:
+            # After a long stall a worker can reclaim its own job, which it is still running.
+            held = self._leases.get(job_id := raw_id.decode())
+            if not held or (held.stream, held.entry) != (stream, entry):
                 self._leases[job_id] = _Lease(stream, entry, count)
                 fresh[job_id] = (self._leases[job_id], body, blob)
         deliveries = []
@@ -107,8 +113,8 @@ class RedisFeed(Feed):
         finally:
             for job_id, (lease, _, _) in fresh.items():
                 if lease.delivery is None:
-                    self._leases.pop(job_id, None)
-                elif job_id in self._leases:
+                    self._forget(job_id, lease)
+                elif self._leases.get(job_id) is lease:
                     deliveries.append(lease.delivery)
         return deliveries
 

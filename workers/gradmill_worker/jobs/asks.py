@@ -60,7 +60,8 @@ async def ask(work: Ask, feed: Feed, compute: Compute, handle: JobHandle) -> Rep
     # A tell needs only the memo, which holds the rows in the engine's own form.
     kept = [replace(question, samples=None, points=None) for question in caller.relay.asked]
     stored = StoredAsk(estimate, caller.run.plan, kept)
-    shape = replace(rows.expected, long=price_of(estimate).long)
+    whole = price_of(estimate)
+    shape = replace(rows.expected, seconds=whole.seconds, peak_bytes=whole.peak_bytes)
     expires = await feed.asks.store(handle.job, shape, stored)
     document = rows.document(handle.job.id, None)
     if estimate.flat:
