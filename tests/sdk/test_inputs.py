@@ -63,6 +63,7 @@ def test_options_and_labels_may_hold_arrays():
         context={"table": np.arange(2), "values": [1, 2]},
     )
     assert {name: value for name, value in client.sent.items() if name != "logits"} == {
+        "diagnostics": "compact",
         "sizes": [1, 1],
         "samples": 8,
         "temperature": 0.5,
