@@ -1,6 +1,6 @@
 """The rewards on which `auto` must stay as accurate as it was in release 0.1.0."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -25,6 +25,11 @@ class Cell(NamedTuple):
     deterministic: bool = True
     noise: float = 0.0
     """Its standard deviation."""
+
+    def observer(self) -> Callable[[Integers], Floats]:
+        """The reward as an estimator sees it."""
+        rng = np.random.default_rng(6)
+        return lambda rows: self.problem.reward(rows) + rng.normal(0, self.noise, len(rows))
 
 
 @dataclass(frozen=True)
