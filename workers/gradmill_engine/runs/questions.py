@@ -103,19 +103,22 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
     }
     tensors |= {_MEMO_PREFIX + name: tensor for name, tensor in rows.memo.items()}
     memo = {name: to_host(tensor) for name, tensor in tensors.items() if tensor is not None}
+    if rows.points is None and layout.family.is_choice and layout.categories <= 256:
+        memo["samples"] = memo["samples"].astype(np.uint8)
     wanted = memo["live"].copy() if "live" in memo else np.ones(grid, bool)
     wanted[:, : draw.rows_answered] = False
     problems = np.nonzero(wanted)[0]
     discrete = rows.points is None and layout.family.sent_as_integers
     values = memo["samples" if rows.points is None else "points"][wanted]
-    values = values.astype(np.int32 if discrete else floats, copy=False)
+    if values.dtype != np.uint8:
+        values = values.astype(np.int32 if discrete else floats, copy=False)
     for part in layout.parts:
         if part.layout.family.positive:
             # The rare sample that underflows must still be positive.
             values[:, part.variables] = np.maximum(values[:, part.variables], np.finfo(floats).tiny)
     answer_of, row_weights = np.arange(len(values)), memo["weights"][wanted]
     if merges_repeats(estimate) and len(values):
-        firsts, answer_of = _find_repeats(problems, values)
+        firsts, answer_of = _find_repeats(problems, values, layout.family.is_bit and discrete)
         problems, values = problems[firsts], values[firsts]
         row_weights = np.bincount(answer_of, row_weights)
     # Which answer each row gets; -1 for none.
@@ -124,7 +127,8 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
     memo["evaluations"] = np.bincount(problems, minlength=grid[0])
     samples = points = None
     if rows.points is None:
-        samples = values.reshape(len(values), *layout.sample_shape)
+        samples = values.astype(np.int32 if discrete else floats, copy=False)
+        samples = samples.reshape(len(values), *layout.sample_shape)
     else:
         points = layout.from_engine(values) if layout.sizes else values
         points = points.reshape(len(values), *layout.point_shape)
@@ -158,6 +162,8 @@ def recall(
     kept = {name: to_device(array, device) for name, array in question.memo.items()}
     samples, weights, points, live = map(kept.get, _ROW_FIELDS)
     assert weights is not None
+    if samples is not None and samples.dtype == torch.uint8:
+        samples = samples.long() if policy.layout.family.is_index else samples.double()
     memo = {n.removeprefix(_MEMO_PREFIX): t for n, t in kept.items() if n.startswith(_MEMO_PREFIX)}
 
     def spread(answers: Array) -> Tensor:
@@ -179,9 +185,11 @@ def recall(
     return rows, Answers(earned, slopes, shifts), kept["evaluations"]
 
 
-def _find_repeats(problems: Array, values: Array) -> tuple[Array, Array]:
+def _find_repeats(problems: Array, values: Array, are_bits: bool) -> tuple[Array, Array]:
     """The first of each set of equal rows, in their order, and for each row the set it is in."""
-    parts = (problems.astype(np.int32)[:, None], values.reshape(len(values), -1))
+    rows = values.reshape(len(values), -1)
+    # In this byte order the keys come sorted by problem, so that sorting them is quicker.
+    parts = (problems.astype(">u4")[:, None], np.packbits(rows, axis=1) if are_bits else rows)
     keys = np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], axis=1)
     whole_rows = keys.view(f"V{keys.shape[1]}")[:, 0]
     _, firsts, sets = np.unique(whole_rows, return_index=True, return_inverse=True)
