@@ -174,11 +174,18 @@ def trials(limits, callback_url):
     }
 
 
-def admitted_by_default():
+def admitted_by_default(callback_url):
     """The sizes that the default limits promise. Each gives a request, and a check of its reply."""
     return {
         "2^25 logits": partial(_checked, (2**15, 2**10)),
         "2^25 logits, rloo": partial(_checked, (2**15, 2**10), estimator="rloo"),
+        "auto on 256 x 150,000": lambda: (
+            _packed(
+                {"logits": _values((256, 150_000)), "batched": True}
+                | {"reward": {"url": callback_url}}
+            ),
+            None,
+        ),
         "a million categories": partial(_checked, (1, 10**6)),
         "a million samples of 400,000": partial(
             _checked, (1, 400_000), estimator="rloo", samples=10**6

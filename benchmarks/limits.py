@@ -4,6 +4,9 @@
 
 Just under, a request must be served. Far over, it must be refused within a second of its last
 byte, by that limit. `--scale 1024` divides the limits by 1,024, and so takes seconds.
+
+Then each estimator gets its largest requests, whose memory must stay under the cost model's price
+and the stated worst case. So that they fit in memory, the size limits are 1/32 of the defaults.
 """
 
 import argparse
@@ -17,7 +20,9 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
-from benchmarks.limit_trials import admitted_by_default, trials
+from benchmarks.largest_requests import largest_requests
+from benchmarks.limit_trials import Request, admitted_by_default, trials
+from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.encoding import JSON, decode
 from gradmill_protocol.wire.limits import Limits
 from tests.support.callbacks import CallbackServer
@@ -26,6 +31,11 @@ from tests.support.processes import Api, Pool
 MEMORY_CAP = 8 * 2**30
 TIME_CAP_S = 600
 REFUSAL_S = 1.0
+WORST_CASE_BYTES = 20 * 2**30
+"""As docs/api.md states it, for the default limits."""
+_MEMORY_SCALE = 32
+# A worker keeps this much freed memory. Any request also takes some that is not priced.
+_KEPT_BYTES, _UNPRICED_BYTES = 256 * 2**20, 96 * 2**20
 _UNSCALED = ("max_depth", "max_deadline_s")
 
 
@@ -45,7 +55,11 @@ def scaled_limits(scale):
 
 @contextmanager
 def reward_server():
-    with CallbackServer(lambda call: {"rewards": np.arange(call.rows)}, record=False) as server:
+    def answer(call):
+        rewards = {"rewards": np.arange(call.rows)}
+        return rewards | ({"gradients": call.body["points"]} if "points" in call.body else {})
+
+    with CallbackServer(answer, record=False) as server:
         yield server.url
 
 
@@ -107,9 +121,30 @@ def _report(name, size, answer, fault):
     return fault is not None
 
 
+def check_memory(names):
+    """Returns the number of faults. Memory is counted above that of the idle server."""
+    defaults, faults, most = Limits(), 0, 0
+    sizes = ("max_elements", "max_replicate_elements")
+    scaled = {name: getattr(defaults, name) // _MEMORY_SCALE for name in sizes}
+    with Api(**scaled) as api, reward_server() as url:
+        idle = psutil.Process(api.pid).memory_info().rss
+        for name in names:
+            for shape, size, body, price in largest_requests(name, Limits(**scaled), url):
+                answer = send(Request(body), api, [api])
+                answer.peak_bytes -= idle
+                fault, most = fault_when_served(answer), max(most, answer.peak_bytes)
+                if answer.peak_bytes > max(price.peak_bytes, _KEPT_BYTES) + _UNPRICED_BYTES:
+                    fault = f"priced at {price.peak_bytes >> 20} MiB"
+                if answer.peak_bytes * _MEMORY_SCALE > WORST_CASE_BYTES:
+                    fault = "over the stated worst case"
+                faults += _report(f"{name}, {shape}", size, answer, fault)
+    print(f"At the default limits, the most would be {most * _MEMORY_SCALE / 2**30:.1f} GiB.")
+    return faults
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help="run only these")
+    parser.add_argument("names", nargs="*", help="run only these limits, sizes or estimators")
     parser.add_argument("--redis", action="store_true", help="through Redis and one worker")
     parser.add_argument("--scale", type=int, default=1, help="divide the limits by this")
     options = parser.parse_args()
@@ -121,7 +156,8 @@ def main():
         else:
             api = stack.enter_context(Api(**limits.model_dump()))
             processes = [api]
-        for name, trial in trials(limits, stack.enter_context(reward_server())).items():
+        url = stack.enter_context(reward_server())
+        for name, trial in trials(limits, url).items():
             if name in (options.names or [name]):
                 under, over = trial.sizes()
                 answer = send(trial.build(under), api, processes)
@@ -129,11 +165,14 @@ def main():
                 answer = send(trial.build(over), api, processes)
                 slow = "too slow" if answer.seconds > REFUSAL_S else None
                 faults += _report("", over, answer, fault_when_refused(answer, trial.word) or slow)
-        for name, build in admitted_by_default().items():
+        for name, build in admitted_by_default(url).items():
             if options.scale == 1 and name in (options.names or [name]):
                 request, check = build()
                 answer = send(request, api, processes)
                 faults += _report(name, len(request.body), answer, fault_when_served(answer, check))
+    names = [name for name in CATALOG if name in (options.names or [name])]
+    if options.scale == 1 and names:
+        faults += check_memory(names)
     return int(faults > 0)
 
 

@@ -1,9 +1,13 @@
-"""Jobs run while workers, API processes and Redis are killed. Each must match a quiet run."""
+"""Jobs run while the server's processes are killed. Each must match a quiet run.
+
+A job makes eight calls, one at a time. After a kill it may repeat the one that was in flight, and
+no other.
+"""
 
 import asyncio
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -13,11 +17,13 @@ from benchmarks.endurance.traffic import (
     exchange,
     in_parallel,
     open_session,
-    reward_server,
     seeded_request,
 )
+from tests.support.callbacks import CallbackServer, rewards_from
+from tests.support.processes import Pool
 
 _CALLERS = 32
+_ROWS_PER_CALL = 8
 # A job that takes longer than this counts as hung.
 _PATIENCE_S = 120
 
@@ -28,6 +34,9 @@ class Report:
     kills: dict = field(default_factory=dict)
     endings: dict = field(default_factory=dict)
     redeliveries: int = 0
+    evaluations: int = 0
+    repeated_in_flight: int = 0
+    repeated_needlessly: int = 0
     slowest_job_s: float = 0.0
     seconds: float = 0.0
 
@@ -37,38 +46,73 @@ class Report:
             yield f"{self.jobs - right - capped} jobs were lost, hung or wrong: {self.endings}"
         if capped >= self.jobs / 100:
             yield f"{capped} of {self.jobs} jobs hit the delivery cap"
-        if not self.redeliveries:
+        if self.repeated_needlessly:
+            yield f"{self.repeated_needlessly} evaluations were repeated, though not in flight"
+        if not (self.redeliveries and self.evaluations):
             yield "no kill hit a running job, so this run shows nothing"
 
 
-async def run(pool, *, jobs, kills, seed):
-    with reward_server(delay_s=0.1) as callback:
+class _Rewards:
+    """The reward server's handler, which counts the evaluations of background jobs."""
+
+    def __init__(self, report):
+        self.kills = 0
+        """Of processes that make calls."""
+        self._report = report
+        self._answer = rewards_from(lambda samples: np.cos(samples).sum(-1), delay_s=0.05)
+        self._calls = defaultdict(list)
+
+    async def __call__(self, call):
+        if (job := call.body["context"]) is not None:
+            earlier, rows = self._calls[job], call.array("samples").tobytes()
+            self._report.evaluations += call.rows
+            if earlier and earlier[-1][0] == rows and earlier[-1][1] < self.kills:
+                self._report.repeated_in_flight += call.rows
+            elif any(rows == seen for seen, _ in earlier):
+                self._report.repeated_needlessly += call.rows
+            earlier.append((rows, self.kills))
+        return await self._answer(call)
+
+
+async def run(server, *, jobs, kills, seed):
+    report = Report(jobs)
+    with CallbackServer(_Rewards(report), record=False) as callback:
         async with open_session() as session:
-            chaos = _Chaos(pool, session, callback, seed, Report(jobs))
+            chaos = _Chaos(server, session, callback, seed, report)
             await in_parallel(4 * _CALLERS, range(jobs), chaos.learn_result)
             started = time.monotonic()
             await asyncio.gather(
                 in_parallel(_CALLERS, range(jobs), chaos.follow), chaos.kill(kills)
             )
-    report = chaos.report
     report.seconds = round(time.monotonic() - started)
     report.kills, report.endings = dict(chaos.kills), dict(chaos.endings)
-    report.redeliveries = sum(len(worker.events("job redelivered")) for worker in pool.workers)
+    workers = server.workers if isinstance(server, Pool) else [server]
+    report.redeliveries = sum(len(worker.events("job redelivered")) for worker in workers)
     return report
 
 
 class _Chaos:
-    def __init__(self, pool, session, callback, seed, report):
-        self._pool, self._session, self._callback, self._seed = pool, session, callback, seed
+    def __init__(self, server, session, callback, seed, report):
+        self._session, self._callback, self._seed = session, callback, seed
+        if isinstance(server, Pool):
+            self._members = {"worker": server.workers, "api": server.apis, "redis": [server.redis]}
+            self._urls = server.urls
+        else:
+            self._members, self._urls = {"server": [server]}, [server.url]
         self._results = {}
         self._released = 0
         self.report, self.kills, self.endings = report, Counter(), Counter()
 
-    def _request(self, index):
+    def _request(self, index, *, counted=False):
         seed = self._seed * 10**6 + index
         if index % 50 == 0:  # Large enough to lie in keys of its own, both ways.
             return seeded_request(seed, shape=(3, 3000))
-        return seeded_request(seed, url=self._callback.url if index % 2 else None)
+        if index % 2 == 0:
+            return seeded_request(seed)
+        # With twelve variables, no two calls hold the same rows by chance.
+        reward = {"url": self._callback.url, "max_rows": _ROWS_PER_CALL, "concurrency": 1}
+        reward["context"] = index if counted else None
+        return seeded_request(seed, shape=(12, 5)) | {"reward": reward}
 
     async def learn_result(self, index):
         status, reply = await self._send("POST", "/v1/estimate", json=self._request(index))
@@ -89,9 +133,8 @@ class _Chaos:
 
     async def _ending(self, index):
         headers = {"Idempotency-Key": f"{self._seed}-{index}"}
-        status, job = await self._send(
-            "POST", "/v1/jobs", json=self._request(index), headers=headers
-        )
+        request = self._request(index, counted=True)
+        status, job = await self._send("POST", "/v1/jobs", json=request, headers=headers)
         while status < 300 and job["status"] in ("queued", "running"):
             status, job = await self._send("GET", f"/v1/jobs/{job['id']}?wait=10")
         if status >= 300:
@@ -110,7 +153,7 @@ class _Chaos:
     async def _send(self, method, path, **options):
         """As a careful client does: on to any API process, until one gives a real answer."""
         while True:
-            url = random.choice(self._pool.urls) + path
+            url = random.choice(self._urls) + path
             try:
                 status, body = await exchange(self._session, method, url, **options)
             except aiohttp.ClientError:
@@ -121,13 +164,12 @@ class _Chaos:
 
     async def kill(self, count):
         """Jobs are let in a share for each kill, so that every kill meets traffic."""
-        dice, pool, jobs = random.Random(self._seed), self._pool, self.report.jobs
-        members = {"worker": pool.workers, "api": pool.apis, "redis": [pool.redis]}
-        kinds = [list(members)[number % 3] for number in range(count)]
+        dice, members, jobs = random.Random(self._seed), self._members, self.report.jobs
+        kinds = [list(members)[number % len(members)] for number in range(count)]
         dice.shuffle(kinds)
         for number, kind in enumerate(kinds):
             self._released = jobs * (number + 1) // count
-            while self._callback.in_flight < 8 and self.endings.total() < self._released:
+            while self._callback.in_flight < 4 and self.endings.total() < self._released:
                 await asyncio.sleep(0.002)
             await asyncio.sleep(dice.uniform(0, 0.1))
             # Sometimes every one of its kind, so that the pool also has to start from nothing.
@@ -135,8 +177,13 @@ class _Chaos:
             for victim in victims:
                 victim.kill()
             self.kills[kind] += len(victims)
-            await asyncio.sleep(dice.uniform(0, 1))
+            await asyncio.sleep(dice.uniform(0.2, 1))
+            # Only now, when every call that the victims sent has arrived.
+            self._callback.handler.kills += kind in ("worker", "server")
             for victim in victims:
                 victim.start(wait=False)
             for victim in victims:
                 await asyncio.to_thread(victim.wait_ready)
+            if kind == "redis":
+                # Workers hold the answers that came while it was away, and must first store them.
+                await asyncio.sleep(1)

@@ -4,7 +4,7 @@ import pytest
 import redis
 
 from benchmarks.endurance import chaos, overload, soak
-from tests.support.processes import Pool, RedisServer
+from tests.support.processes import Api, Pool, RedisServer
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +20,12 @@ async def test_no_job_is_lost_or_changed_by_kills():
     assert list(report.faults()) == []
 
 
+async def test_no_job_is_lost_or_changed_by_killing_an_embedded_server():
+    with Api() as api:
+        report = await chaos.run(api, jobs=60, kills=1, seed=0)
+    assert list(report.faults()) == []
+
+
 async def test_overload_gets_answers_or_429_and_passes(small_pool):
     assert list((await overload.run(small_pool, seconds=2, seed=0)).faults()) == []
 
@@ -29,5 +35,14 @@ async def test_nothing_remains_once_results_have_expired(small_pool):
     assert list(report.faults()) == []
     with redis.Redis.from_url(small_pool.redis.url) as client:
         kinds = {key.decode().split(":")[1] for key in client.scan_iter()}
-        assert kinds <= {"jobs", "workers", "api", "replies", "pulse", "grace", "tidied"}
+        assert kinds <= {
+            "jobs",
+            "workers",
+            "api",
+            "replies",
+            "pulse",
+            "grace",
+            "tidied",
+            "upgraded",
+        }
         assert client.xlen("gradmill:jobs:short") == 0

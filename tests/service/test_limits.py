@@ -38,6 +38,6 @@ def test_served_just_under_and_refused_far_over(api, reward_url, name):
 
 @pytest.mark.parametrize("name", ["a million categories", "a million samples of 400,000"])
 def test_the_defaults_admit(embedded, name):
-    request, check = admitted_by_default()[name]()
+    request, check = admitted_by_default(None)[name]()
     answer = benchmark.send(request, embedded, [embedded])
     assert benchmark.fault_when_served(answer, check) is None
