@@ -76,6 +76,22 @@ def _compare(options: argparse.Namespace) -> None:
     )
 
 
+def _study(options: argparse.Namespace) -> None:
+    if options.name is None and (options.export or options.plot):
+        raise Failure("--export and --plot need a study's NAME. Without them, this lists studies.")
+    if options.hand_over:
+        if options.name is not None or options.url:
+            raise Failure("--hand-over moves all of a key's studies, and takes no NAME or --url.")
+        with needing_extra("service", "--hand-over"):
+            from gradmill_cli.handover import hand_over
+        return hand_over()
+    from gradmill_cli import study
+
+    if options.name is None:
+        return study.list_studies(options.url, json=options.json)
+    return study.show(options.name, options.url, options.export, options.plot, json=options.json)
+
+
 def _port(text: str) -> int:
     if not (text.isdecimal() and int(text) < 2**16):
         raise argparse.ArgumentTypeError("expected a number from 0 to 65535")
@@ -122,4 +138,20 @@ def build_parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("--resume", metavar="JOB", help="go on with a comparison that stopped")
     compare.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+    study = command("study", "List studies, or show, export or draw one.", _study)
+    study.add_argument("name", metavar="NAME", nargs="?", help="default: list them all")
+    study.add_argument("--url", help="default: GRADMILL_URL, or http://127.0.0.1:8000")
+    study.add_argument(
+        "--export", metavar="OUT.csv", help="write its rows: CSV, *.json, or - for standard output"
+    )
+    study.add_argument(
+        "--plot", type=Path, metavar="OUT.png", help="draw its progress and each variable's effect"
+    )
+    study.add_argument("--json", action="store_true", help="print JSON in place of text")
+    study.add_argument(
+        "--hand-over",
+        action="store_true",
+        help="on the server: give the studies of GRADMILL_OLD_API_KEY to GRADMILL_API_KEY",
+    )
     return parser

@@ -58,6 +58,10 @@ def draw(curves: list[Curve], path: Path, subtitle: str) -> None:
     axes.set_ylabel("mean squared error of the gradient" if known else "variance (bias is unknown)")
     axes.set_title(f"Error against evaluations\n{subtitle}", loc="left", parse_math=False)
     figure.legend(loc="outside right center", title="best first; dashed is biased", frameon=False)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
     try:
         figure.savefig(path)
     except OSError as error:

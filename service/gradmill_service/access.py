@@ -46,7 +46,16 @@ class Access:
             raise Unauthorized("This is GRADMILL_METRICS_KEY, which opens only /metrics.")
         if not sum(hmac.compare_digest(digest, known) for known in self._digests):
             raise Unauthorized("This API key is not one of the server's GRADMILL_API_KEYS.")
-        return digest.hex()[:32]
+        return _owner(digest)
+
+
+def owner_of_key(key: str) -> str:
+    """The name under which a key's records are kept. No key stands for a server without any."""
+    return _owner(_digest(key.encode())) if key.strip() else ""
+
+
+def _owner(digest: bytes) -> str:
+    return digest.hex()[:32]
 
 
 def _digest(key: bytes) -> bytes:

@@ -39,12 +39,22 @@ def create_app(
     )
     # Routes are tried in order, so these go ahead of the documentation pages.
     app.router.routes[:0] = [
-        Route(o.path, _Endpoint(o, endpoints), methods=[o.method], name=o.name) for o in OPERATIONS
+        (_RouteWithName if "{name}" in o.path else Route)(
+            o.path, _Endpoint(o, endpoints), methods=[o.method], name=o.name
+        )
+        for o in OPERATIONS
     ]
     app.add_middleware(Gate, settings, access)
     document = cache(partial(build_document, needs_key=bool(settings.keys)))
     app.openapi = document  # type: ignore[method-assign]
     return app
+
+
+class _RouteWithName(Route):
+    """Matches the path as it was sent, so that a name may hold an encoded slash."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        return super().matches({**scope, "path": scope["raw_path"].decode("latin-1")})
 
 
 @dataclass

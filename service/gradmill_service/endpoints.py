@@ -21,6 +21,7 @@ from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.kinds import Work
 from gradmill_queue import Idempotency, Job, JobView, Queue, QueueStats, refusals
 from gradmill_queue.sizing import weigh
+from gradmill_queue.studies import Studies
 from gradmill_service.exchange import Exchange
 from gradmill_service.metrics import exposition
 from gradmill_service.paging import page_of, read_page
@@ -35,8 +36,9 @@ _PROBE_TIMEOUT_S = 2.0
 class Endpoints:
     def __init__(self, queue: Queue, limits: Limits, shared: bool, draining: asyncio.Event) -> None:
         self._queue = queue
-        self._limits = limits
-        self._shared = shared
+        self.limits = limits
+        self.shared = shared
+        self.studies = Studies(queue.records)
         self._draining = draining
 
     async def estimate(self, exchange: Exchange) -> None:
@@ -87,7 +89,7 @@ class Endpoints:
 
     async def resume_job(self, exchange: Exchange) -> None:
         job_id = exchange.scope["path_params"]["id"]
-        deadline_s = min(DEFAULT_JOB_DEADLINE_S, self._limits.max_deadline_s)
+        deadline_s = min(DEFAULT_JOB_DEADLINE_S, self.limits.max_deadline_s)
         await self._accepted(exchange, await self._queue.resume(job_id, exchange.owner, deadline_s))
 
     async def get_job(self, exchange: Exchange) -> None:
@@ -133,9 +135,9 @@ class Endpoints:
         await exchange.write(exposition(await self._stats()), CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _serve(self, exchange: Exchange, reader: Callable[[Any, Limits], Work]) -> None:
-        await self._run(exchange, await exchange.read(lambda body: reader(body, self._limits)))
+        await self.run(exchange, await exchange.read(lambda body: reader(body, self.limits)))
 
-    async def _run(self, exchange: Exchange, work: Work) -> None:
+    async def run(self, exchange: Exchange, work: Work) -> None:
         await exchange.reply(await self._outcome(exchange, work))
 
     async def _outcome(self, exchange: Exchange, work: Work) -> dict[str, Any]:
@@ -151,17 +153,15 @@ class Endpoints:
     async def _read_tell(self, exchange: Exchange) -> Work:
         request = await exchange.read(validation.parse_tell)
         expected = await self._queue.asks.shape(request.id, exchange.owner)
-        return await exchange.compute(
-            partial(validation.read_tell, request, expected, self._limits)
-        )
+        return await exchange.compute(partial(validation.read_tell, request, expected, self.limits))
 
     async def _submit(
         self, exchange: Exchange, reader: Callable[[Any, Limits], Estimate | Compare]
     ) -> None:
-        key = _idempotency_key(exchange)
+        key = idempotency_key(exchange)
 
         def read(document: Any) -> tuple[Work, Idempotency | None]:
-            work = reader(document, self._limits)
+            work = reader(document, self.limits)
             if key is None:
                 return work, None
             seeded = document.get("seed") is not None
@@ -180,7 +180,7 @@ class Endpoints:
             work=work,
             deadline_s=work.deadline_s,
             owner=exchange.owner,
-            shared=self._shared,
+            shared=self.shared,
             request_id=exchange.request_id,
             trace=trace_context(exchange.headers),
         )
@@ -216,7 +216,7 @@ class Endpoints:
             return None
 
 
-def _idempotency_key(exchange: Exchange) -> str | None:
+def idempotency_key(exchange: Exchange) -> str | None:
     key = exchange.headers.get(b"idempotency-key")
     if key is not None and not 0 < len(key) <= LONGEST_IDEMPOTENCY_KEY:
         raise InvalidRequest(

@@ -93,3 +93,15 @@ COMPARISONS: Examples = {
     },
 }
 JOBS: Examples = {"Many samples": {**_THREE_ARMS, "estimator": "rloo", "samples": 100_000}}
+STUDIES: Examples = {
+    "Two bits and ten levels": {
+        "sizes": [2, 2, 10],
+        "ordered": [False, False, True],
+        "deterministic": True,
+    },
+}
+SUGGESTIONS: Examples = {"Rows for four workers": {"count": 4}}
+STUDY_ROWS: Examples = {
+    "A reward and a failure": {"samples": [[0, 1, 7], [1, 1, 2]], "rewards": [0.8, None]}
+}
+RELEASES: Examples = {"One row": {"samples": [[1, 0, 4]]}}

@@ -63,13 +63,13 @@ class Exchange:
         self._send = send
         self._settings = settings
         self._declared = int(self.headers.get(b"content-length", 0))
-        self._unread = self._declared > 0 or b"transfer-encoding" in self.headers
+        self._unread = self.has_body = self._declared > 0 or b"transfer-encoding" in self.headers
         self._body_size = 0
         self._flat = False
         self._content_type = self.headers.get(b"content-type", b"").partition(b";")[0].strip()
         self._content_type = self._content_type.lower()
         asked = self._content_type
-        if scope["method"] != "POST":
+        if not (self.has_body and scope["method"] in ("POST", "PUT")):
             asked += self.headers.get(b"accept", b"").lower()
         self.media_type = MSGPACK if b"application/msgpack" in asked else JSON
 

@@ -30,11 +30,11 @@ stable `code`.
 _ERRORS = {
     400: "The request cannot be read.",
     401: "The API key is missing or wrong.",
-    403: "The Host, or the callback's address, is not allowed.",
-    404: "The id is unknown, has expired, or belongs to another key.",
+    403: "The Host or the callback's address is not allowed, or the store would forget a study.",
+    404: "The id or name is unknown, has expired, or belongs to another key.",
     405: "The path does not take this method.",
     408: "The body stopped arriving.",
-    409: "This repeats an earlier request, with different content.",
+    409: "This repeats or contradicts an earlier request, with different content.",
     413: "The body is too large.",
     415: "The body is neither JSON nor msgpack.",
     422: "The request is invalid, or over a limit on work.",
@@ -105,7 +105,7 @@ def _describe(operation: Operation) -> Schema:
             re.sub(r"\W+", "_", title.lower()): {"summary": title, "value": body}
             for title, body in operation.examples.items()
         }
-        described["requestBody"] = {"required": True, "content": content}
+        described["requestBody"] = {"required": operation.needs_body, "content": content}
     text = {"text/plain": {"schema": {"type": "string"}}}
     success: Schema = {
         "description": "Accepted." if operation.status == 202 else "Done.",

@@ -9,13 +9,20 @@ from pydantic import BaseModel
 from gradmill_protocol.requests.compare import CompareRequest
 from gradmill_protocol.requests.estimates import AskRequest, EstimateRequest, TellRequest
 from gradmill_protocol.requests.rollouts import PpoRequest, RolloutsRequest
-from gradmill_protocol.wire import replies
-from gradmill_service import examples
+from gradmill_protocol.requests.studies import (
+    ReleaseRequest,
+    StudyRequest,
+    StudyRowsRequest,
+    SuggestRequest,
+)
+from gradmill_protocol.wire import replies, study_replies
+from gradmill_service import examples, studies
 from gradmill_service.endpoints import LONGEST_IDEMPOTENCY_KEY, LONGEST_WAIT_S, Endpoints
 from gradmill_service.exchange import Exchange
 from gradmill_service.paging import PAGE_PARAMETERS
 
 _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+_NAME = _ID | {"name": "name", "description": "Any text of up to 128 characters."}
 _WAIT = {
     "name": "wait",
     "in": "query",
@@ -25,7 +32,7 @@ _WAIT = {
 _IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
-    "description": "The same key and request return the job that they made before.",
+    "description": "A repeat of the request with the same key changes nothing further.",
     "schema": {"type": "string", "minLength": 1, "maxLength": LONGEST_IDEMPOTENCY_KEY},
 }
 _WAITING = (503, 504)
@@ -47,6 +54,7 @@ class Operation:
     """None for plain text."""
     request: type[BaseModel] | None = None
     examples: dict[str, Any] = field(default_factory=dict)
+    needs_body: bool = True
     parameters: tuple[dict[str, Any], ...] = ()
     status: int = 200
     unfinished: type[BaseModel] | None = None
@@ -218,6 +226,99 @@ OPERATIONS = (
         replies.JobReply,
         parameters=(_ID,),
         errors=(404, 503),
+    ),
+    Operation(
+        "PUT",
+        "/v1/studies/{name}",
+        studies.create_study,
+        "Create a study",
+        "A lasting record of the evaluations of one reward function. The same definition again "
+        "is harmless, and another gets 409.",
+        study_replies.StudyDescription,
+        StudyRequest,
+        examples.STUDIES,
+        parameters=(_NAME,),
+        errors=(404, 409, 503),
+    ),
+    Operation(
+        "POST",
+        "/v1/studies/{name}/suggest",
+        studies.suggest,
+        "Get the rows most worth evaluating",
+        "In search of the highest reward. They are pending until they are added or released, so "
+        "parallel callers get different ones.",
+        study_replies.SuggestReply,
+        SuggestRequest,
+        examples.SUGGESTIONS,
+        needs_body=False,
+        parameters=(_NAME,),
+        errors=(404, *_WAITING),
+    ),
+    Operation(
+        "POST",
+        "/v1/studies/{name}/rows",
+        studies.add_study_rows,
+        "Add evaluations to a study",
+        "From any source. They are on disk before the reply. In a deterministic study, a reward "
+        "that contradicts a stored one gets 409.",
+        study_replies.StudyCounts,
+        StudyRowsRequest,
+        examples.STUDY_ROWS,
+        parameters=(_NAME, _IDEMPOTENCY_KEY),
+        errors=(404, 409, 503),
+    ),
+    Operation(
+        "POST",
+        "/v1/studies/{name}/release",
+        studies.release_suggestions,
+        "Give back suggested rows",
+        "They are no longer pending, and may be suggested again.",
+        study_replies.StudyCounts,
+        ReleaseRequest,
+        examples.RELEASES,
+        parameters=(_NAME,),
+        errors=(404, 503),
+    ),
+    Operation(
+        "GET",
+        "/v1/studies/{name}",
+        studies.get_study,
+        "Look at a study",
+        "Its definition, its counts of rows, and the row believed best.",
+        study_replies.StudyReply,
+        parameters=(_NAME,),
+        errors=(404, 422, 429, *_WAITING),
+    ),
+    Operation(
+        "GET",
+        "/v1/studies/{name}/rows",
+        studies.list_study_rows,
+        "List a study's rows",
+        "Oldest first, in pages.",
+        study_replies.StudyRowsReply,
+        parameters=(_NAME, *PAGE_PARAMETERS),
+        errors=(404, 422, 503),
+    ),
+    Operation(
+        "GET",
+        "/v1/studies",
+        studies.list_studies,
+        "List this key's studies",
+        "Newest first, in pages.",
+        study_replies.StudiesReply,
+        parameters=PAGE_PARAMETERS,
+        errors=(422, 503),
+    ),
+    Operation(
+        "DELETE",
+        "/v1/studies/{name}",
+        studies.delete_study,
+        "Delete a study",
+        "With all of its rows, for good.",
+        None,
+        parameters=(_NAME,),
+        status=204,
+        errors=(404, 422, 503),
     ),
     Operation(
         "GET",

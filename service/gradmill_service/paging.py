@@ -14,7 +14,7 @@ PAGE_PARAMETERS: tuple[dict[str, Any], ...] = (
     {
         "name": "limit",
         "in": "query",
-        "description": f"Items on the page. More than {MOST_ITEMS:,} counts as that.",
+        "description": "Items on the page. A number past the most that it holds counts as that.",
         "schema": {"type": "integer", "minimum": 1, "default": DEFAULT_ITEMS},
     },
     {
@@ -31,14 +31,14 @@ class PageRequest(NamedTuple):
     cursor: int | None
 
 
-def read_page(exchange: Exchange) -> PageRequest:
+def read_page(exchange: Exchange, most: int = MOST_ITEMS) -> PageRequest:
     query = parse_qs(exchange.scope["query_string"].decode("latin-1"))
     limit, cursor = query.get("limit", [str(DEFAULT_ITEMS)])[-1], query.get("cursor", [None])[-1]
     if not (_is_number(limit := limit.removesuffix(".0")) and int(limit)):
         raise InvalidRequest(f"limit is {quoted(limit)}. Send a number of items, as in ?limit=20.")
     if not (cursor is None or _is_number(cursor)):
         raise InvalidRequest(f"cursor is {quoted(cursor)}. Send the `next` of the page before.")
-    return PageRequest(min(int(limit), MOST_ITEMS), None if cursor is None else int(cursor))
+    return PageRequest(min(int(limit), most), None if cursor is None else int(cursor))
 
 
 def page_of(field: str, items: Sequence[object], following: int | None) -> dict[str, Any]:

@@ -16,7 +16,9 @@ from gradmill_worker.settings import WorkerSettings
 from tests.service.wire import JSON
 
 ROOT = Path(__file__).parents[2]
-API = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "rollouts.md"))
+API = "".join(
+    (ROOT / "docs" / page).read_text() for page in ("api.md", "rollouts.md", "studies.md")
+)
 DEPLOYMENT = (ROOT / "docs/deployment.md").read_text()
 EXAMPLES = re.findall(r"```http\nPOST (\S+)\n(.*?)```\n```json\n(.*?)```", API, re.DOTALL)
 

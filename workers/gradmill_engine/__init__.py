@@ -17,6 +17,7 @@ from gradmill_engine.runs.questions import Answer, Question
 from gradmill_engine.runs.run import Run
 from gradmill_engine.runs.table_answerer import TableAnswerer
 from gradmill_engine.runs.warmup import warm_up
+from gradmill_engine.search.search import Search
 
 __all__ = [
     "Answer",
@@ -28,6 +29,7 @@ __all__ = [
     "Question",
     "Relay",
     "Run",
+    "Search",
     "TableAnswerer",
     "advance",
     "estimate_from_function",

@@ -25,6 +25,7 @@ from gradmill.errors import (
     UnexpectedReply,
 )
 from gradmill.state import Ask, Job, RunState
+from gradmill.studies.study import AsyncStudy, Study
 from gradmill_protocol.wire.replies import (
     AskSummary,
     CompareReply,
@@ -34,11 +35,14 @@ from gradmill_protocol.wire.replies import (
     RolloutsReply,
     TellProgress,
 )
+from gradmill_protocol.wire.study_replies import BestRow, StudyReply
 
 __all__ = [
     "Ask",
     "AskSummary",
     "AsyncClient",
+    "AsyncStudy",
+    "BestRow",
     "CallbackFailed",
     "Client",
     "CompareReply",
@@ -58,6 +62,8 @@ __all__ = [
     "RewardServer",
     "RolloutsReply",
     "RunState",
+    "Study",
+    "StudyReply",
     "TellProgress",
     "Unauthorized",
     "Unavailable",

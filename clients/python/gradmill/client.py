@@ -5,14 +5,12 @@ and a reference cycle that keeps each request's tensors alive until the next gar
 """
 
 import asyncio
-import functools
 import inspect
 import os
 import time
-from collections.abc import Callable, Coroutine
 from concurrent import futures
 from contextlib import closing
-from typing import Any, Concatenate, ParamSpec, Self
+from typing import Any, Self
 
 import httpx
 
@@ -20,33 +18,15 @@ from gradmill import calls, played, tells
 from gradmill import jobs as job_calls
 from gradmill.connections import connections_to
 from gradmill.errors import InvalidRequest
+from gradmill.fields import Tensor
 from gradmill.flows import Command, Evaluate, Flow, Pause, Progress, Result, Wait
+from gradmill.methods import awaiting, blocking
 from gradmill.session import Session
-
-Arguments = ParamSpec("Arguments")
+from gradmill.studies.calls import list_studies, open_study
+from gradmill.studies.study import AsyncStudy, Study
 
 DEFAULT_RETRIES = 8
 _LONGEST_WAIT_S = 3600.0
-
-
-def _blocking(
-    call: Callable[Concatenate[Session, Arguments], Flow[Result]],
-) -> Callable[Concatenate["Client", Arguments], Result]:
-    def method(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self.execute(call(self.session, *args, **kwargs))
-
-    return functools.update_wrapper(method, call)
-
-
-def _awaiting(
-    call: Callable[Concatenate[Session, Arguments], Flow[Result]],
-) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Result]]:
-    async def method(
-        self: "AsyncClient", /, *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Result:
-        return await self.execute(call(self.session, *args, **kwargs))
-
-    return functools.update_wrapper(method, call)
 
 
 class Client:
@@ -68,25 +48,38 @@ class Client:
         self.session = Session(url, api_key, retries)
         self._connections = connections_to(self.session.base, httpx.HTTPTransport, transport)
 
-    estimate = _blocking(calls.estimate)
-    ask = _blocking(calls.ask)
-    tell = _blocking(tells.tell)
-    asks = _blocking(calls.asks)
-    delete_ask = _blocking(tells.delete_ask)
-    rollouts = _blocking(played.rollouts)
-    ppo = _blocking(played.ppo)
-    compare = _blocking(calls.compare)
-    estimators = _blocking(calls.estimators)
-    ready = _blocking(calls.ready)
-    send = _blocking(calls.send)
-    submit = _blocking(job_calls.submit)
-    job = _blocking(job_calls.look)
-    wait = _blocking(job_calls.wait)
-    cancel = _blocking(job_calls.cancel)
-    resume = _blocking(job_calls.resume)
-    submit_compare = _blocking(job_calls.submit_compare)
-    wait_compare = _blocking(job_calls.wait_compare)
-    jobs = _blocking(job_calls.list_jobs)
+    estimate = blocking(calls.estimate)
+    ask = blocking(calls.ask)
+    tell = blocking(tells.tell)
+    asks = blocking(calls.asks)
+    delete_ask = blocking(tells.delete_ask)
+    rollouts = blocking(played.rollouts)
+    ppo = blocking(played.ppo)
+    compare = blocking(calls.compare)
+    estimators = blocking(calls.estimators)
+    ready = blocking(calls.ready)
+    send = blocking(calls.send)
+    submit = blocking(job_calls.submit)
+    job = blocking(job_calls.look)
+    wait = blocking(job_calls.wait)
+    cancel = blocking(job_calls.cancel)
+    resume = blocking(job_calls.resume)
+    submit_compare = blocking(job_calls.submit_compare)
+    wait_compare = blocking(job_calls.wait_compare)
+    jobs = blocking(job_calls.list_jobs)
+    studies = blocking(list_studies)
+
+    def study(
+        self,
+        name: str,
+        *,
+        sizes: Tensor = None,
+        deterministic: bool | None = None,
+        ordered: Tensor = None,
+    ) -> Study:
+        """Open a study. With `sizes`, it is created if need be."""
+        opening = open_study(self.session, name, sizes, deterministic, ordered)
+        return Study(self.execute(opening), self.execute)
 
     def execute(self, flow: Flow[Result]) -> Result:
         """Carry out the commands of one call."""
@@ -142,25 +135,38 @@ class AsyncClient:
         self.session = Session(url, api_key, retries)
         self._connections = connections_to(self.session.base, httpx.AsyncHTTPTransport, transport)
 
-    estimate = _awaiting(calls.estimate)
-    ask = _awaiting(calls.ask)
-    tell = _awaiting(tells.tell)
-    asks = _awaiting(calls.asks)
-    delete_ask = _awaiting(tells.delete_ask)
-    rollouts = _awaiting(played.rollouts)
-    ppo = _awaiting(played.ppo)
-    compare = _awaiting(calls.compare)
-    estimators = _awaiting(calls.estimators)
-    ready = _awaiting(calls.ready)
-    send = _awaiting(calls.send)
-    submit = _awaiting(job_calls.submit)
-    job = _awaiting(job_calls.look)
-    wait = _awaiting(job_calls.wait)
-    cancel = _awaiting(job_calls.cancel)
-    resume = _awaiting(job_calls.resume)
-    submit_compare = _awaiting(job_calls.submit_compare)
-    wait_compare = _awaiting(job_calls.wait_compare)
-    jobs = _awaiting(job_calls.list_jobs)
+    estimate = awaiting(calls.estimate)
+    ask = awaiting(calls.ask)
+    tell = awaiting(tells.tell)
+    asks = awaiting(calls.asks)
+    delete_ask = awaiting(tells.delete_ask)
+    rollouts = awaiting(played.rollouts)
+    ppo = awaiting(played.ppo)
+    compare = awaiting(calls.compare)
+    estimators = awaiting(calls.estimators)
+    ready = awaiting(calls.ready)
+    send = awaiting(calls.send)
+    submit = awaiting(job_calls.submit)
+    job = awaiting(job_calls.look)
+    wait = awaiting(job_calls.wait)
+    cancel = awaiting(job_calls.cancel)
+    resume = awaiting(job_calls.resume)
+    submit_compare = awaiting(job_calls.submit_compare)
+    wait_compare = awaiting(job_calls.wait_compare)
+    jobs = awaiting(job_calls.list_jobs)
+    studies = awaiting(list_studies)
+
+    async def study(
+        self,
+        name: str,
+        *,
+        sizes: Tensor = None,
+        deterministic: bool | None = None,
+        ordered: Tensor = None,
+    ) -> AsyncStudy:
+        """Open a study. With `sizes`, it is created if need be."""
+        opening = open_study(self.session, name, sizes, deterministic, ordered)
+        return AsyncStudy(await self.execute(opening), self.execute)
 
     async def execute(self, flow: Flow[Result]) -> Result:
         """Carry out the commands of one call."""

@@ -60,13 +60,16 @@ class Session:
         # A callback's evaluations cost money; the key makes a second submission a no-op.
         return self._exchange(request, read, not calls_back or idempotency_key is not None)
 
-    def request(self, path: str, document: Any, wait_s: Any) -> httpx.Request:
+    def put(self, path: str, document: Any, read: Callable[[Any], Result]) -> Flow[Result]:
+        return self._exchange(self.request(path, document, 0, "PUT"), read, repeatable=True)
+
+    def request(self, path: str, document: Any, wait_s: Any, method: str = "POST") -> httpx.Request:
         body = write(document)
         headers = self._headers | {"Content-Type": MSGPACK, "Content-Length": str(len(body))}
         if path not in self._post_urls:
             self._post_urls[path] = self._url_of(path)
         return httpx.Request(
-            "POST",
+            method,
             self._post_urls[path],
             headers=headers,
             stream=_Pieces(body),

@@ -16,6 +16,7 @@ from gradmill_protocol.work.estimates import Ask, Estimate, Tables, Tell
 from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.layout import Layout, Policy
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
+from gradmill_protocol.work.studies import FindBest, Suggest
 
 # Work up to this long runs on the event loop: the trip to a thread would be a good part of it.
 BRIEF_SECONDS = 0.008
@@ -76,6 +77,8 @@ def price_of(work: Work) -> Price:
             size = work.rewards.nbytes + (0 if work.gradients is None else work.gradients.nbytes)
             reading = _SECONDS_PER_REQUEST + work.rewards.size * _SECONDS_PER_LISTED_ROW
             return Price(max(reading, work.seconds), work.peak_bytes, size)
+        case Suggest() | FindBest():
+            return _of_search(work)
         case Compare():
             return _of_comparison(work)
         case Rollouts():
@@ -153,3 +156,14 @@ def _of_steps(steps: int, policy: Policy | None, passes: int) -> Price:
     working = (min(steps * (1 + each), _CHUNK_ELEMENTS) + each) * _BYTES_PER_CHUNK_ELEMENT
     held = 64 * steps + (2 + (passes + 1) // 2) * (policy.logits.nbytes if policy else 0)
     return Price(_SECONDS_PER_REQUEST + seconds, passes * working, held)
+
+
+def _of_search(work: Suggest | FindBest) -> Price:
+    """A model of at most some hundred rows is made for each group of 32 suggestions."""
+    models = 1 + work.count // 16 if isinstance(work, Suggest) else 6
+    pairs = min(work.rows + 64 * models, 320) ** 2
+    passes = work.variables / 64 + 2 * work.uneven_variables
+    seconds = models * (2e-3 + pairs * (4e-8 + 3e-9 * passes))
+    seconds += work.rows * (3e-7 + 2e-9 * work.variables)
+    working = 2**25 + 2**19 * work.uneven_variables + 2 * work.rows * (work.variables + 32)
+    return Price(seconds, working, 0)

@@ -39,6 +39,14 @@ class Limits(BaseModel):
     max_context_bytes: PositiveInt = Field(
         default=2**20, description="A callback's `context`, as JSON."
     )
+    max_study_variables: PositiveInt = Field(default=2**12, description="Variables of a study.")
+    max_study_values: PositiveInt = Field(
+        default=2**20, description="The sum of a study's `sizes`."
+    )
+    max_study_rows: PositiveInt = Field(default=2**18, description="Rows of a study.")
+    max_study_elements: PositiveInt = Field(
+        default=2**25, description="Rows x variables of a study."
+    )
     max_deadline_s: PositiveInt = Field(default=7 * 86_400, description="`deadline_s`.")
 
     def check(self, limit: str, amount: float, what: str, hint: str) -> None:

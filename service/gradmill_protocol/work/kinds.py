@@ -5,5 +5,6 @@ from typing import TypeAlias
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Estimate, Tell
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
+from gradmill_protocol.work.studies import FindBest, Suggest
 
-Work: TypeAlias = Estimate | Ask | Tell | Compare | Rollouts | Ppo
+Work: TypeAlias = Estimate | Ask | Tell | Compare | Rollouts | Ppo | Suggest | FindBest

@@ -12,9 +12,11 @@ from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
+from gradmill_protocol.work.studies import FindBest, Suggest
 from gradmill_queue import refusals
 from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Outcome, Reply
+from gradmill_queue.studies import Studies
 from gradmill_worker import metrics
 from gradmill_worker.callbacks.client import RewardClient
 from gradmill_worker.callbacks.job_calls import JobCalls
@@ -23,6 +25,7 @@ from gradmill_worker.callbacks.stored_answers import StoredAnswers
 from gradmill_worker.compute import Compute
 from gradmill_worker.jobs import asks, tells
 from gradmill_worker.jobs.handle import JobHandle
+from gradmill_worker.jobs.searches import Searches
 from gradmill_worker.jobs.stepping import run_played, run_tables
 
 log = structlog.get_logger()
@@ -33,6 +36,8 @@ class JobExecutor:
         self.compute = compute
         self._client = client
         self._feed = feed
+        self._studies = Studies(feed.records)
+        self._searches = Searches(self._studies, compute)
 
     async def execute(self, handles: list[JobHandle]) -> list[Outcome]:
         """One job, or several with the same fuse key."""
@@ -83,6 +88,10 @@ class JobExecutor:
                 return await asks.ask(work, self._feed, self.compute, handle)
             case Tell():
                 return await tells.tell(work, self._feed.asks, self.compute, handle)
+            case Suggest():
+                return await self._searches.suggest(work, handle)
+            case FindBest():
+                return await self._searches.best(work, handle)
             case Compare():
                 return await self._compare(work, handle)
             case Rollouts() | Ppo():

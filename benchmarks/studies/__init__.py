@@ -1,0 +1,1 @@
+"""Evaluations to a good result: a study against tuned RLOO, Optuna's TPE and annealing."""

@@ -1,0 +1,216 @@
+"""`maximize`: suggest, evaluate and add, with every worker busy."""
+
+import asyncio
+import logging
+import math
+import time
+import uuid
+from concurrent.futures import Executor
+from contextlib import suppress
+
+import numpy as np
+from tqdm import tqdm
+
+from gradmill.errors import GradmillError, InvalidRequest
+from gradmill.flows import Flow
+from gradmill.studies import calls
+from gradmill.studies.calls import StudySession
+from gradmill.studies.evaluations import Evaluation, Evaluations, Objective
+from gradmill.studies.interrupts import Interrupts
+from gradmill_protocol.requests.studies import MOST_SUGGESTIONS
+from gradmill_protocol.wire.study_replies import BestRow, StudyReply
+from gradmill_protocol.wire.tensors import Array
+
+_REFRESH_S = 1.0
+# The weight of the newest time in a running mean.
+_SMOOTHING = 0.1
+# Rows are suggested ahead of need for this many round trips to the server.
+_TRIPS_AHEAD = 2
+
+_log = logging.getLogger("gradmill")
+
+
+def maximize(
+    study: StudySession,
+    function: Objective,
+    evaluations: int,
+    *,
+    workers: int = 1,
+    executor: Executor | None = None,
+    max_failures: int = 25,
+    seed: int | None = None,
+    progress: bool | None = None,
+) -> Flow[BestRow]:
+    """Evaluate suggested rows until the study holds `evaluations`, and return the best.
+
+    `function` gets one row and returns its reward. `workers` rows are evaluated at once, on
+    threads or on your `executor`. A row fails if the function raises or returns None, NaN or an
+    infinity; the search goes on, unless `max_failures` rows fail in succession.
+
+    Ctrl-C waits for the evaluations that are running and stores them, and a second does not wait.
+    The same call then picks up where it stopped. By default, progress shows on a terminal.
+    """
+    counts = {"evaluations": evaluations, "workers": workers, "max_failures": max_failures}
+    for name, count in counts.items():
+        if not (isinstance(count, int | float | np.number) and count >= 1 and count % 1 == 0):
+            raise InvalidRequest(f"{name} must be a whole number, at least 1.")
+    running = Evaluations(function, int(workers), executor)
+    if study.awaits:
+        running.await_on(asyncio.get_running_loop())
+    found = yield from calls.describe(study)
+    hidden = None if progress is None else not progress
+    with tqdm(total=int(evaluations), initial=found.evaluations, disable=hidden, unit="row") as bar:
+        search = _Search(study, found, running, int(workers), int(max_failures))
+        try:
+            with Interrupts(defer=not study.awaits) as interrupts:
+                yield from search.run(int(evaluations), seed, bar, interrupts)
+        except GeneratorExit:
+            running.stop()
+            raise
+        except BaseException as error:
+            yield from search.wind_up(error, bar)
+            raise
+        running.stop()
+        best = yield from _show_best(study, bar)
+    if best is None:
+        raise GradmillError("Every row of this study has failed.", "function_failed")
+    return best
+
+
+class _Search:
+    def __init__(
+        self,
+        study: StudySession,
+        found: StudyReply,
+        running: Evaluations,
+        workers: int,
+        max_failures: int,
+    ) -> None:
+        self._study, self._running = study, running
+        self._workers, self._max_failures = workers, max_failures
+        self._stored = found.evaluations
+        self._has_reward = found.best is not None
+        self._unstored: list[Evaluation] = []
+        self._sending: tuple[str, list[Evaluation]] | None = None
+        self._failures: list[Evaluation] = []
+        """Since the last success."""
+        self._reported: set[type] = set()
+        self._evaluation_s = self._trip_s = 0.0
+
+    def run(
+        self, total: int, seed: int | None, bar: "tqdm[None]", interrupts: Interrupts
+    ) -> Flow[None]:
+        shown_at = 0.0
+        while True:
+            started = time.perf_counter()
+            # Until one row has earned a reward, failures more likely come from a mistake in the
+            # function, and must not use up the study's evaluations.
+            if self._has_reward:
+                yield from self._store()
+            left = total - self._stored - len(self._unstored) - len(self._running)
+            idle = self._workers + self._spare_rows() - len(self._running)
+            if (count := min(left, idle, MOST_SUGGESTIONS)) > 0:
+                for sample in (yield from calls.suggest(self._study, count, seed=seed)):
+                    self._running.start(sample)
+                self._trip_s = _smoothed(self._trip_s, time.perf_counter() - started)
+            bar.update(self._stored + len(self._unstored) - bar.n)
+            if not self._running:
+                break
+            if not bar.disable and time.monotonic() > shown_at + _REFRESH_S:
+                shown_at = time.monotonic()
+                yield from _show_best(self._study, bar)
+            with interrupts.allowed():
+                yield from self._running.wait()
+            self._collect()
+            self._running.raise_if_broken()
+            if len(self._failures) >= self._max_failures:
+                self._give_up()
+        if self._unstored:
+            self._give_up()
+
+    def wind_up(self, cause: BaseException, bar: "tqdm[None]") -> Flow[None]:
+        """Store what has been paid for, and give back the other rows."""
+        unused = self._running.stop()
+        try:
+            # A task that is cancelled must not linger.
+            if self._running and not isinstance(cause, asyncio.CancelledError):
+                _log.warning("Waiting for %d evaluations. Ctrl-C skips them.", len(self._running))
+                while self._running:
+                    yield from self._running.wait()
+                    self._take_finished()
+                    unused += self._running.stop()
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            pass
+        self._take_finished()
+        # Ctrl-C also reaches the function's subprocesses, so these may be no failures of the row.
+        unused += [done.sample for done in self._unstored if math.isnan(done.reward)]
+        self._unstored = [done for done in self._unstored if not math.isnan(done.reward)]
+        unused += self._running.abandon()
+        try:
+            yield from self._store()
+        except GradmillError as error:
+            paid = (self._sending[1] if self._sending else []) + self._unstored
+            error.answer = _columns(paid)
+            raise
+        bar.update(self._stored - bar.n)
+        if unused:
+            with suppress(GradmillError):
+                yield from calls.release(self._study, np.stack(unused))
+
+    def _spare_rows(self) -> int:
+        """Each makes the search a little blinder, so they are only for a quick function."""
+        if not (self._running.can_queue and self._workers > 1 and self._evaluation_s):
+            return 0
+        finishing = self._workers * self._trip_s / self._evaluation_s
+        return min(round(_TRIPS_AHEAD * finishing), self._workers // 2)
+
+    def _take_finished(self) -> list[Evaluation]:
+        start = len(self._unstored)
+        while (done := self._running.next_finished()) is not None:
+            self._unstored.append(done)
+        return self._unstored[start:]
+
+    def _collect(self) -> None:
+        for done in self._take_finished():
+            self._evaluation_s = _smoothed(self._evaluation_s, done.seconds)
+            if not math.isnan(done.reward):
+                self._has_reward, self._failures = True, []
+                continue
+            self._failures.append(done)
+            if type(done.error) not in self._reported:
+                self._reported.add(type(done.error))
+                message = "Row %s earned no reward. Further failures of this kind are not shown."
+                _log.warning(message, done.sample.tolist(), exc_info=done.error)
+
+    def _store(self) -> Flow[None]:
+        while self._sending or self._unstored:
+            # If Ctrl-C cuts a request short, the same rows go again under the same key.
+            if self._sending is None:
+                self._sending, self._unstored = (uuid.uuid4().hex, self._unstored), []
+            key, rows = self._sending
+            counts = yield from calls.add(self._study, **_columns(rows), idempotency_key=key)
+            self._stored, self._sending = counts.evaluations, None
+
+    def _give_up(self) -> None:
+        last = self._failures[-1].error
+        raise GradmillError(
+            f"The function failed on {len(self._failures)} rows in succession, the last time with "
+            f"{'no reward' if last is None else repr(last)}. Mend it, or raise max_failures.",
+            "function_failed",
+        ) from last
+
+
+def _show_best(study: StudySession, bar: "tqdm[None]") -> Flow[BestRow | None]:
+    found = yield from calls.describe(study)
+    if found.best is not None:
+        bar.set_postfix_str(f"best {found.best.reward:.6g}, {found.failed} failed", refresh=False)
+    return found.best
+
+
+def _columns(rows: list[Evaluation]) -> dict[str, Array]:
+    samples = np.stack([done.sample for done in rows])
+    return {"samples": samples, "rewards": np.array([done.reward for done in rows])}
+
+
+def _smoothed(mean: float, newest: float) -> float:
+    return mean + _SMOOTHING * (newest - mean) if mean else newest

@@ -1,0 +1,92 @@
+"""A study as a picture: its best reward against evaluations, and each variable's effect."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from gradmill_cli.failures import Failure
+from gradmill_cli.plots import save
+from gradmill_protocol.wire.study_replies import StudyReply
+from gradmill_protocol.wire.tensors import Array
+
+_SHOWN_VARIABLES = 24
+# A value's effect is shrunk as if it had this many more rows, with no effect.
+_PRIOR_ROWS = 1.0
+_SWEEPS = 40
+_MOST_ELEMENTS = 2**20
+
+
+def draw(study: StudyReply, samples: Array, rewards: Array, path: Path) -> None:
+    if study.best is None:
+        raise Failure("--plot: no row of this study has earned a reward yet.")
+    figure = Figure(figsize=(12, 5.5), dpi=130, layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+    _draw_progress(left, study, rewards)
+    paid = ~np.isnan(rewards)
+    _draw_effects(right, study, value_effects(samples[paid], rewards[paid], study.sizes))
+    for axes in (left, right):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(study.name, x=0.01, ha="left", fontweight="bold", parse_math=False)
+    save(figure, path)
+
+
+def value_effects(samples: Array, rewards: Array, sizes: list[int]) -> list[Array]:
+    """For each variable, what each value adds in an additive fit; NaN for a value never tried.
+
+    A search changes few variables at a time, so plain means by value would credit every variable
+    with the gains of the others.
+    """
+    latest = slice(-(_MOST_ELEMENTS // len(sizes)), None)
+    columns, residuals = samples[latest].T.copy(), rewards[latest] - rewards[latest].mean()
+    counts = [np.bincount(values, minlength=k) for values, k in zip(columns, sizes, strict=True)]
+    effects = [np.zeros(size) for size in sizes]
+    for _ in range(_SWEEPS):
+        for values, count, effect in zip(columns, counts, effects, strict=True):
+            residuals += effect[values]
+            sums, shrunk = np.bincount(values, residuals, len(effect)), count + _PRIOR_ROWS
+            # The level is fitted with each variable, so that a common value is not shrunk by it.
+            level = (sums / shrunk).sum() / (count / shrunk).sum()
+            effect[:] = (sums - level * count) / shrunk
+            residuals -= effect[values] + level
+    return [np.where(count, e, np.nan) for count, e in zip(counts, effects, strict=True)]
+
+
+def _draw_progress(axes: Axes, study: StudyReply, rewards: Array) -> None:
+    assert study.best is not None
+    spent, failed = np.arange(1, len(rewards) + 1), np.isnan(rewards)
+    axes.scatter(spent, rewards, s=9, color="0.65", linewidths=0, label="an evaluation")
+    if study.deterministic:
+        axes.step(spent, np.fmax.accumulate(rewards), where="post", label="the best so far")
+    else:
+        highest = np.fmax.accumulate(rewards)
+        axes.step(spent, highest, where="post", linestyle=":", label="the luckiest draw so far")
+        mean, interval = study.best.reward, study.best.interval or 0.0
+        axes.axhline(mean, color="C2", label="the best row's estimated mean, with its 95% interval")
+        axes.axhspan(mean - interval, mean + interval, color="C2", alpha=0.2, linewidth=0)
+    if failed.any():
+        floor = np.full(failed.sum(), 0.015)
+        along_axis = axes.get_xaxis_transform()
+        axes.plot(spent[failed], floor, "|", color="C3", transform=along_axis, label="a failure")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="evaluations", ylabel="reward")
+    axes.set_title("Best reward against evaluations", loc="left")
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=2, frameon=False)
+    axes.grid(alpha=0.25)
+
+
+def _draw_effects(axes: Axes, study: StudyReply, effects: list[Array]) -> None:
+    spans = np.array([np.nanmax(effect) - np.nanmin(effect) for effect in effects])
+    shown = np.argsort(-spans, kind="stable")[:_SHOWN_VARIABLES]
+    bars = axes.barh([f"x{variable}" for variable in shown], spans[shown])
+    labels = [
+        f"best at {np.nanargmax(effects[v])}" if spans[v] else "no effect seen" for v in shown
+    ]
+    axes.bar_label(bars, labels, padding=3, fontsize=8)
+    axes.invert_yaxis()
+    axes.margins(x=0.2, y=0.01)
+    axes.set_xlabel("reward from its worst value to its best, in an additive fit")
+    some = f", the largest {len(shown)} of {len(spans):,}" if len(shown) < len(spans) else ""
+    axes.set_title(f"Each variable's effect{some}", loc="left")

@@ -1,0 +1,1 @@
+"""Studies: what is stored of them, and what that adds up to."""

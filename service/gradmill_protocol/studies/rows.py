@@ -1,0 +1,94 @@
+"""A study's definition, and its rows as they stood at one moment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from gradmill_protocol.wire.tensors import Array
+
+
+class Definition(Struct, frozen=True):
+    sizes: tuple[int, ...]
+    deterministic: bool
+    ordered: tuple[bool, ...]
+
+    @property
+    def dtype(self) -> type[np.uint8] | type[np.int32]:
+        return np.uint8 if max(self.sizes) <= 256 else np.int32
+
+    def keys(self, samples: Array) -> list[bytes]:
+        """Equal samples, and only those, have equal keys."""
+        rows = np.ascontiguousarray(samples, self.dtype)
+        keys: list[bytes] = rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0].tolist()
+        return keys
+
+
+class Totals(NamedTuple):
+    """For each outcome, over the rows that did not fail."""
+
+    counts: Array
+    means: Array
+    """NaN where the count is 0."""
+    squares: Array
+    """The sum of squared differences from the mean."""
+
+
+class Best(NamedTuple):
+    sample: Array
+    reward: float
+    interval: float | None
+
+    def document(self) -> dict[str, Any]:
+        return {"sample": self.sample.tolist(), "reward": self.reward, "interval": self.interval}
+
+
+@dataclass(frozen=True)
+class StudyRows:
+    """Rows in the order of adding. An outcome is a distinct sample, which rows may share."""
+
+    definition: Definition
+    outcomes: Array
+    """[outcomes, variables]."""
+    outcome_of: Array
+    """[rows]: indices into `outcomes`."""
+    rewards: Array
+    """[rows]: NaN for a row that failed."""
+    suggested: Array
+    """[rows]: whether `suggest` chose the row."""
+    index: Mapping[bytes, int]
+    """From an outcome's key to its place. It may also hold outcomes that came later."""
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def first(self, count: int) -> "StudyRows":
+        """The study as it was when it had `count` rows."""
+        outcome_of = self.outcome_of[:count]
+        outcomes = self.outcomes[: outcome_of.max(initial=-1) + 1]
+        rewards, suggested = self.rewards[:count], self.suggested[:count]
+        return StudyRows(self.definition, outcomes, outcome_of, rewards, suggested, self.index)
+
+    def find(self, samples: Array) -> Array:
+        """The place of each sample among the outcomes, or -1."""
+        places = np.array([self.index.get(key, -1) for key in self.definition.keys(samples)], int)
+        return np.where(places < len(self.outcomes), places, -1)
+
+    def highest(self) -> Best | None:
+        """The first row with the highest reward, which is the best if there is no noise."""
+        if np.isnan(self.rewards).all():
+            return None
+        row = np.nanargmax(self.rewards)
+        return Best(self.outcomes[self.outcome_of[row]], float(self.rewards[row]), 0.0)
+
+    @cached_property
+    def totals(self) -> Totals:
+        paid = ~np.isnan(self.rewards)
+        outcome, rewards, size = self.outcome_of[paid], self.rewards[paid], len(self.outcomes)
+        counts = np.bincount(outcome, minlength=size)
+        sums = np.bincount(outcome, rewards, size)
+        means = np.divide(sums, counts, out=np.full(size, np.nan), where=counts > 0)
+        return Totals(counts, means, np.bincount(outcome, (rewards - means[outcome]) ** 2, size))

@@ -1,0 +1,103 @@
+"""What the endpoints under /v1/studies do."""
+
+from functools import partial
+from urllib.parse import unquote
+
+import numpy as np
+
+from gradmill_protocol.studies.records import Added
+from gradmill_protocol.studies.study import Study
+from gradmill_protocol.validation import studies as validation
+from gradmill_queue.studies import Address
+from gradmill_service.endpoints import Endpoints, idempotency_key
+from gradmill_service.exchange import Exchange
+from gradmill_service.paging import page_of, read_page
+
+MOST_ROWS_PER_PAGE = 10_000
+_MOST_ELEMENTS_PER_PAGE = 2**20
+
+
+async def create_study(endpoints: Endpoints, exchange: Exchange) -> None:
+    address = _address(exchange)
+    definition = await exchange.read(partial(validation.read_definition, limits=endpoints.limits))
+    endpoints.studies.require_durable()
+    study = await endpoints.studies.create(address, definition, shared=endpoints.shared)
+    validation.check_same(study.definition, definition)
+    await exchange.reply(study.describe())
+
+
+async def get_study(endpoints: Endpoints, exchange: Exchange) -> None:
+    study = await endpoints.studies.open(_address(exchange))
+    best = study.rows.highest()
+    if best is None or study.definition.deterministic:
+        await exchange.reply(study.describe() | {"best": best and best.document()})
+    else:
+        await endpoints.run(exchange, validation.find_best(study))
+
+
+async def list_studies(endpoints: Endpoints, exchange: Exchange) -> None:
+    page = await endpoints.studies.page(exchange.owner, *read_page(exchange))
+    await exchange.reply(page_of("studies", [head.document() for head in page.items], page.next))
+
+
+async def delete_study(endpoints: Endpoints, exchange: Exchange) -> None:
+    await endpoints.studies.delete(_address(exchange))
+    await exchange.no_content()
+
+
+async def add_study_rows(endpoints: Endpoints, exchange: Exchange) -> None:
+    studies, limits, key = endpoints.studies, endpoints.limits, idempotency_key(exchange)
+    study, address = await _open_to_change(endpoints, exchange)
+    definition = study.definition
+    added = await exchange.read(lambda body: validation.read_rows(body, definition, key, limits))
+
+    def news(study: Study) -> Added | None:
+        if new := study.news(added):
+            validation.check_room(study, len(new.rewards), limits)
+        return new
+
+    await exchange.reply((await studies.append(address, news, len(added.rewards))).counts())
+
+
+async def list_study_rows(endpoints: Endpoints, exchange: Exchange) -> None:
+    limit, start = read_page(exchange, MOST_ROWS_PER_PAGE)
+    study = await endpoints.studies.open(_address(exchange))
+    limit = min(limit, max(_MOST_ELEMENTS_PER_PAGE // len(study.definition.sizes), 1))
+    rows, places = study.rows, study.listed(start or 0, limit + 1)
+    shown = places[:limit]
+    await exchange.reply(
+        {
+            "samples": rows.outcomes[rows.outcome_of[shown]].astype(np.int32),
+            "rewards": rows.rewards[shown],
+            "next": str(places[limit]) if len(places) > limit else None,
+        }
+    )
+
+
+async def suggest(endpoints: Endpoints, exchange: Exchange) -> None:
+    document = await exchange.read(lambda body: body) if exchange.has_body else {}
+    study, _ = await _open_to_change(endpoints, exchange)
+    await endpoints.run(exchange, validation.read_suggest(document, study, endpoints.limits))
+
+
+async def release_suggestions(endpoints: Endpoints, exchange: Exchange) -> None:
+    study, address = await _open_to_change(endpoints, exchange)
+    definition, limits = study.definition, endpoints.limits
+    released = await exchange.read(lambda body: validation.read_release(body, definition, limits))
+    study = await endpoints.studies.append(
+        address, lambda study: study.releasable(released), len(released.samples)
+    )
+    await exchange.reply(study.counts())
+
+
+async def _open_to_change(endpoints: Endpoints, exchange: Exchange) -> tuple[Study, Address]:
+    """A study that is about to change, and an address that will find no other."""
+    address = _address(exchange)
+    study = await endpoints.studies.open(address)
+    endpoints.studies.require_durable()
+    return study, address._replace(study_id=study.head.id)
+
+
+def _address(exchange: Exchange) -> Address:
+    name = unquote(exchange.scope["path_params"]["name"], errors="surrogateescape")
+    return Address(exchange.owner, validation.read_name(name))

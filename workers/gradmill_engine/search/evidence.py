@@ -1,0 +1,91 @@
+"""Which of a study's outcomes a model is fitted to. Its time grows as the cube of their number."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradmill_protocol.studies.rows import StudyRows
+from gradmill_protocol.wire.tensors import Array
+
+# Of the outcomes that are chosen for a deterministic reward, about one in this many is chosen for
+# its reward, and the others for being near.
+_NEAR_PER_BEST = 4
+
+
+class Evidence(NamedTuple):
+    """Distinct samples, and what `Totals` says of each."""
+
+    samples: Array
+    counts: Array
+    means: Array
+    squares: Array
+    noisy: bool
+
+    def standardised(self) -> tuple[Array, float, float]:
+        """The means about their centre, in units of the spread of all rewards, and those two."""
+        centre = float(self.means.mean())
+        centred = self.means - centre
+        variance = (self.counts @ centred**2 + self.squares.sum()) / self.counts.sum()
+        scale = float(np.sqrt(variance)) or 1.0
+        return centred / scale, centre, scale
+
+
+def rewarded_since(rows: StudyRows, start: int) -> Array:
+    """The outcomes that have earned a reward in a row from `start` on."""
+    seen = np.zeros(len(rows.outcomes), bool)
+    seen[rows.outcome_of[start:][~np.isnan(rows.rewards[start:])]] = True
+    return np.flatnonzero(seen)
+
+
+def near(rows: StudyRows, among: Array, centre: Array, most: int) -> Array:
+    """Up to `most` of the outcomes `among`. Noisy ones are chosen without a look at their rewards,
+    since choosing the lucky would raise every estimate."""
+    if len(among) <= most:
+        return among
+    rank = _ranks((rows.outcomes[among] != centre).sum(1))
+    if rows.definition.deterministic:
+        rank = np.minimum(rank, _NEAR_PER_BEST * _ranks(-rows.totals.means[among]))
+    return np.asarray(among[np.sort(np.argpartition(rank, most)[:most])])
+
+
+def promising(rows: StudyRows, among: Array, most: int) -> Array:
+    """Up to `most` noisy outcomes: those that stand highest above the mean, and the latest."""
+    if len(among) <= most:
+        return among
+    counts, means = rows.totals.counts[among], rows.totals.means[among]
+    lead = (means - means.mean()) * counts / (counts + 1)
+    rank = np.minimum(_ranks(-lead), np.arange(len(among))[::-1])
+    return np.asarray(among[np.sort(np.argpartition(rank, most)[:most])])
+
+
+def of_rewards(rows: StudyRows, chosen: Array) -> Evidence:
+    counts, means, squares = (column[chosen] for column in rows.totals)
+    if rows.definition.deterministic:
+        means = _with_short_tail(means)
+    noisy = not rows.definition.deterministic
+    return Evidence(rows.outcomes[chosen], counts, means, squares, noisy)
+
+
+def of_failures(rows: StudyRows, centre: Array, most: int) -> Evidence:
+    """The same, for a reward that is 1 where a row failed and 0 elsewhere."""
+    chosen = np.argsort((rows.outcomes != centre).sum(1), kind="stable")[:most]
+    tries = np.bincount(rows.outcome_of)[chosen]
+    share = 1 - rows.totals.counts[chosen] / tries
+    return Evidence(rows.outcomes[chosen], tries, share, tries * share * (1 - share), noisy=True)
+
+
+def _with_short_tail(rewards: Array) -> Array:
+    """Rewards under the median on a log scale, so that a cliff or a large penalty does not drown
+    the differences among good rows."""
+    median = np.partition(rewards, len(rewards) // 2)[len(rewards) // 2]
+    if not (scale := rewards.max() - median):
+        return rewards
+    below = np.log(scale + (median - rewards).clip(min=0)) - np.log(scale)
+    return np.asarray(np.maximum(rewards, median) - scale * below)
+
+
+def _ranks(values: Array) -> Array:
+    """0 for the least. Of equal values, the later comes first."""
+    ranks = np.empty(len(values), np.int64)
+    ranks[len(values) - 1 - np.argsort(values[::-1], kind="stable")] = np.arange(len(values))
+    return ranks

@@ -1,0 +1,134 @@
+"""A Gaussian process over some of a study's outcomes, with variances fitted to their rewards."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradmill_engine.diagnostics.intervals import student_quantile
+from gradmill_engine.search.evidence import Evidence
+from gradmill_engine.search.kernel import Coded, Kernel
+from gradmill_engine.surrogates.cholesky import inverse_cholesky
+from gradmill_protocol.wire.tensors import Array
+
+# Of the kernel's five parts, of what is peculiar to one outcome, and of noise.
+USUAL_VARIANCES = np.array([0.35, 0.3, 0.15, 0.1, 0.02, 0.002, 0.3])
+PECULIAR, NOISE = 5, 6
+_LEAST_VARIANCE = 1e-4
+# The prior variance of the mean reward.
+_LEVEL = 10.0
+# How many rows' worth of evidence each usual variance counts for. Rows near the best one say
+# little about the parts, and a search did worse when they were free to decide.
+_PRIOR_ROWS = np.array([10.0, 10.0, 10.0, 5.0, 2.0, 1.0, 1.0])
+_UPDATES = 6
+_DOUBT_OF_NOISE = 4.0
+_LEAST_DEGREES = 3
+
+
+def fit_variances(kernel: Kernel, evidence: Evidence) -> Array:
+    """MacKay's updates of the marginal likelihood: each variance becomes the squared size of its
+    part of the fit, over the degrees of freedom that this part uses. Only their ratios matter."""
+    coded = kernel.code(evidence.samples)
+    parts = torch.from_numpy(kernel.parts(coded, coded)).flatten(1)
+    targets, _, scale = evidence.standardised()
+    rows, y = len(targets), torch.from_numpy(targets)
+    diagonals = torch.from_numpy(np.stack([np.ones(rows), evidence.noisy / evidence.counts]))
+    # Repeats of one outcome measure the noise directly.
+    repeats, scatter = evidence.counts.sum() - rows, evidence.squares.sum() / scale**2
+    variances = USUAL_VARIANCES.copy()
+    for _ in range(_UPDATES):
+        weights = torch.from_numpy(variances)
+        gram = (weights[:PECULIAR] @ parts).view(rows, rows).add_(_LEVEL)
+        gram.diagonal().add_(weights[PECULIAR:] @ diagonals)
+        root = inverse_cholesky(gram[None])[0]
+        precision = root.mT @ root
+        duals = precision @ y
+        unit = (float(duals @ y) + scatter / variances[NOISE]) / max(rows + repeats - 1, 1) + 1e-300
+        size = torch.cat([parts @ duals.outer(duals).flatten(), diagonals @ duals**2]).numpy()
+        used = torch.cat([parts @ precision.flatten(), diagonals @ precision.diagonal()]).numpy()
+        size, used = variances**2 * size.clip(min=0), variances * used.clip(min=0)
+        size[NOISE] += scatter
+        used[NOISE] += repeats
+        anchor = USUAL_VARIANCES.copy()
+        # The geometric mean lets the noise go as far as the rewards keep asking for.
+        anchor[PECULIAR:] = np.sqrt(anchor * variances)[PECULIAR:]
+        variances = (size / unit + _PRIOR_ROWS * anchor) / (used + _PRIOR_ROWS)
+        variances = np.maximum(variances / variances[:NOISE].sum(), _LEAST_VARIANCE)
+    return variances
+
+
+def with_more_noise(variances: Array) -> Array:
+    return np.append(variances[:NOISE], _DOUBT_OF_NOISE * variances[NOISE])
+
+
+class Prediction(NamedTuple):
+    means: Array
+    variances: Array
+    """In units of `Model.unit` squared."""
+    explained: Tensor
+    """[rows of the model, samples]: the product of two columns is covariance that is gone."""
+
+
+class Model:
+    """Given `evidence`, and as sure about the `pending` samples as if they had been evaluated."""
+
+    def __init__(self, kernel: Kernel, variances: Array, evidence: Evidence, pending: Array):
+        self.evidence, self._kernel, self._variances = evidence, kernel, variances
+        self.noise = variances[NOISE] * evidence.noisy
+        self._coded = kernel.code(np.concatenate([evidence.samples, pending]))
+        known = len(evidence.samples)
+        noise = self.noise / np.concatenate([evidence.counts, np.ones(len(pending))])
+        gram = self._prior(self._coded, self._coded)
+        gram.diagonal().add_(torch.from_numpy(variances[PECULIAR] + noise))
+        self._root = inverse_cholesky(gram[None])[0]
+        self._noise = noise[:known]
+        targets, self._centre, self._scale = evidence.standardised()
+        # The root is triangular, so its leading block is that of the evidence alone.
+        self._known_root = self._root[:known, :known]
+        self._whitened = self._known_root @ torch.from_numpy(targets)
+        misfit = float(self._whitened @ self._whitened) * self._scale**2
+        misfit += evidence.squares.sum() / variances[NOISE]
+        self._degrees = int(evidence.counts.sum()) - 1
+        self.unit = float(np.sqrt(misfit / max(self._degrees, 1)))
+
+    def _prior(self, rows: Coded, columns: Coded) -> Tensor:
+        return torch.from_numpy(self._kernel.between(rows, columns, self._variances)).add_(_LEVEL)
+
+    def fitted(self) -> Array:
+        """The mean reward of each outcome of the evidence."""
+        if not self.evidence.noisy:
+            return self.evidence.means
+        duals = (self._whitened @ self._known_root).numpy()
+        return np.asarray(self.evidence.means - self._scale * self._noise * duals)
+
+    def leader(self) -> int:
+        """The outcome with the highest mean. The latest of equals, so as to cross a plateau."""
+        means = self.fitted()
+        return len(means) - 1 - int(means[::-1].argmax())
+
+    def interval(self, outcome: int) -> float | None:
+        """Half the width of a 95% interval for an outcome's fitted mean. None while too few
+        rewards, or only equal ones, say nothing of the noise."""
+        if self._degrees < _LEAST_DEGREES or not self.unit:
+            return None
+        precision, noise = float(self._known_root[:, outcome].square().sum()), self._noise[outcome]
+        # This outcome may be noisier than most.
+        repeats = max(self.evidence.counts[outcome] - 1, 1)
+        unit = max(self.unit, math.sqrt(self.evidence.squares[outcome] / repeats / self.noise))
+        deviation = unit * math.sqrt(max(noise - noise**2 * precision, 0))
+        return student_quantile(self._degrees) * deviation
+
+    def predict(self, samples: Array) -> Prediction:
+        """Of the part of the reward that outcomes share, and so that an evaluation can teach."""
+        coded = self._kernel.code(samples)
+        explained = self._root @ self._prior(coded, self._coded).mT
+        means = (self._whitened @ explained[: len(self._whitened)]).numpy()
+        variances = self._kernel.own(coded, self._variances) + _LEVEL
+        variances -= explained.square().sum(0).numpy()
+        return Prediction(self._centre + self._scale * means, variances.clip(min=0), explained)
+
+    def covariance(self, samples: Array, prediction: Prediction) -> Array:
+        coded, explained = self._kernel.code(samples), prediction.explained
+        return self._prior(coded, coded).addmm_(explained.mT, explained, alpha=-1).numpy()

@@ -1,0 +1,140 @@
+"""Suggestions and the best row, from a Gaussian process near the best row so far."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+from numpy.random import Generator
+
+from gradmill_engine.search import evidence
+from gradmill_engine.search.candidates import Candidates
+from gradmill_engine.search.choice import choose
+from gradmill_engine.search.evidence import Evidence
+from gradmill_engine.search.kernel import Kernel
+from gradmill_engine.search.model import USUAL_VARIANCES, Model, fit_variances, with_more_noise
+from gradmill_engine.search.restarts import attempt_start
+from gradmill_protocol.studies.rows import Best, Definition, StudyRows
+from gradmill_protocol.wire.tensors import Array
+
+_RANDOM_ROWS = 4
+# The most outcomes in a model: for a suggestion, for `best`, and for finding where to look.
+_MODEL_OUTCOMES, _BEST_OUTCOMES, _SCOUTING_OUTCOMES = 256, 512, 128
+_MOST_PENDING = 96
+# A large count is chosen in groups, each with the earlier ones pending.
+_GROUP = 32
+# Variances are fitted to a study's first rows, and again whenever it has grown by this factor.
+_FIRST_FIT, _REFIT_GROWTH, _FITTING_OUTCOMES = 8, 1.25, 192
+
+
+class Search:
+    """For one study. What it keeps between calls saves time, and changes no result."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._kernel = Kernel(definition)
+        self._fit: _Fit | None = None
+
+    def suggest(self, rows: StudyRows, pending: Array, count: int, rng: Generator) -> Array:
+        """[count, variables], or fewer once a deterministic study has no more to offer."""
+        candidates, chosen = Candidates(rows, pending, rng), pending[:0]
+        known = self._evidence_for_suggestions(rows)
+        while wanted := count - len(chosen):
+            if known is None:
+                group = candidates.fresh(wanted)
+            else:
+                models = self._models(rows, known, np.concatenate([pending, chosen]))
+                group = choose(*models, candidates, min(wanted, _GROUP))
+            if not len(group):
+                if rows.definition.deterministic:
+                    break
+                # Every outcome is pending, and a noisy one is worth evaluating again.
+                candidates.forget_pending()
+            candidates.take(group)
+            chosen = np.concatenate([chosen, group])
+        return chosen
+
+    def best(self, rows: StudyRows) -> Best | None:
+        """For a noisy reward: the outcome with the highest fitted mean."""
+        rewarded = evidence.rewarded_since(rows, 0)
+        if rows.definition.deterministic or not len(rewarded):
+            return rows.highest()
+        variances = self._fitted(rows).variances
+        known = _near_best(self._kernel, variances, rows, rewarded, _BEST_OUTCOMES)
+        model = Model(self._kernel, variances, known, known.samples[:0])
+        leader = model.leader()
+        mean, interval = model.fitted()[leader], model.interval(leader)
+        # Without repeats, noise is hard to tell from a rough reward. Allow for much more of it.
+        noisier = Model(self._kernel, with_more_noise(variances), known, known.samples[:0])
+        if interval is not None and (other := noisier.interval(leader)) is not None:
+            interval = max(interval, float(abs(noisier.fitted()[leader] - mean)) + other)
+        seen = np.nanmin(rows.rewards), np.nanmax(rows.rewards)
+        return Best(known.samples[leader], float(np.clip(mean, *seen)), interval)
+
+    def _evidence_for_suggestions(self, rows: StudyRows) -> Evidence | None:
+        """None while there is too little to go by."""
+        start = attempt_start(rows)
+        rewards = rows.rewards[start:][~np.isnan(rows.rewards[start:])]
+        if len(rewards) < _RANDOM_ROWS or rewards.min() == rewards.max():
+            return None
+        rewarded, variances = evidence.rewarded_since(rows, start), self._fitted(rows).variances
+        return _near_best(self._kernel, variances, rows, rewarded, _MODEL_OUTCOMES)
+
+    def _models(
+        self, rows: StudyRows, known: Evidence, pending: Array
+    ) -> tuple[Model, Model | None]:
+        """Of the reward, and of the chance of failing."""
+        fit = self._fitted(rows)
+        # A row that failed has taught nothing, but must not look attractive for being unknown.
+        unknown = np.concatenate([rows.outcomes[rows.totals.counts == 0], pending])
+        model = Model(self._kernel, fit.variances, known, unknown[-_MOST_PENDING:])
+        if not np.isnan(rows.rewards).any():
+            return model, None
+        failures = evidence.of_failures(rows, known.samples[model.leader()], _FITTING_OUTCOMES)
+        return model, Model(self._kernel, fit.failure_variances, failures, pending[:0])
+
+    def _fitted(self, rows: StudyRows) -> "_Fit":
+        growths = math.floor(math.log(len(rows) / _FIRST_FIT, _REFIT_GROWTH))
+        count = int(_FIRST_FIT * _REFIT_GROWTH**growths)
+        fit = self._fit
+        if fit is None or len(fit.rows) != count:
+            fit = self._fit = _Fit(self._kernel, rows.first(count))
+        return fit
+
+
+class _Fit:
+    """The variances that suit these rows."""
+
+    def __init__(self, kernel: Kernel, rows: StudyRows) -> None:
+        self._kernel, self.rows = kernel, rows
+
+    @cached_property
+    def _known(self) -> Evidence | None:
+        rows, rewarded = self.rows, evidence.rewarded_since(self.rows, 0)
+        if rows.totals.counts.sum() < _FIRST_FIT:
+            return None
+        return _near_best(self._kernel, USUAL_VARIANCES, rows, rewarded, _FITTING_OUTCOMES)
+
+    @cached_property
+    def variances(self) -> Array:
+        return USUAL_VARIANCES if self._known is None else fit_variances(self._kernel, self._known)
+
+    @cached_property
+    def failure_variances(self) -> Array:
+        if self._known is None:
+            return USUAL_VARIANCES
+        centre = self._known.samples[self._known.means.argmax()]
+        return fit_variances(
+            self._kernel, evidence.of_failures(self.rows, centre, _FITTING_OUTCOMES)
+        )
+
+
+def _near_best(
+    kernel: Kernel, variances: Array, rows: StudyRows, among: Array, most: int
+) -> Evidence:
+    if len(among) <= most:
+        return evidence.of_rewards(rows, among)
+    if rows.definition.deterministic:
+        centre = rows.outcomes[among[rows.totals.means[among].argmax()]]
+    else:
+        scouted = evidence.of_rewards(rows, evidence.promising(rows, among, _SCOUTING_OUTCOMES))
+        centre = scouted.samples[Model(kernel, variances, scouted, scouted.samples[:0]).leader()]
+    return evidence.of_rewards(rows, evidence.near(rows, among, centre, most))

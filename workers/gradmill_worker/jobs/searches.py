@@ -1,0 +1,72 @@
+"""A study's suggestions and its best row."""
+
+import asyncio
+import time
+from functools import lru_cache, partial
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from gradmill_engine import Search
+from gradmill_protocol.studies.records import Suggested
+from gradmill_protocol.studies.rows import Definition
+from gradmill_protocol.studies.study import Study
+from gradmill_protocol.wire.tensors import Array
+from gradmill_protocol.work.studies import FindBest, Suggest
+from gradmill_queue.jobs import Reply
+from gradmill_queue.studies import Address, Studies
+from gradmill_worker.compute import Compute
+from gradmill_worker.jobs.handle import JobHandle
+
+# Long enough for a slow evaluation. A caller that gives up sooner can release its rows.
+PENDING_S = 86_400.0
+_SEARCHES_KEPT = 64
+
+
+class Searches:
+    def __init__(self, studies: Studies, compute: Compute) -> None:
+        self._studies, self._compute = studies, compute
+        self._search_of = lru_cache(_SEARCHES_KEPT)(_new_search)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def suggest(self, work: Suggest, handle: JobHandle) -> Reply:
+        address = Address(handle.job.owner, work.name, work.study_id)
+        # In turn, so that each caller's rows are chosen with those of the others pending.
+        async with self._turns.setdefault(work.study_id, asyncio.Lock()):
+            while True:
+                study = await self._studies.open(address)
+                rows, pending = study.rows, study.pending(time.time())
+                search = self._search_of(work.study_id, study.definition)
+                rng = np.random.default_rng([work.seed, len(rows)])
+                choose = partial(search.suggest, rows, pending, work.count, rng)
+                claim = _Claim(await self._compute.run(handle, choose), pending)
+                await self._studies.append(address, claim.entry_for)
+                if not claim.lost:
+                    return {"samples": claim.samples.astype(np.int32)}
+
+    async def best(self, work: FindBest, handle: JobHandle) -> Reply:
+        study = await self._studies.open(Address(handle.job.owner, work.name, work.study_id))
+        search, document = self._search_of(work.study_id, study.definition), study.describe()
+        best = await self._compute.run(handle, partial(search.best, study.rows))
+        return document | {"best": best and best.document()}
+
+
+def _new_search(study_id: str, definition: Definition) -> Search:
+    return Search(definition)
+
+
+class _Claim:
+    """Makes rows pending, unless another caller has taken one of them since they were chosen."""
+
+    def __init__(self, samples: Array, pending_then: Array) -> None:
+        self.samples, self._pending_then = samples, pending_then
+        self.lost = False
+
+    def entry_for(self, study: Study) -> Suggested | None:
+        definition, now = study.definition, time.time()
+        taken = set(definition.keys(study.pending(now))) - set(definition.keys(self._pending_then))
+        known = definition.deterministic and bool((study.rows.find(self.samples) >= 0).any())
+        self.lost = known or not taken.isdisjoint(definition.keys(self.samples))
+        if self.lost or not len(self.samples):
+            return None
+        return Suggested(self.samples, now + PENDING_S)
