@@ -19,6 +19,7 @@ public class Main {
 
         var estimate = new EstimateRequest()
             .logits(tensor(List.of(3L), 0.0, 1.0, 0.5))
+            .distribution(new Distribution().name(Distribution.NameEnum.CATEGORICAL))
             .reward(new Reward().table(tensor(List.of(3L), 1.0, 2.0, 3.0)))
             .seed((1L << 53) - 1);
         var exact = api.estimate(estimate);

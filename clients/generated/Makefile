@@ -4,7 +4,8 @@ export GRADMILL_URL
 PYTHON ?= $(abspath ../../.venv/bin/python)
 BUILD ?= $(CURDIR)/build
 
-# The generator's own jar holds Jackson, which is all that the Java client needs.
+# The Java client needs Jackson, which the generator's own jar holds, and javax.annotation.Generated.
+ANNOTATIONS ?= /usr/share/java/geronimo-annotation-1.3-spec.jar
 JAR = $(shell $(PYTHON) -c "import openapi_generator_cli as p; print(*p.__path__)")/openapi-generator.jar
 JAVA = java -XX:TieredStopAtLevel=1
 GENERATE = $(JAVA) -Dlog.level=warn -jar $(JAR) generate --input-spec $(GRADMILL_URL)/openapi.json \
@@ -23,7 +24,8 @@ ppo: $(BUILD)/go/ppo
 	$< $(ARGS)
 
 java: $(BUILD)/java/pom.xml
-	javac -nowarn -proc:none -cp $(JAR) -d $(<D)/classes Main.java $$(find $(<D)/src/main -name '*.java')
+	javac -J-XX:TieredStopAtLevel=1 -nowarn -proc:none -cp $(JAR):$(ANNOTATIONS) -d $(<D)/classes \
+		Main.java $$(find $(<D)/src/main -name '*.java')
 	$(JAVA) -cp $(<D)/classes:$(JAR) Main
 
 typescript: $(BUILD)/typescript/index.ts

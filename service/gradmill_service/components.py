@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field, create_model
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from gradmill_protocol.wire.schemas import COMPONENT, Schema
+from gradmill_protocol.wire.schemas import COMPONENT, Schema, hidden
 
 # Without a format, generators choose 32 bits, which cuts a seed short and rounds a gradient.
 _FORMATS = {"integer": "int64", "number": "double"}
@@ -55,11 +55,18 @@ def _tidy(schema: Schema, components: dict[str, Schema]) -> Schema:
     """Also moves each schema that has a name into `components`."""
     tidied = {k: v for k, v in schema.items() if k not in ("title", "default", COMPONENT)}
     if "properties" in schema:
-        tidied["properties"] = {k: _tidy(v, components) for k, v in schema["properties"].items()}
+        required = schema.get("required", ())
+        tidied["properties"] = {
+            name: _tidy(field if name in required else _may_be_left_out(field), components)
+            for name, field in schema["properties"].items()
+        }
     if "anyOf" in schema:
         # A union inside a union would become a class of its own.
         options = [inner for option in schema["anyOf"] for inner in option.get("anyOf", [option])]
         tidied["anyOf"] = [_tidy(option, components) for option in options]
+        if all("if" in option or option.get("type") == "null" for option in options):
+            # Generators cannot name a union in which they see no type.
+            tidied |= hidden(*tidied.pop("anyOf"))
     for key in schema.keys() & {"items", "if"}:
         tidied[key] = _tidy(schema[key], components)
     tidied = with_formats(tidied)
@@ -71,3 +78,11 @@ def _tidy(schema: Schema, components: dict[str, Schema]) -> Schema:
         default = f"Default: `{json.dumps(schema['default'])}`."
         tidied["description"] = f"{tidied.get('description', '')} {default}".strip()
     return tidied
+
+
+def _may_be_left_out(field: Schema) -> Schema:
+    """A Java client sends an empty list or map in place of an unset one, unless it may be null."""
+    if field.get("type") not in ("array", "object"):
+        return field
+    about = {key: field[key] for key in ("description", "default") if key in field}
+    return about | {"anyOf": [{k: field[k] for k in field if k not in about}, {"type": "null"}]}

@@ -41,6 +41,24 @@ def test_components_have_plain_names_and_all_are_used():
     assert set(re.findall(r"#/components/schemas/(\w+)", str(DOCUMENT))) == names
 
 
+def test_a_generator_sees_one_type_for_each_value_and_64_bits_in_each_number():
+    def check_part(part):
+        assert "oneOf" not in part
+        seen = [o for o in part.get("anyOf", [part]) if "if" not in o and o.get("type") != "null"]
+        assert len(seen) == 1 or "if" in part or part == {"type": "null"}, part
+        if part.get("type") in ("integer", "number"):
+            assert part["format"] == {"integer": "int64", "number": "double"}[part["type"]]
+        for inner in (*part.get("properties", {}).values(), *part.get("anyOf", ())):
+            check_part(inner)
+        if "items" in part:
+            check_part(part["items"])
+
+    for schema in DOCUMENT["components"]["schemas"].values():
+        check_part(schema)
+    tags = {o["tags"][0] for methods in DOCUMENT["paths"].values() for o in methods.values()}
+    assert DOCUMENT["webhooks"]["reward"]["post"]["tags"][0] not in tags
+
+
 @pytest.mark.parametrize(("path", "name"), EXAMPLES)
 def test_each_example_fits_its_schema_and_runs(embedded, path, name):
     example = BODIES[path]["examples"][name]["value"]

@@ -1,7 +1,7 @@
 """JSON schemas of the values that pydantic does not read: tensors, and names with options.
 
 Each has several forms, of which a typed language needs one. That one has a name, and becomes a
-plain class in a generated client. The others are there for validators: see `_hidden`.
+plain class in a generated client. The others are there for validators: see `hidden`.
 """
 
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ def _flat(name: str, entry_type: str | list[str]) -> Schema:
     return _object(name, "A shape, and the entries in row-major order.", properties, [*properties])
 
 
-def _hidden(*forms: Schema) -> Schema:
+def hidden(*forms: Schema) -> Schema:
     """To a validator this is `anyOf`. OpenAPI Generator does not look inside `if`, which is the
     purpose: from a union that holds a list, it writes Java that does not compile and TypeScript
     that drops the list."""
@@ -46,12 +46,12 @@ def _hidden(*forms: Schema) -> Schema:
 
 
 def _typed_as(typed: Schema, *others: Schema) -> WithJsonSchema:
-    return WithJsonSchema({"anyOf": [typed, _hidden(*others)]})
+    return WithJsonSchema({"anyOf": [typed, hidden(*others)]})
 
 
 def _untyped(*forms: Schema) -> WithJsonSchema:
     """For when no one form will do. A generated client holds it as a value of any type."""
-    return WithJsonSchema(_hidden(*forms))
+    return WithJsonSchema(hidden(*forms))
 
 
 def one_or_list(entry: Schema) -> WithJsonSchema:
