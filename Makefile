@@ -6,7 +6,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ENGINE ?= docker
 BASE ?= python:3.11-slim
 
-.PHONY: images kubernetes installs
+.PHONY: images kubernetes installs clients grpo
 .PHONY: serve test lint bench bench-error bench-coverage limits chaos soak overload redis example-tools
 
 serve: .venv/.server .venv/.plot
@@ -57,6 +57,14 @@ kubernetes: .venv/.dev .venv/kubernetes redis
 installs: .venv/.dev redis
 	$(BIN)/pytest --timeout 1800 tests/deployment/check_installs.py
 
+# Generates the Go, Java and TypeScript clients, builds them, and calls a server through each.
+clients: .venv/.dev example-tools
+	@scripts/install-programs javac:default-jdk-headless libgeronimo-annotation-1.3-spec-java
+	$(BIN)/pytest tests/examples/check_clients.py
+
+grpo: .venv/.dev .venv/.grpo
+	$(BIN)/pytest -rP --timeout 1800 tests/examples/check_grpo.py
+
 # The tests and benchmarks start their own servers, on free loopback ports.
 redis:
 	@scripts/install-programs redis-server:redis-server
@@ -64,7 +72,7 @@ redis:
 # What the examples in other languages need, since the tests run them.
 example-tools:
 	@scripts/install-programs node:nodejs npm:npm curl:curl jq:jq openssl:openssl g++:g++ \
-		curl-config:libcurl4-openssl-dev libmsgpack-cxx-dev
+		curl-config:libcurl4-openssl-dev libmsgpack-cxx-dev go:golang-go java:default-jre-headless
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

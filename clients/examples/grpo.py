@@ -57,7 +57,9 @@ def main() -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        print(f"step {step}: reward {reply.diagnostics.expected_return:.2f}, {groups[0] + texts[0]!r}")
+        print(
+            f"step {step}: reward {reply.diagnostics.expected_return:.2f}, {groups[0] + texts[0]!r}"
+        )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,10 @@ from gradmill import Client
 
 ITEMS, SHOWN, FEATURES = 8, 3, 4
 SLATES = torch.tensor(
-    [[float(i in slate) for i in range(ITEMS)] for slate in itertools.combinations(range(ITEMS), SHOWN)]
+    [
+        [float(i in slate) for i in range(ITEMS)]
+        for slate in itertools.combinations(range(ITEMS), SHOWN)
+    ]
 )
 SUBSET = {"name": "subset", "k": SHOWN}
 
@@ -83,9 +86,12 @@ def main() -> None:
         distribution=SUBSET,
         behavior_log_probs=held_out.log_probs,
     ).diagnostics
-    print(f"old recommender: {simulator.true_clicks(held_out.users, simulator.popularity):.3f} clicks")
+    print(
+        f"old recommender: {simulator.true_clicks(held_out.users, simulator.popularity):.3f} clicks"
+    )
     print(f"new policy: {simulator.true_clicks(held_out.users, logits):.3f} clicks")
-    print(f"estimate from the logs: {judged.expected_return:.3f} ± {judged.expected_return_interval:.3f}")
+    estimate, interval = judged.expected_return, judged.expected_return_interval
+    print(f"estimate from the logs: {estimate:.3f} ± {interval:.3f}")
 
 
 if __name__ == "__main__":

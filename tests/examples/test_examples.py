@@ -1,19 +1,13 @@
 """Each example, run by its own command against a real server."""
 
-import base64
 import json
 import re
-import runpy
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.processes import Api, environment
-
-EXAMPLES = Path(__file__).parents[2] / "clients" / "examples"
-SECRET = "whsec_" + base64.b64encode(b"a secret for the examples").decode()
+from tests.examples.running import SECRET, run
+from tests.support.processes import Api
 
 
 @pytest.fixture(scope="module")
@@ -21,33 +15,6 @@ def locked():
     """An embedded server that wants a key, and signs its callbacks."""
     with Api(api_keys="a-key-for-the-examples", callback_secret=SECRET) as api:
         yield api
-
-
-def run(server, *command):
-    ended = subprocess.run(
-        [str(word) for word in command],
-        env=environment(url=server.url, api_key=server.key, callback_secret=server.key and SECRET),
-        cwd=EXAMPLES,
-        capture_output=True,
-        text=True,
-    )
-    assert ended.returncode == 0, ended.stderr
-    return ended.stdout
-
-
-@pytest.fixture
-def python(monkeypatch, capsys):
-    """Runs a script as `python` does, but in this process: torch takes seconds to import."""
-
-    def run_script(server, script, *arguments):
-        monkeypatch.setenv("GRADMILL_URL", server.url)
-        monkeypatch.setenv("GRADMILL_API_KEY", server.key)
-        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
-        monkeypatch.syspath_prepend(EXAMPLES)
-        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run_script
 
 
 def test_the_karate_club_is_cut_at_its_optimum(locked):

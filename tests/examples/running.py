@@ -1,0 +1,31 @@
+import base64
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from tests.service.wire import THREE_ARMS_GRADIENT
+from tests.support.processes import environment
+
+EXAMPLES = Path(__file__).parents[2] / "clients" / "examples"
+SECRET = "whsec_" + base64.b64encode(b"a secret for the examples").decode()
+
+
+def run(server, *command):
+    ended = subprocess.run(
+        [str(word) for word in command],
+        env=environment(url=server.url, api_key=server.key, callback_secret=server.key and SECRET),
+        cwd=EXAMPLES,
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
+def check_generated_client(output):
+    printed = json.loads(output)
+    np.testing.assert_allclose(printed["gradients"], [THREE_ARMS_GRADIENT] * 3, atol=1e-6)
+    assert printed["seed"] == 2**53 - 1
+    assert printed["advantages"] == [0.75, 1, 1.25, 1]
