@@ -40,7 +40,8 @@ def study_scores(name: str, instances: range, rivals: list[Floats], workers: int
 
 
 def savings(study: Floats, rival: Floats, budgets: tuple[int, ...]) -> Floats:
-    """For each budget, against the rival's best setting there. NaN if the study never got there."""
+    """For each budget, against the rival's best setting there. NaN if the study never got there,
+    which is a saving under a half at the last budget."""
     curve = study[: len(rival)].mean(0)
     held = np.lib.stride_tricks.sliding_window_view(curve, _STAY).min(1)
     reached = held >= rival.mean(0).max(0)[:, None] - _ROUNDING

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import schemathesis
 
+from gradmill_service import examples
 from gradmill_service.openapi import build_document
 from tests.service.wire import THREE_ARMS_GRADIENT, post, reply
 from tests.support.callbacks import CallbackServer, rewards_from
@@ -66,8 +67,12 @@ def test_each_example_fits_its_schema_and_runs(embedded, path, name):
     if path == "/v1/tell":
         ask = BODIES["/v1/ask"]["examples"]["four_rows"]["value"]
         example = example | {"id": reply(post(embedded, "/v1/ask", ask))["id"]}
+    url = path.format(name="example")
+    if url != path:
+        (definition,) = examples.STUDIES.values()
+        reply(embedded.http.put("/v1/studies/example", json=definition))
     status, success = next(iter(DOCUMENT["paths"][path]["post"]["responses"].items()))
-    answer = reply(post(embedded, path, example), int(status))
+    answer = reply(post(embedded, url, example), int(status))
     check(success["content"]["application/json"]["schema"], answer)
 
 

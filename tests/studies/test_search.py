@@ -124,8 +124,7 @@ def test_noise_is_fitted(rng):
         known = of_rewards(rows, np.arange(len(rows.outcomes)))
         return fit_variances(Kernel(rows.definition), known)[NOISE]
 
-    assert fitted(0.02) < 0.1
-    assert fitted(2.0) > 1
+    assert 2 * fitted(0.02) < USUAL_VARIANCES[NOISE] < fitted(2.0) / 2
 
 
 def test_a_noisy_best_is_not_the_luckiest_draw_and_its_interval_holds(rng):
@@ -168,7 +167,7 @@ def test_thousands_of_logged_rows_lead_to_better_ones(deterministic, rng):
     samples, slopes = rng.integers(2, size=(5000, 40)), rng.normal(size=40)
     rewards = samples @ slopes
     study = study_of([2] * 40, deterministic=deterministic, samples=samples, rewards=rewards)
-    assert restarts.attempt_start(study.rows) == 0
+    assert restarts.present_attempt(study.rows).all()
     suggested = Search(study.definition).suggest(study.rows, study.pending(0), 4, rng)
     assert (suggested @ slopes).max() > rewards.max()
 

@@ -81,7 +81,7 @@ def test_a_study_of_version_1_opens():
     }
     assert study.rows.highest().document() == {"sample": [0, 299], "reward": 2.5, "interval": 0}
     assert study.pending(now=1.7e9).tolist() == [[1, 7]]
-    assert study.rows.suggested.tolist() == [False, False, False, True, False]
+    assert study.rows.suggested_at.tolist() == [-1, -1, -1, 3, -1]
     with pytest.raises(Conflict):
         study.news(Added(np.zeros((1, 2)), np.zeros(1), "request k", "other rows"))
     with pytest.raises(UnknownFormat):

@@ -57,8 +57,8 @@ class StudyRows:
     """[rows]: indices into `outcomes`."""
     rewards: Array
     """[rows]: NaN for a row that failed."""
-    suggested: Array
-    """[rows]: whether `suggest` chose the row."""
+    suggested_at: Array
+    """[rows]: how many rows the study had when `suggest` chose this one, or -1 if it did not."""
     index: Mapping[bytes, int]
     """From an outcome's key to its place. It may also hold outcomes that came later."""
 
@@ -69,7 +69,7 @@ class StudyRows:
         """The study as it was when it had `count` rows."""
         outcome_of = self.outcome_of[:count]
         outcomes = self.outcomes[: outcome_of.max(initial=-1) + 1]
-        rewards, suggested = self.rewards[:count], self.suggested[:count]
+        rewards, suggested = self.rewards[:count], self.suggested_at[:count]
         return StudyRows(self.definition, outcomes, outcome_of, rewards, suggested, self.index)
 
     def find(self, samples: Array) -> Array:

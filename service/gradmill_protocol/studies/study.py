@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,12 @@ from gradmill_protocol.wire.tensors import Array
 
 # A reward that was once sent as float32 must not contradict its float64 self.
 _ROUNDING = 2.0**-22
-_BYTES_PER_STUDY, _BYTES_PER_KEY, _BYTES_PER_ROW = 4096, 240, 26
+_BYTES_PER_STUDY, _BYTES_PER_KEY, _BYTES_PER_ROW = 4096, 240, 36
+
+
+class _Pending(NamedTuple):
+    until: float
+    suggested_at: int
 
 
 class _Column:
@@ -26,7 +31,7 @@ class _Column:
     def values(self) -> Array:
         return self._buffer[: self._length]
 
-    def extend(self, values: Array | list[int] | list[bool]) -> None:
+    def extend(self, values: Array | list[int]) -> None:
         end = self._length + len(values)
         if end > len(self._buffer):
             self._buffer = np.resize(self._buffer, (end + end // 2, *self._buffer.shape[1:]))
@@ -43,13 +48,13 @@ class Study:
         self._outcomes = _Column(self.definition.dtype, len(self.definition.sizes))
         self._outcome_of = _Column(np.int64)
         self._rewards = _Column(np.float64)
-        self._suggested = _Column(np.bool_)
+        self._suggested = _Column(np.int64)
         self._latest: dict[bytes, float] = {}
         """Each outcome's latest reward, which is NaN only if it has no other."""
         self._failures: dict[bytes, list[int]] = {}
         """The failed rows that no reward has replaced."""
         self._replaced: list[int] = []
-        self._pending: dict[bytes, list[float]] = {}
+        self._pending: dict[bytes, list[_Pending]] = {}
         self._digests: dict[str, str] = {}
 
     @property
@@ -85,7 +90,7 @@ class Study:
 
     def pending(self, now: float) -> Array:
         """[rows, variables], oldest first."""
-        keys = [key for key, ends in self._pending.items() for until in ends if until > now]
+        keys = [key for key, each in self._pending.items() for one in each if one.until > now]
         samples = np.frombuffer(b"".join(keys), self.definition.dtype)
         return samples.reshape(-1, len(self.definition.sizes))
 
@@ -95,8 +100,9 @@ class Study:
             case Added():
                 self._add(entry, keys)
             case Suggested():
+                pending = _Pending(entry.until, len(self._rewards.values))
                 for key in keys:
-                    self._pending.setdefault(key, []).append(entry.until)
+                    self._pending.setdefault(key, []).append(pending)
             case Released():
                 for key in keys:
                     self._end_pending(key)
@@ -159,10 +165,11 @@ class Study:
         self._suggested.extend([self._end_pending(key) for key in keys])
         self._rewards.extend(added.rewards)
 
-    def _end_pending(self, key: bytes) -> bool:
-        if (ends := self._pending.get(key)) is None:
-            return False
-        ends.pop()
-        if not ends or self.definition.deterministic:
+    def _end_pending(self, key: bytes) -> int:
+        """Returns the row's `suggested_at`."""
+        if (each := self._pending.get(key)) is None:
+            return -1
+        latest = each.pop()
+        if not each or self.definition.deterministic:
             del self._pending[key]
-        return True
+        return latest.suggested_at

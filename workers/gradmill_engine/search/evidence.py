@@ -10,6 +10,8 @@ from gradmill_protocol.wire.tensors import Array
 # Of the outcomes that are chosen for a deterministic reward, about one in this many is chosen for
 # its reward, and the others for being near.
 _NEAR_PER_BEST = 4
+# In units of the best reward's lead over the median.
+_LONGEST_TAIL = 3.0
 
 
 class Evidence(NamedTuple):
@@ -30,10 +32,10 @@ class Evidence(NamedTuple):
         return centred / scale, centre, scale
 
 
-def rewarded_since(rows: StudyRows, start: int) -> Array:
-    """The outcomes that have earned a reward in a row from `start` on."""
+def rewarded(rows: StudyRows, among: Array | bool = True) -> Array:
+    """The outcomes that have earned a reward, in any of the rows that are true in `among`."""
     seen = np.zeros(len(rows.outcomes), bool)
-    seen[rows.outcome_of[start:][~np.isnan(rows.rewards[start:])]] = True
+    seen[rows.outcome_of[among & ~np.isnan(rows.rewards)]] = True
     return np.flatnonzero(seen)
 
 
@@ -81,7 +83,7 @@ def _with_short_tail(rewards: Array) -> Array:
     if not (scale := rewards.max() - median):
         return rewards
     below = np.log(scale + (median - rewards).clip(min=0)) - np.log(scale)
-    return np.asarray(np.maximum(rewards, median) - scale * below)
+    return np.asarray(np.maximum(rewards, median) - scale * below.clip(max=_LONGEST_TAIL))
 
 
 def _ranks(values: Array) -> Array:

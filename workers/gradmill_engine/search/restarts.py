@@ -6,6 +6,7 @@ Nothing is kept between suggestions: where the present attempt began is read off
 import numpy as np
 
 from gradmill_protocol.studies.rows import StudyRows
+from gradmill_protocol.wire.tensors import Array
 
 _LEAST_PATIENCE = 100
 # Suggestions without a better reward, for each row that differs from the best in one variable.
@@ -15,24 +16,26 @@ _NOISY_PATIENCE = 8
 _ORDERED_NEIGHBOURS = 8
 
 
-def attempt_start(rows: StudyRows) -> int:
-    """The first row of the present attempt. Only suggested rows use up patience: a log of rows
-    that were chosen in another way says nothing about being stuck."""
+def present_attempt(rows: StudyRows) -> Array:
+    """[rows]: whether each belongs to it. Only suggested rows use up patience: a log of rows that
+    were chosen in another way says nothing about being stuck."""
     definition = rows.definition
     others = np.array(definition.sizes) - 1
     neighbours = np.where(definition.ordered, np.minimum(others, _ORDERED_NEIGHBOURS), others).sum()
     patience = max(_LEAST_PATIENCE, _PATIENCE_PER_NEIGHBOUR * int(neighbours))
     patience *= 1 if definition.deterministic else _NOISY_PATIENCE
-    spent, rewards = np.cumsum(rows.suggested), np.nan_to_num(rows.rewards, nan=-np.inf)
-    start = 0
-    leader = 0
+    suggested = rows.suggested_at >= 0
+    spent, rewards = np.cumsum(suggested), np.nan_to_num(rows.rewards, nan=-np.inf)
+    start = leader = 0
     while leader < len(rows):
         end = int(np.searchsorted(spent, spent[leader] + patience)) + 1
-        best = leader + int(rewards[leader:end].argmax())
+        # Rows that were still pending at a restart would lead straight back.
+        late = suggested[leader:end] & (rows.suggested_at[leader:end] < start)
+        best = leader + int(np.where(late, -np.inf, rewards[leader:end]).argmax())
         if best > leader:
             leader = best
         elif end > len(rows):
             break
         else:
             start = leader = end
-    return start
+    return np.asarray(np.where(suggested, rows.suggested_at, np.arange(len(rows))) >= start)

@@ -12,7 +12,7 @@ from gradmill_engine.search.choice import choose
 from gradmill_engine.search.evidence import Evidence
 from gradmill_engine.search.kernel import Kernel
 from gradmill_engine.search.model import USUAL_VARIANCES, Model, fit_variances, with_more_noise
-from gradmill_engine.search.restarts import attempt_start
+from gradmill_engine.search.restarts import present_attempt
 from gradmill_protocol.studies.rows import Best, Definition, StudyRows
 from gradmill_protocol.wire.tensors import Array
 
@@ -54,7 +54,7 @@ class Search:
 
     def best(self, rows: StudyRows) -> Best | None:
         """For a noisy reward: the outcome with the highest fitted mean."""
-        rewarded = evidence.rewarded_since(rows, 0)
+        rewarded = evidence.rewarded(rows)
         if rows.definition.deterministic or not len(rewarded):
             return rows.highest()
         variances = self._fitted(rows).variances
@@ -71,11 +71,11 @@ class Search:
 
     def _evidence_for_suggestions(self, rows: StudyRows) -> Evidence | None:
         """None while there is too little to go by."""
-        start = attempt_start(rows)
-        rewards = rows.rewards[start:][~np.isnan(rows.rewards[start:])]
+        attempt = present_attempt(rows)
+        rewards = rows.rewards[attempt & ~np.isnan(rows.rewards)]
         if len(rewards) < _RANDOM_ROWS or rewards.min() == rewards.max():
             return None
-        rewarded, variances = evidence.rewarded_since(rows, start), self._fitted(rows).variances
+        rewarded, variances = evidence.rewarded(rows, attempt), self._fitted(rows).variances
         return _near_best(self._kernel, variances, rows, rewarded, _MODEL_OUTCOMES)
 
     def _models(
@@ -108,7 +108,7 @@ class _Fit:
 
     @cached_property
     def _known(self) -> Evidence | None:
-        rows, rewarded = self.rows, evidence.rewarded_since(self.rows, 0)
+        rows, rewarded = self.rows, evidence.rewarded(self.rows)
         if rows.totals.counts.sum() < _FIRST_FIT:
             return None
         return _near_best(self._kernel, USUAL_VARIANCES, rows, rewarded, _FITTING_OUTCOMES)

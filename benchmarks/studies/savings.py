@@ -1,0 +1,60 @@
+"""The table of savings. The rivals' scores are kept on disk, since they take most of the time."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.landscapes import Floats
+from benchmarks.studies import measuring, tasks
+
+WORKERS = 8
+_HEADINGS = {"rloo": "tuned RLOO", "tpe": "TPE", "annealing": "annealing"}
+
+
+def _kept(path: Path, measure: Callable[[], Floats]) -> Floats:
+    if not path.exists():
+        np.save(path, measure())
+    return np.asarray(np.load(path))
+
+
+def _rival(folder: Path, name: str, rival: str, instances: range) -> Floats:
+    # TPE takes ten times as long as the others, so it runs on half of the larger instances.
+    if rival == "tpe" and name != "svc":
+        instances = instances[: (len(instances) + 1) // 2]
+    measure = partial(measuring.rival_scores, name, rival, instances, tasks.budgets(name))
+    return _kept(folder / f"{name} {rival}.npy", measure)
+
+
+def _saving(name: str, study: Floats, rival: Floats) -> float:
+    return measuring.geometric_mean(measuring.savings(study, rival, tasks.budgets(name)))
+
+
+def _table(
+    folder: Path, names: tuple[str, ...], rivals: tuple[str, ...], instances: range, workers: int
+) -> None:
+    print(f"\n| {workers} at a time |", " | ".join(_HEADINGS[rival] for rival in rivals), "|")
+    print("|---" * (len(rivals) + 1) + "|")
+    figures = []
+    for name in names:
+        scores = [_rival(folder, name, rival, instances) for rival in rivals]
+        study = measuring.study_scores(name, instances, scores, workers)
+        np.save(folder / f"{name} study {workers}.npy", study)
+        figures.append([_saving(name, study, rival) for rival in scores])
+        print(f"| {name} |", " | ".join(f"{saving:.2f}" for saving in figures[-1]), "|", flush=True)
+    means = (f"{measuring.geometric_mean(column):.2f}" for column in np.transpose(figures))
+    print("| geometric mean |", " | ".join(means), "|", flush=True)
+
+
+def deterministic(folder: Path, instances: range) -> None:
+    _table(folder, tasks.DETERMINISTIC, tuple(_HEADINGS), instances, 1)
+    _table(folder, ("svc",), ("tpe",), instances, 1)
+
+
+def noisy(folder: Path, instances: range) -> None:
+    _table(folder, tasks.NOISY, ("rloo",), instances, 1)
+
+
+def parallel(folder: Path, instances: range) -> None:
+    _table(folder, tasks.DETERMINISTIC, tuple(_HEADINGS), instances, WORKERS)
