@@ -42,11 +42,13 @@ _MOST_BEAM_SECONDS = 2.0
 # What a whole request may spend on its race, and again on its surrogate.
 _MOST_SECONDS = 30.0
 # A batch whose past takes longer than this makes do with fewer rows, but for these.
-_PAST_SECONDS = 0.02
+_PAST_SECONDS = 0.05
 _USEFUL_PAST_ROWS = 256
 # If two draws are the same outcome less often than this, a race ends without a beam search.
 _RARE_REPEAT = 0.15
 _LOGITS_AT_ONCE = 2**16
+# In float32, a smaller chance of leaving the mode is rounding.
+_FEW_CHANGES = 1e-3
 
 
 class Recipe(Struct, frozen=True):
@@ -124,7 +126,7 @@ def auto_cost(estimate: Estimate) -> AutoCost:
 
 def chunk_elements(recipe: Recipe, layout: Layout, rows: int) -> int:
     """One replicate's size, in the units by which problems are gathered into chunks."""
-    elements = rows * (layout.variables + 8) + _matrix_entries(recipe, layout, rows) // 8
+    elements = rows * (layout.variables + 8) + _matrix_entries(recipe, layout, rows) // 16
     if recipe.draws == "race" and layout.variables > 1:
         elements += rows * layout.categories
     return elements
@@ -275,29 +277,33 @@ def _outlook(policy: Policy, rows: int) -> _Outlook:
             block[:, v : v + variables_at_once]
             for v in range(0, layout.variables, variables_at_once)
         ]
-        same, changes, shown = np.sum([_survey(piece, policy, rows) for piece in pieces], axis=0)
-        repeat = max(repeat, math.exp(same.max()))
-        # Where few variables leave their mode, the draws are pushed off it, and show more.
-        pushed = np.minimum(
-            shown / np.clip(changes, 1e-30, 1), layout.variables * (layout.categories - 1)
-        )
-        effects = min(effects, float(pushed.min()))
-    return _Outlook(repeat, round(effects, 1))
+        surveys = [_survey(piece, policy, rows, len(pieces)) for piece in pieces]
+        agreement, changes, shown, changes_shown = np.sum(surveys, axis=0)
+        repeat = max(repeat, math.exp(agreement.max()))
+        # Where the effects that no row shows weigh much, no prior can help, and all count.
+        share = (changes_shown + _FEW_CHANGES) / (changes + _FEW_CHANGES)
+        effects = min(effects, float((shown / share**3).min()))
+    return _Outlook(repeat, round(min(effects, layout.variables * (layout.categories - 1)), 1))
 
 
-def _survey(logits: np.ndarray, policy: Policy, rows: int) -> np.ndarray:
-    """[3, problems], summed over these variables: the log of the chance that two draws agree, the
-    chance of leaving the mode, and the other categories that plain draws would show."""
+def _survey(logits: np.ndarray, policy: Policy, rows: int, pieces: int) -> np.ndarray:
+    """[4, problems], summed over one of `pieces` of the variables: the log of the chance that two
+    draws agree; the chance of leaving the mode; how many other categories the rows will show; and
+    those categories' chance."""
     if policy.layout.family.is_bit:
-        rare = 1 / (1 + np.exp(np.abs(logits) / policy.temperature))
-        agree, changes, shown = 1 - 2 * rare * (1 - rare), rare, -np.expm1(-rows * rare)
+        changes = 1 / (1 + np.exp(np.abs(logits) / policy.temperature))
+        probs, agree, mode = changes[None], 1 - 2 * changes * (1 - changes), np.zeros_like(changes)
     else:
         # With the categories first, each sum over them is a few long additions.
-        masses = np.moveaxis(logits, 2, 0)
-        masses = np.ascontiguousarray(masses) if len(masses) < 64 else masses
-        masses = np.exp((masses - masses.max(0)) / policy.temperature)
-        top = 1 / masses.sum(0)
-        masses *= top
-        agree, changes = np.square(masses).sum(0), 1 - top
-        shown = np.expm1(-rows * top) - np.expm1(-rows * masses).sum(0)
-    return np.array([np.log(agree).sum(1), changes.sum(1), shown.sum(1)], dtype=np.float64)
+        probs = np.moveaxis(logits, 2, 0)
+        probs = np.ascontiguousarray(probs) if len(probs) < 64 else probs
+        probs = np.exp((probs - probs.max(0)) / policy.temperature)
+        mode = 1 / probs.sum(0)
+        probs *= mode
+        agree, changes = np.square(probs).sum(0), 1 - mode
+    total = changes.sum(1)
+    # Where few variables leave their mode, the draws are pushed off it, and show more.
+    draws = rows / np.clip(total * pieces, _FEW_CHANGES, 1)[:, None]
+    seen, mode_seen = np.minimum(draws * probs, 1), np.minimum(draws * mode, 1)
+    shown, weighed = seen.sum(0) - mode_seen, (seen * probs).sum(0) - mode_seen * mode
+    return np.array([np.log(agree).sum(1), total, shown.sum(1), weighed.sum(1)], dtype=np.float64)

@@ -67,6 +67,8 @@ def _plan(recipe: Recipe, estimate: Estimate) -> Plan:
     return Plan(recipe.replicates, rows, max(elements, 2**19))
 
 
+# Nothing here is differentiated, and without that bookkeeping a small request is a tenth quicker.
+@torch.inference_mode()
 def _ask(recipe: Recipe, context: Context, noise: Noise) -> Rows:
     assert context.replicates == 1
     draw = race if recipe.draws == "race" else tilted
@@ -77,13 +79,17 @@ def _ask(recipe: Recipe, context: Context, noise: Noise) -> Rows:
 
 
 def _rows_worth_spending(recipe: Recipe, context: Context) -> int:
-    gain = math.exp(float(history.recall(context, 0).gains.min()))
+    # A chunk's problems share one count. Each gain is noisy, so their mean decides, unless some
+    # problem is far behind: a new one gets the whole budget.
+    gains = history.recall(context, 0).gains
+    gain = math.exp(float(torch.minimum(gains.mean(), 2 * gains.min())))
     share = min(max(_GAIN_KEPT_AS_PRECISION / gain, 0.5), 1.0)
     # An error bar needs enough distinct rows, and independent draws may repeat.
     least = ENOUGH_DISTINCT + 2 * (recipe.draws == "tilted")
     return min(max(least, math.ceil(context.plan.rows * share)), context.plan.rows)
 
 
+@torch.inference_mode()
 def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Findings:
     assert rows.samples is not None
     draws, rewards = Draws(rows.samples, **rows.memo), answers.rewards
