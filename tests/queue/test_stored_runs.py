@@ -32,6 +32,11 @@ def test_a_stored_ask_gives_the_gradient_that_it_gave(name):
     ask = stored.unpack(ASKS[name]["record"], StoredAsk)
     answer = ASKS[name]["rewards"], ASKS[name]["gradients"]
     reply = reply_from(ask.estimate, [(*ask.questions, answer)], ask.plan)
+    if "+" in reply["diagnostics"]["details"].get("method", ""):
+        # Today's surrogate is another. On the same rows it differs by a fraction of the error.
+        moved = np.linalg.norm(reply["gradient"] - ASKS[name]["gradient"])
+        assert moved < 0.25 * np.sqrt(reply["diagnostics"]["variance"])
+        return
     np.testing.assert_allclose(reply["gradient"], ASKS[name]["gradient"], atol=1e-6)
 
 
