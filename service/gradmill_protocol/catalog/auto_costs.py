@@ -95,7 +95,7 @@ def choose_recipe(estimate: Estimate) -> Recipe | None:
     """For categorical or Bernoulli variables. None where RLOO is as good."""
     if not _has_room(estimate):
         return None
-    return _recipe(estimate, _outlook(estimate.policy, estimate.samples))
+    return _recipe(estimate, _outlook(estimate.policy, estimate.samples, estimate.policy.problems))
 
 
 def auto_cost(estimate: Estimate) -> AutoCost:
@@ -105,9 +105,7 @@ def auto_cost(estimate: Estimate) -> AutoCost:
         return AutoCost(0.0, 0.0, 0)
     outlook = _Outlook(1.0, 0.0)
     if first := _LOGITS_AT_ONCE // layout.parameters:
-        outlook = _outlook(
-            Policy(layout, policy.logits[:first], policy.temperature), estimate.samples
-        )
+        outlook = _outlook(policy, estimate.samples, min(first, policy.problems))
     if (recipe := _recipe(estimate, outlook)) is None:
         return AutoCost(0.0, 0.0, 0)
     rows, repeats = estimate.samples // recipe.replicates, policy.problems * recipe.replicates
@@ -265,13 +263,21 @@ def _bytes(recipe: Recipe, layout: Layout, rows: int) -> int:
     return 4 * entries + values + 400 * rows + beam
 
 
+def _outlook(policy: Policy, rows: int, problems: int) -> _Outlook:
+    """Of the first `problems`. A request is priced several times, so its policy keeps this."""
+    kept: dict[tuple[int, int], _Outlook] = vars(policy).setdefault("_outlooks", {})
+    if (rows, problems) not in kept:
+        kept[rows, problems] = _look_ahead(policy, rows, problems)
+    return kept[rows, problems]
+
+
 @np.errstate(over="ignore", under="ignore")
-def _outlook(policy: Policy, rows: int) -> _Outlook:
-    layout, logits = policy.layout, policy.logits
+def _look_ahead(policy: Policy, rows: int, problems: int) -> _Outlook:
+    layout, logits = policy.layout, policy.logits[:problems]
     problems_at_once = max(1, _LOGITS_AT_ONCE // layout.parameters)
     variables_at_once = max(1, _LOGITS_AT_ONCE * layout.variables // layout.parameters)
     repeat, effects = 0.0, math.inf
-    for first in range(0, policy.problems, problems_at_once):
+    for first in range(0, problems, problems_at_once):
         block = logits[first : first + problems_at_once]
         pieces = [
             block[:, v : v + variables_at_once]
