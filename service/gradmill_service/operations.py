@@ -99,7 +99,8 @@ OPERATIONS = (
         "Turn an ask's rewards into a gradient",
         "Repeating a tell returns the same reply, and other rewards get 409. "
         "A tell that was refused can be corrected and sent again. With `rows` it answers only "
-        "those, and gets 202 until all have a reward.",
+        "those, and gets 202 until all have a reward. With `precision`, a 202 may hold the next "
+        "round as `ask`.",
         replies.EstimateReply,
         TellRequest,
         examples.TELLS,

@@ -24,7 +24,7 @@ from gradmill.errors import (
     Unavailable,
     UnexpectedReply,
 )
-from gradmill.state import Ask, Job, RunState
+from gradmill.state import Ask, Job, RunState, TellProgress
 from gradmill.studies.study import AsyncStudy, Study
 from gradmill_protocol.wire.replies import (
     AskSummary,
@@ -33,7 +33,6 @@ from gradmill_protocol.wire.replies import (
     EstimatorInfo,
     PpoReply,
     RolloutsReply,
-    TellProgress,
 )
 from gradmill_protocol.wire.study_replies import BestRow, StudyReply
 

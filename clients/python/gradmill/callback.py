@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradmill.fields import RewardFunction
-from gradmill.functions import answer_from, arguments_for, require_gradients
+from gradmill.functions import answer_from, arguments_for, require_gradients, with_minibatch_seeds
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import UnreadableBody
 from gradmill_protocol.wire.limits import Limits
@@ -83,7 +83,7 @@ def serve_reward(
 
     def evaluate(call: RewardCall) -> dict[str, Any]:
         keywords = {"context": call.context} if with_context else {}
-        result = function(*arguments_for(call, batched), **keywords)
+        result = with_minibatch_seeds(function, call)(*arguments_for(call, batched), **keywords)
         return require_gradients(answer_from(result, call), call)
 
     signer = Signer(secret) if secret else None

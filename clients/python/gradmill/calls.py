@@ -7,7 +7,7 @@ import numpy as np
 
 from gradmill.documents import sampling_document
 from gradmill.errors import InvalidRequest
-from gradmill.evaluating import Evaluation, split_tasks
+from gradmill.evaluating import Evaluation, evaluate_rounds, split_tasks
 from gradmill.fields import (
     AskFields,
     CompareFields,
@@ -16,7 +16,7 @@ from gradmill.fields import (
     Tensor,
 )
 from gradmill.flows import Flow
-from gradmill.functions import answer_from, arguments_for
+from gradmill.functions import answer_from, arguments_for, with_minibatch_seeds
 from gradmill.session import Session
 from gradmill.state import Ask, advance, follow
 from gradmill_protocol.requests.estimates import Reward, RewardTraits
@@ -45,6 +45,7 @@ def estimate(
     once, as `reward(samples)` or, when `batched`, `reward(samples, problems)`. For an estimator
     that needs reward gradients it gets points, and returns `(rewards, gradients)`. With
     `executor=` it gets `max_rows` rows at a time (one by default), in tasks of that executor.
+    With `precision=` it is called once for each round.
     """
     if not callable(reward):
         document = _COMPACT | sampling_document(logits, reward, fields)
@@ -53,10 +54,15 @@ def estimate(
             reply.diagnostics.stderr = reply.diagnostics.interval = None
         return advance(fields.get("state"), reply)
     tasks, asked = split_tasks(fields)
-    rows = yield from open_ask(session, logits, asked)
-    arguments = arguments_for(rows, bool(fields.get("batched")))
-    evaluation = Evaluation(rows, reward, arguments, lambda result, _: answer_from(result, rows))
-    return (yield from evaluation.tell(session, tasks))
+
+    def begin(rows: Ask) -> Evaluation:
+        function = with_minibatch_seeds(reward, rows)
+        arguments = arguments_for(rows, bool(fields.get("batched")))
+        return Evaluation(rows, function, arguments, lambda result, _: answer_from(result, rows))
+
+    first = yield from open_ask(session, logits, asked)
+    reply, _ = yield from evaluate_rounds(session, first, tasks, begin)
+    return reply
 
 
 def ask(session: Session, logits: Tensor, **fields: Unpack[AskFields]) -> Flow[Ask]:

@@ -19,7 +19,7 @@ from gradmill.fields import RewardFunction
 from gradmill.flows import Evaluate, Flow, Wait
 from gradmill.functions import require_gradients
 from gradmill.session import Session
-from gradmill.state import Ask
+from gradmill.state import Ask, TellProgress
 from gradmill_protocol.wire.replies import EstimateReply
 
 Answer = dict[str, Any]
@@ -67,21 +67,21 @@ class Evaluation:
     _answers: list[tuple[range, Answer]] = field(default_factory=list)
     _whole: Answer | None = None
 
-    def tell(self, session: Session, tasks: Tasks | None) -> Flow[EstimateReply]:
+    def tell(
+        self, session: Session, tasks: Tasks | None, *, first_round: bool
+    ) -> Flow[EstimateReply | TellProgress]:
         """The caller never sees the rewards, so any exception carries those that were computed."""
         try:
             self._whole = yield from self._spread(session, tasks) if tasks else self._at_once()
             require_gradients(self._whole, self.ask)
-            reply = yield from tells.tell(session, self.ask, **self._whole)
+            return (yield from tells.tell(session, self.ask, **self._whole))
         except GeneratorExit:
             raise
         except BaseException as error:
-            yield from tells.abandon(
-                session, self.ask, self._whole or _joined(self._answers), error
-            )
+            # The ask of a later round holds the rewards of those before, so it is worth keeping.
+            answer = self._whole or _joined(self._answers) or (None if first_round else {})
+            yield from tells.abandon(session, self.ask, answer, error)
             raise
-        assert isinstance(reply, EstimateReply)
-        return reply
 
     def _at_once(self) -> Flow[Answer]:
         result = yield Evaluate(self.function, self.arguments)
@@ -155,6 +155,20 @@ class Evaluation:
         return whole
 
 
+def evaluate_rounds(
+    session: Session, ask: Ask, tasks: Tasks | None, begin: Callable[[Ask], Evaluation]
+) -> Flow[tuple[EstimateReply, list[Evaluation]]]:
+    """Evaluate and tell an ask, and each further round that `precision` calls for."""
+    rounds: list[Evaluation] = []
+    while True:
+        rounds.append(begin(ask))
+        reply = yield from rounds[-1].tell(session, tasks, first_round=len(rounds) == 1)
+        if isinstance(reply, EstimateReply):
+            return reply, rounds
+        assert reply.ask is not None
+        ask = reply.ask
+
+
 _Task = tuple[Future[Any], range, tuple[Any, ...]]
 
 
@@ -207,5 +221,14 @@ def _joined(answers: list[tuple[range, Answer]]) -> Answer | None:
     if not answers:
         return None
     rows, parts = zip(*answers, strict=True)
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    columns = {name: [part[name] for part in parts] for name in parts[0]}
+    # With `per_example`, a row that failed may be one NaN.
+    widths = {rewards.shape[1] for rewards in columns["rewards"] if rewards.ndim == 2}
+    if len(widths) == 1:
+        width = widths.pop()
+        columns["rewards"] = [
+            np.full((len(each), width), np.nan) if np.isnan(each).all() else each
+            for each in columns["rewards"]
+        ]
+    joined = {name: np.concatenate(column) for name, column in columns.items()}
     return {"rows": np.concatenate(rows), **joined}

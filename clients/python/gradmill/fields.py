@@ -26,12 +26,14 @@ class AskFields(PolicyFields, total=False):
     batched: bool
     estimator: Named
     samples: int | None
+    precision: float | None
     seed: int | None
     diagnostics: str
     state: str | RunState | None
     problem_ids: Tensor
     deterministic: bool
     differentiable: bool
+    per_example: bool
     on_missing: OnMissing
 
 

@@ -1,9 +1,12 @@
 """How a Python reward function is called, and how its result is read."""
 
+import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from gradmill.errors import InvalidRequest
+from gradmill.fields import RewardFunction
 from gradmill.tensors import as_array
 from gradmill_protocol.wire.replies import RewardCall
 
@@ -11,6 +14,19 @@ from gradmill_protocol.wire.replies import RewardCall
 def arguments_for(call: RewardCall, batched: bool) -> tuple[Any, ...]:
     rows = call.samples if call.points is None else call.points
     return (rows, call.problems) if batched else (rows,)
+
+
+def with_minibatch_seeds(function: RewardFunction, call: RewardCall) -> RewardFunction:
+    """A `per_example` reward that has a parameter `minibatch_seeds` gets them."""
+    if call.minibatch_seeds is None:
+        return function
+    # A torch module shows its parameters on `forward`.
+    if (
+        "minibatch_seeds"
+        not in inspect.signature(getattr(function, "forward", function)).parameters
+    ):
+        return function
+    return partial(function, minibatch_seeds=call.minibatch_seeds)
 
 
 def answer_from(result: Any, call: RewardCall) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from gradmill_protocol.wire import replies
 from gradmill_protocol.wire.replies import AskReply, EstimateReply, JobReply
 
 
@@ -20,6 +21,12 @@ class Ask(AskReply):
     """Rows that need a reward. Give it to `tell`."""
 
     _state: RunState | None = None
+
+
+class TellProgress(replies.TellProgress):
+    """A tell that gave no gradient yet: rows are `missing`, or `ask` is the next round."""
+
+    ask: Ask | None = None
 
 
 class Job(JobReply):

@@ -9,8 +9,8 @@ import httpx
 from gradmill.fields import OnMissing, Tensor
 from gradmill.flows import Flow
 from gradmill.session import Session, path_of
-from gradmill.state import Ask, advance, state_of
-from gradmill_protocol.wire.replies import EstimateReply, TellProgress
+from gradmill.state import Ask, TellProgress, advance, follow, state_of
+from gradmill_protocol.wire.replies import EstimateReply
 
 # Open asks take the server's room, so a loop that catches errors must not leave them all behind.
 _MOST_KEPT = 8
@@ -33,17 +33,21 @@ def tell(
     """Answer an ask, or its id, with one reward for each row. A refused one can be sent again.
 
     With `rows`, the rewards are those rows' alone, and a `TellProgress` comes back until all have
-    one. With `on_missing` and no rewards, the ask is finished as it stands.
+    one. With `on_missing` and no rewards, the ask is finished as it stands. With `precision`, a
+    `TellProgress` whose `ask` is the next round comes back until the gradient is good enough.
     """
     ask_id = ask if isinstance(ask, str) else ask.id
     document = {"id": ask_id, "rewards": rewards, "gradients": gradients}
     options = {"rows": rows, "on_missing": on_missing}
     document |= {name: value for name, value in options.items() if value is not None}
     reply = yield from session.post("/v1/tell", document, _read_reply)
-    if isinstance(reply, TellProgress):
-        return reply
-    _kept_by(session).pop(ask_id, None)
-    return advance(state_of(ask), reply)
+    if isinstance(reply, EstimateReply) or reply.ask is not None:
+        _kept_by(session).pop(ask_id, None)
+    if isinstance(reply, EstimateReply):
+        return advance(state_of(ask), reply)
+    if reply.ask is not None:
+        follow(state_of(ask), reply.ask)
+    return reply
 
 
 def delete_ask(session: Session, ask: Ask | str) -> Flow[None]:
@@ -81,4 +85,4 @@ def _path(ask: Ask | str) -> str:
 
 
 def _read_reply(document: Any) -> EstimateReply | TellProgress:
-    return (TellProgress if "missing" in document else EstimateReply).model_validate(document)
+    return (EstimateReply if "gradient" in document else TellProgress).model_validate(document)

@@ -118,7 +118,9 @@ class AskRequest(SamplingFields):
 
 
 class Answer(Model):
-    rewards: WireWithNulls = Field(description="One number for each row, or null where it failed.")
+    rewards: WireWithNulls = Field(
+        description="One number for each row (with `per_example`, a list), or null where it failed."
+    )
     gradients: WireWithNulls = Field(
         default=None, description="Shaped like `points`, when those were sent."
     )

@@ -18,6 +18,7 @@ class Expected(Struct, frozen=True):
     seconds: float = 0.0
     peak_bytes: int = 0
     """Of an ask: the price of turning its rewards into a gradient."""
+    per_example: bool = False
 
 
 def read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Array, Array | None]:
@@ -27,13 +28,9 @@ def read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Arra
     """
     if not isinstance(document, dict) or document.get("rewards") is None:
         raise InvalidRequest('The answer must be an object such as {"rewards": [0.3, 1.0]}.')
-    rewards = _read_rows(document["rewards"], "rewards", limits)
-    if rewards.ndim > 1:
-        raise InvalidRequest(
-            f"rewards has shape {list(rewards.shape)}, but each row earns one number. "
-            "For independent problems, each with its own reward, set `batched`."
-        )
-    if rewards.shape != (expected.rows,):
+    read = _read_examples if expected.per_example else _read_rewards
+    rewards = read(document["rewards"], limits)
+    if rewards.shape[:1] != (expected.rows,):
         found = f"has {len(rewards):,} entries" if rewards.ndim else "is a single number"
         raise InvalidRequest(
             f"rewards {found}, but there are {expected.rows:,} rows. "
@@ -47,6 +44,36 @@ def read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Arra
     return rewards, _read_gradients(
         document, (expected.rows, *expected.point_shape), missing, limits
     )
+
+
+def _read_rewards(value: object, limits: Limits) -> Array:
+    rewards = _read_rows(value, "rewards", limits)
+    if rewards.ndim > 1:
+        raise InvalidRequest(
+            f"rewards has shape {list(rewards.shape)}, but each row earns one number. "
+            "For independent problems, each with its own reward, set `batched`. "
+            "For one reward for each example of a minibatch, set reward.per_example."
+        )
+    return rewards
+
+
+def _read_examples(value: object, limits: Limits) -> Array:
+    """A row may be a single null. If all are, there is one column: see `examples`."""
+    if isinstance(value, list) and (rows := [row for row in value if isinstance(row, list)]):
+        limits.check(
+            "max_elements", len(value) * len(rows[0]), "Elements of rewards", "Send fewer."
+        )
+        nulls = [None] * len(rows[0])
+        value = [nulls if row is None else row for row in value]
+    rewards = _read_rows(value, "rewards", limits)
+    if rewards.shape[1:] in ((), (1,)) and rewards.ndim and np.isnan(rewards).all():
+        return rewards.reshape(-1, 1)
+    if rewards.ndim != 2 or rewards.shape[1] < 2:
+        raise InvalidRequest(
+            f"rewards has shape {list(rewards.shape)}, but with `per_example` it is "
+            "[rows, examples], with at least two examples. Do not average them."
+        )
+    return rewards
 
 
 def _read_gradients(

@@ -70,6 +70,9 @@ class Diagnostics(BaseModel):
     )
     details: dict[str, Any] = Field(description="What is particular to the estimator.")
     missing: PerProblem = Field(default=0, description="Rows that got no reward.")
+    precision: PerProblem = Field(
+        default=None, description="With `precision`: what was reached, on the same scale."
+    )
     stderr: Errors | None = Field(default=None, description="The standard error of each entry.")
     interval: Errors | None = Field(
         default=None, description="Half-width of each entry's 95% interval."
@@ -85,7 +88,8 @@ class EstimateReply(BaseModel):
     diagnostics: Diagnostics
     state: str | None = Field(default=None, description="Send it with the next step of this run.")
     weights: Tensor | None = Field(
-        default=None, description="Once rows are dropped: the weights of all rows, corrected."
+        default=None,
+        description="With dropped rows or `precision`: the final weights of all rows, in order.",
     )
 
     @model_validator(mode="after")
@@ -110,6 +114,10 @@ class RewardCall(BaseModel):
         default=None, description="In place of `samples`, when gradients are due."
     )
     weights: Tensor = Field(description="Weight x reward sums to a problem's expected reward.")
+    minibatch_seeds: Tensor | None = Field(
+        default=None,
+        description="With `per_example`: for each problem, a seed for drawing its minibatch.",
+    )
 
 
 class AskReply(RewardCall):
@@ -118,10 +126,11 @@ class AskReply(RewardCall):
 
 
 class TellProgress(BaseModel):
-    """What a partial tell gets until the ask is complete."""
+    """What a tell gets while there is no gradient yet: `missing`, or else `ask`."""
 
-    id: str
-    missing: int = Field(description="Rows that have not been told.")
+    id: str = Field(description="The ask to tell next.")
+    missing: int | None = Field(default=None, description="Rows that have not been told.")
+    ask: AskReply | None = Field(default=None, description="With `precision`: the next round.")
 
 
 class AskSummary(BaseModel):

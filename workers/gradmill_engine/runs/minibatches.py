@@ -14,6 +14,9 @@ from gradmill_protocol.wire.tensors import Array
 def shifts_of(rewards: Array) -> Array:
     """[rows, groups], from rewards [rows, examples]."""
     examples = rewards.shape[1]
+    if examples == 1:
+        # Every row failed, so the examples are unknown.
+        return rewards[:, :0]
     groups = min(examples, MINIBATCH_GROUPS)
     # Neighbours stay together, so that examples which come in related runs count as one.
     starts = np.arange(groups) * examples // groups

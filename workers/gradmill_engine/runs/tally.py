@@ -1,5 +1,6 @@
 """Turning the answered chunks of some problems into their finished estimate."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -28,12 +29,15 @@ class Tally:
         self._observed = self._observed.merge(observed) if self._observed else observed
         findings = self._estimator.tell(context, rows, answers)
         found = [findings.moments]
-        if (shifts := answers.minibatch_shifts) is not None:
+        if (shifts := answers.minibatch_shifts) is not None and shifts.shape[2]:
             for shift in shifts.unbind(2):
                 shifted = Answers(answers.rewards + shift)
                 found.append(self._estimator.tell(context, rows, shifted).moments)
             self._reward_shifts = self._reward_shifts + (shifts.movedim(2, 0) * rows.weights).sum(2)
-        self._moments = list(map(_merge, self._moments, found)) if self._moments else found
+        if self._moments:
+            count = max(len(self._moments), len(found))
+            found = list(map(_merge, _padded(self._moments, count), _padded(found, count)))
+        self._moments = found
         return findings.lessons
 
     def finish(self) -> tuple[Summary, Observations]:
@@ -60,6 +64,11 @@ class Tally:
             degrees=min(summary.degrees, len(perturbed) - 1),
             expected_reward_variance=of_reward + self._reward_shifts.square().sum(0),
         )
+
+
+def _padded(moments: list[Moments | Summary], count: int) -> list[Moments | Summary]:
+    """A chunk in which every row failed has no examples, so no minibatch would change it."""
+    return moments + [deepcopy(moments[0]) for _ in range(count - len(moments))]
 
 
 def _merge(earlier: Moments | Summary, later: Moments | Summary) -> Moments:

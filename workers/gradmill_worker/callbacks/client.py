@@ -38,6 +38,8 @@ _PAUSE_WHEN_BUSY_S = 0.01
 # An answer may spend this much on each number, as indented JSON does, and this much on the rest.
 _BYTES_PER_NUMBER = 96
 _SPARE_BYTES = 4 * 2**20
+# With `per_example`, the callback chooses how many numbers a row gets. This bounds one call's.
+_MOST_EXAMPLE_REWARDS = 2**21
 
 
 class RewardClient:
@@ -64,6 +66,8 @@ class RewardClient:
             for_caller(document, flat and callback.media_type == JSON), callback.media_type
         )
         numbers = len(rows) * (1 + math.prod(rows.expected.point_shape or ()))
+        if callback.per_example:
+            numbers = _MOST_EXAMPLE_REWARDS
         attempt = partial(self._post, callback, call_id, body, numbers, handle)
         try:
             with handle.calling():

@@ -6,7 +6,8 @@ import numpy as np
 
 from gradmill_engine import Answer
 from gradmill_protocol.requests.estimates import DEFAULT_MAX_ROWS
-from gradmill_protocol.wire.errors import CallbackFailed
+from gradmill_protocol.wire.errors import CallbackFailed, InvalidRequest
+from gradmill_protocol.wire.examples import equally_wide
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Callback
 from gradmill_protocol.work.plans import RunPlan
@@ -50,6 +51,7 @@ class JobCalls:
         self._sizes = CallSizes(rows)
         self._calls_made = 0
         self._has_answered = stored.latest is not None
+        self._no_rows = stored.latest.rewards[:0] if stored.latest else np.empty(0)
         if stored.latest:
             # The call that was cut off then comes again as it was, and a server may recognise it.
             self._calls_made = stored.latest.calls_made
@@ -77,10 +79,12 @@ class JobCalls:
         except CallbackFailed as error:
             if self._counts_as_missing(error):
                 gradients = np.zeros(rows.values.shape) if rows.with_gradients else None
-                return Answer(np.full(len(rows), np.nan), gradients)
+                shape = (len(rows), 1) if self.callback.per_example else (len(rows),)
+                return Answer(np.full(shape, np.nan), gradients)
             raise CallbackFailed(f"{error.detail} {_describe(call_id, numbers, rows)}") from None
         seconds = time.monotonic() - started
         self._has_answered = True
+        self._check_examples(answer.rewards)
         self._sizes.record(len(rows), seconds)
         self.patience_s = max(self.patience_s, 2 * seconds)
         refused = missing_rows(answer.rewards) & (self.callback.on_missing == "refuse")
@@ -108,6 +112,12 @@ class JobCalls:
             gradients=None if answer.gradients is None else answer.gradients[kept],
         )
         await self._stored.save(call)
+
+    def _check_examples(self, rewards: Array) -> None:
+        try:
+            self._no_rows = equally_wide([self._no_rows, rewards[:0]])[0]
+        except InvalidRequest as error:
+            raise CallbackFailed(f"The callback answered wrongly. {error.detail}") from None
 
     def _waits_out_outages(self) -> bool:
         return self._handle.job.background and self._has_answered

@@ -9,8 +9,10 @@ import numpy as np
 
 from gradmill_engine import Answer, Question, Relay, Run
 from gradmill_protocol.catalog.prices import price_of
+from gradmill_protocol.wire.examples import equally_wide
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.minibatches import minibatch_seeds
 from gradmill_queue.jobs import Reply
 from gradmill_worker.callbacks.job_calls import JobCalls
 from gradmill_worker.callbacks.stored_answers import EarlierAnswers
@@ -61,6 +63,8 @@ class _OpenQuestion:
             )
             assert rewards is not None
             self.answer = Answer(rewards, gradients)
+        elif answer.rewards.ndim == 2:
+            self.answer = Answer(equally_wide([self.answer.rewards, answer.rewards])[0])
         for whole, part in zip(self.answer, answer, strict=True):
             if whole is not None and part is not None:
                 whole[rows] = part[own]
@@ -92,6 +96,7 @@ class Pipeline(RewardSource):
 
     def open(self, run: Run) -> Relay:
         self._run, self._relay = run, Relay(run)
+        self._minibatch_seeds = minibatch_seeds(run.estimate)
         return self._relay
 
     async def exchange(self, idle: bool) -> bool:
@@ -150,7 +155,7 @@ class Pipeline(RewardSource):
             if not count or (count < self._rows_per_call and self._more_to_ask and not crowded):
                 return
             numbers, problems, values, weights = self._unsent.take(count)
-            rows = RowBatch(problems, values, weights, self._with_gradients)
+            rows = RowBatch(problems, values, weights, self._with_gradients, self._minibatch_seeds)
             call = asyncio.create_task(self._call(numbers, rows))
             call.add_done_callback(self._end_call)
             self._in_flight.add(call)

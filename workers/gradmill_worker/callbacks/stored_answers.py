@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from gradmill_engine import Answer
 from gradmill_protocol.wire.errors import BodyTooLarge, QueueFull, Unavailable
+from gradmill_protocol.wire.examples import equally_wide
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.plans import RunPlan
 from gradmill_protocol.work.stored import Upgrades
@@ -55,7 +56,7 @@ class EarlierAnswers:
         numbers = np.concatenate([call.numbers for call in calls])
         self._numbers, kept = np.unique(numbers, return_index=True)
         self._fingerprints = np.concatenate([call.fingerprints for call in calls])[kept]
-        self._rewards = np.concatenate([call.rewards for call in calls])[kept]
+        self._rewards = np.concatenate(equally_wide([call.rewards for call in calls]))[kept]
         gradients = [call.gradients for call in calls if call.gradients is not None]
         self._gradients = np.concatenate(gradients)[kept] if gradients else None
 

@@ -8,16 +8,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gradmill_engine import Answer, Question, Relay, Run
-from gradmill_protocol.catalog.prices import price_of
+from gradmill_protocol.catalog.prices import Price, price_of
 from gradmill_protocol.wire.flat import WANTS_FLAT
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.wire.times import rfc3339
 from gradmill_protocol.work import upgrades
 from gradmill_protocol.work.estimates import Ask, Estimate
+from gradmill_protocol.work.minibatches import minibatch_seeds
 from gradmill_protocol.work.plans import RunPlan
 from gradmill_protocol.work.stored import Upgrades
+from gradmill_queue.asks import Asks
 from gradmill_queue.interface import Feed
-from gradmill_queue.jobs import Reply
+from gradmill_queue.jobs import Job, Reply
 from gradmill_worker.compute import Compute
 from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
@@ -30,6 +32,15 @@ class StoredAsk(Struct):
     estimate: Estimate
     plan: RunPlan
     questions: list[Question]
+    earlier: list[tuple[Question, Answer]] = []
+    """With `precision`, the rounds before this one."""
+    earlier_missing: list[int] = []
+    """The problem of each of their rows that got no reward."""
+
+    def price(self) -> Price:
+        """Of its tell, which with `precision` takes only the rows so far."""
+        rounds = [question.round.round.spent for question in self.questions if question.round]
+        return price_of(replace(self.estimate, samples=max(rounds, default=self.estimate.samples)))
 
     def problems(self) -> Array:
         """Each row's."""
@@ -40,15 +51,25 @@ class CallerRewards(RewardSource):
     """Tells a run what the caller has answered, and collects what it asks after that."""
 
     def __init__(self, answered: list[tuple[Question, Answer]]) -> None:
-        self._answered = answered
+        self.answered = answered
 
     def open(self, run: Run) -> Relay:
         self.run, self.relay = run, Relay(run)
-        self.relay.answered.extend(self._answered)
+        self.relay.answered.extend(self.answered)
         return self.relay
 
     async def exchange(self, idle: bool) -> bool:
-        return self.run.can_ask or bool(self.relay.answered)
+        relay = self.relay
+        if self.run.can_ask or relay.answered:
+            return True
+        if not self.answered or any(len(question.problems) for question in relay.asked):
+            return False
+        # Every row of this round is known from an earlier one, so the caller need not see it.
+        while relay.asked:
+            question = relay.asked.popleft()
+            relay.answered.append((question, Answer(np.empty(0), question.points)))
+            self.answered.append((_for_storage(question), relay.answered[-1][1]))
+        return True
 
 
 async def ask(work: Ask, feed: Feed, compute: Compute, handle: JobHandle) -> Reply:
@@ -56,14 +77,25 @@ async def ask(work: Ask, feed: Feed, compute: Compute, handle: JobHandle) -> Rep
     price = price_of(work)
     start = partial(Run, [estimate], await compute.device_for(price))
     await drive(start, caller, compute, handle, brief=price.brief)
-    rows = rows_of(caller.relay.asked)
-    # A tell needs only the memo, which holds the rows in the engine's own form.
-    kept = [replace(question, samples=None, points=None) for question in caller.relay.asked]
-    stored = StoredAsk(estimate, caller.run.plan, kept)
-    whole = price_of(estimate)
+    return await store_ask(estimate, caller, [], feed.asks, handle.job)
+
+
+async def store_ask(
+    estimate: Estimate, caller: CallerRewards, earlier_missing: list[int], asks: Asks, job: Job
+) -> Reply:
+    """Keep what a run has asked under the job's id, and return it as the caller sees it."""
+    rows = rows_of(caller.relay.asked, minibatch_seeds(estimate))
+    questions = list(map(_for_storage, caller.relay.asked))
+    stored = StoredAsk(estimate, caller.run.plan, questions, caller.answered, earlier_missing)
+    whole = stored.price()
     shape = replace(rows.expected, seconds=whole.seconds, peak_bytes=whole.peak_bytes)
-    expires = await feed.asks.store(handle.job, shape, stored)
-    document = rows.document(handle.job.id, None)
+    expires = await asks.store(job, shape, stored)
+    document = rows.document(job.id, None)
     if estimate.flat:
         document[WANTS_FLAT] = True
     return document | {"expires_at": rfc3339(expires), "seed": estimate.seed}
+
+
+def _for_storage(question: Question) -> Question:
+    """A tell needs only the memo, which holds the rows in the engine's own form."""
+    return replace(question, samples=None, points=None)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from gradmill_engine import Answer
 from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.errors import Conflict
+from gradmill_protocol.wire.examples import equally_wide
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.stored import Upgrades
 from gradmill_queue import formats
@@ -44,7 +45,8 @@ class Tally:
             told = formats.unpack(entry, ToldRows)
             if self._rewards is None:
                 self._rewards = np.empty((len(self.answered), *told.rewards.shape[1:]))
-            self._rewards[told.rows], self.answered[told.rows] = told.rewards, True
+            self._rewards, rewards = equally_wide([self._rewards, told.rewards])
+            self._rewards[told.rows], self.answered[told.rows] = rewards, True
             self.entries += 1
 
     def new_in(self, told: ToldRows) -> ToldRows:
@@ -52,7 +54,7 @@ class Tally:
         rows, firsts, first_of = np.unique(told.rows, return_index=True, return_inverse=True)
         require_same(told.rows, told.rewards, told.rewards[firsts][first_of])
         again = self.answered[rows]
-        if self._rewards is not None and again.any():
+        if self._rewards is not None:
             require_same(rows[again], told.rewards[firsts[again]], self._rewards[rows[again]])
         return told.select(firsts[~again])
 
@@ -64,13 +66,10 @@ def tally_of(ask_id: str, version: str, rows: int) -> Tally:
 
 
 def require_same(rows: Array, rewards: Array, earlier: Array) -> None:
-    if not len(rows):
-        return
-    same = np.zeros(len(rows), bool)
-    if rewards.shape == earlier.shape:
-        equal = (rewards == earlier) | (np.isnan(rewards) & np.isnan(earlier))
-        same = equal.reshape(len(rows), -1).all(1)
-    if not same.all():
+    rewards, earlier = equally_wide([rewards, earlier])
+    equal = (rewards == earlier) | (np.isnan(rewards) & np.isnan(earlier))
+    same = equal.all(tuple(range(1, equal.ndim)))
+    if not np.all(same):
         raise Conflict(
             f"Row {rows[same.argmin()]} has been told another reward. Send each row's first "
             "reward again, or make a new ask."
@@ -80,11 +79,12 @@ def require_same(rows: Array, rewards: Array, earlier: Array) -> None:
 def assemble(shape: Expected, tells: list[ToldRows], fill: float) -> tuple[Answer, Array]:
     """The whole ask's answer, and each row's fill. A row never told is NaN, with this `fill`."""
     tells = [told for told in tells if len(told.rows)]
-    per_row = tells[0].rewards.shape[1:] if tells else ()
+    given = equally_wide([told.rewards for told in tells])
+    per_row = given[0].shape[1:] if tells else ()
     rewards, fills = np.full((shape.rows, *per_row), np.nan), np.full(shape.rows, fill)
     gradients = None if shape.point_shape is None else np.zeros((shape.rows, *shape.point_shape))
-    for told in tells:
-        rewards[told.rows], fills[told.rows] = told.rewards, told.fill
+    for told, earned in zip(tells, given, strict=True):
+        rewards[told.rows], fills[told.rows] = earned, told.fill
         if gradients is not None:
             gradients[told.rows] = told.gradients
     return Answer(rewards, gradients), fills

@@ -21,6 +21,8 @@ class RowBatch:
     """The samples, or the points when `with_gradients`."""
     weights: Array
     with_gradients: bool
+    minibatch_seeds: Array | None = None
+    """With `per_example`: one for each problem of the request, whichever rows these are."""
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -31,23 +33,25 @@ class RowBatch:
 
     @property
     def expected(self) -> Expected:
-        return Expected(len(self), self.values.shape[1:] if self.with_gradients else None)
+        point_shape = self.values.shape[1:] if self.with_gradients else None
+        return Expected(len(self), point_shape, per_example=self.minibatch_seeds is not None)
 
     def document(self, call_id: str, context: Any) -> dict[str, Any]:
+        seeds = self.minibatch_seeds
         return {
             "id": call_id,
             "context": context,
             "problems": self.problems,
             "points" if self.with_gradients else "samples": self.values,
             "weights": self.weights,
-        }
+        } | ({} if seeds is None else {"minibatch_seeds": seeds})
 
 
-def rows_of(questions: Sequence[Question]) -> RowBatch:
+def rows_of(questions: Sequence[Question], minibatch_seeds: Array | None = None) -> RowBatch:
     with_gradients = questions[0].points is not None
     pieces = [(q.problems, q.points if with_gradients else q.samples, q.weights) for q in questions]
     problems, values, weights = _join(pieces)
-    return RowBatch(problems, values, weights, with_gradients)
+    return RowBatch(problems, values, weights, with_gradients, minibatch_seeds)
 
 
 def _join(pieces: Sequence[tuple[Any, ...]]) -> tuple[Array, ...]:

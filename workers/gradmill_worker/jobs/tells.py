@@ -6,9 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from gradmill_engine import Answer, Run
-from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.errors import Conflict, InvalidRequest
+from gradmill_protocol.wire.flat import WANTS_FLAT
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import ExternalReward, OnMissing, Tell
 from gradmill_queue import formats
@@ -17,7 +17,7 @@ from gradmill_queue.jobs import Reply, Told
 from gradmill_queue.records import Record
 from gradmill_worker import metrics
 from gradmill_worker.compute import Compute
-from gradmill_worker.jobs.asks import CallerRewards, StoredAsk
+from gradmill_worker.jobs.asks import CallerRewards, StoredAsk, store_ask
 from gradmill_worker.jobs.driver import drive
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.missing import REFUSAL_HINT, fill_of, filled, missing_rows, report_missing
@@ -26,7 +26,7 @@ from gradmill_worker.jobs.rows import digest_of
 
 
 async def tell(work: Tell, asks: Asks, compute: Compute, handle: JobHandle) -> Reply:
-    """The estimate's reply, or while rows are unanswered, how many."""
+    """The estimate's reply, or the next round, or while rows are unanswered, how many."""
     owner = handle.job.owner
     if work.rows is not None and not work.final and (progress := await _add(work, asks, owner)):
         return progress
@@ -35,14 +35,26 @@ async def tell(work: Tell, asks: Asks, compute: Compute, handle: JobHandle) -> R
         return _repeated(work, formats.unpack(record.body, Told))
     stored = formats.unpack(record.body, StoredAsk)
     answer, fills = _whole_answer(work, record, stored)
-    reply = await _estimate(stored, answer, fills, compute, handle)
-    on_missing, missing = _on_missing(work, stored), missing_rows(answer.rewards)
-    if on_missing != "refuse" or missing.any():
-        report_missing(reply, stored.estimate, stored.problems()[missing])
-    metrics.count_evaluations(reply)
+    caller, reply = await _estimate(stored, answer, fills, compute, handle)
+    on_missing = _on_missing(work, stored)
+    missing = stored.earlier_missing + stored.problems()[missing_rows(answer.rewards)].tolist()
+    if reply is None:
+        next_round = await store_ask(stored.estimate, caller, missing, asks, handle.job)
+        reply = {"id": handle.job.id, "ask": next_round}
+        if next_round.pop(WANTS_FLAT, False):
+            reply[WANTS_FLAT] = True
+    else:
+        if on_missing != "refuse" or missing:
+            report_missing(reply, stored.estimate, np.array(missing, np.int64))
+        metrics.count_evaluations(reply)
     told = Told(digest_of(*answer), reply, answer.rewards, on_missing)
     first = await asks.settle(work.id, owner, told, shared=handle.job.shared)
-    return reply if first is told else _repeated(work, first)
+    if first is told:
+        return reply
+    if "ask" in reply and first.reply.get("id") != reply["id"]:
+        # A rival tell was first, so nobody will hear of this round.
+        await asks.delete(reply["id"], owner)
+    return _repeated(work, first)
 
 
 async def _add(work: Tell, asks: Asks, owner: str) -> Reply | None:
@@ -107,20 +119,20 @@ def _refusal(row: int, fault: str, stored: StoredAsk) -> InvalidRequest:
 
 async def _estimate(
     stored: StoredAsk, answer: Answer, fills: Array | float, compute: Compute, handle: JobHandle
-) -> Reply:
+) -> tuple[CallerRewards, Reply | None]:
+    """No reply if the run has asked for another round."""
     estimate, answer = stored.estimate, filled(answer, fills)
-    if np.isnan(answer.rewards).any():
+    if stored.earlier_missing or np.isnan(answer.rewards).any():
         estimate = replace(estimate, reward=replace(estimate.reward, on_missing="drop"))
-    answered, first = [], 0
+    answered, first = list(stored.earlier), 0
     for question in stored.questions:
         rows = slice(first, first := first + len(question.problems))
         gradients = None if answer.gradients is None else answer.gradients[rows]
         answered.append((question, Answer(answer.rewards[rows], gradients)))
-    price = price_of(estimate)
+    price, caller = stored.price(), CallerRewards(answered)
     start = partial(Run, [estimate], await compute.device_for(price), plan=stored.plan)
-    replies = await drive(start, CallerRewards(answered), compute, handle, brief=price.brief)
-    assert replies is not None
-    return replies[0]
+    replies = await drive(start, caller, compute, handle, brief=price.brief)
+    return caller, replies[0] if replies else None
 
 
 def _repeated(work: Tell, told: Told) -> Reply:

@@ -10,9 +10,9 @@ import torch
 
 from gradmill import calls, played
 from gradmill.errors import InvalidRequest
-from gradmill.evaluating import Evaluation, split_tasks
+from gradmill.evaluating import Evaluation, evaluate_rounds, split_tasks
 from gradmill.flows import Flow
-from gradmill.functions import answer_from
+from gradmill.functions import answer_from, with_minibatch_seeds
 from gradmill.session import Session
 from gradmill.state import Ask
 from gradmill.tensors import plain
@@ -64,18 +64,21 @@ def expected_reward(
         reply = yield from calls.estimate(session, logits, reward, **fields)
         return Objective(_value_of(logits, reply), reply)
     tasks, asked = split_tasks(fields)
-    ask = yield from calls.open_ask(session, logits, asked)
 
-    def read(rewards: Any, arguments: tuple[torch.Tensor, ...]) -> dict[str, Any]:
-        if ask.points is None:
-            return answer_from(rewards, ask)
-        return answer_from((rewards, point_gradients(rewards, arguments[0])), ask)
+    def begin(ask: Ask) -> Evaluation:
+        def read(rewards: Any, arguments: tuple[torch.Tensor, ...]) -> dict[str, Any]:
+            if ask.points is None:
+                return answer_from(rewards, ask)
+            return answer_from((rewards, point_gradients(rewards, arguments[0])), ask)
 
-    arguments = row_arguments(ask, logits, fields)
-    evaluation = Evaluation(ask, reward_function(reward, ask), arguments, read)
-    reply = yield from evaluation.tell(session, tasks)
+        function = reward_function(with_minibatch_seeds(reward, ask), ask)
+        return Evaluation(ask, function, row_arguments(ask, logits, fields), read)
+
+    first = yield from calls.open_ask(session, logits, asked)
+    reply, rounds = yield from evaluate_rounds(session, first, tasks, begin)
+    ask, results = _as_one_round(rounds)
     value = _value_of(logits, reply)
-    if (rewards := trainable_rewards(evaluation.results, len(ask.problems), value)) is not None:
+    if (rewards := trainable_rewards(results, len(ask.problems), value)) is not None:
         own = _through_rewards(rewards, ask, reply, fields, value.numel())
         # The value stays the reply's; only the gradient is added.
         value = value + (own - own.detach()).reshape(value.shape)
@@ -100,6 +103,16 @@ def clipped_objective(
     return Objective(_attach(logits, reply.objective, reply.gradient), reply)
 
 
+def _as_one_round(rounds: list[Evaluation]) -> tuple[Ask, list[tuple[range, Any]]]:
+    """The problems of all rows, and the results, numbered as the reply's `weights` are."""
+    results, first = [], 0
+    for each in rounds:
+        results += [(range(first + rows.start, first + rows.stop), r) for rows, r in each.results]
+        first += len(each.ask.problems)
+    problems = np.concatenate([each.ask.problems for each in rounds])
+    return rounds[0].ask.model_copy(update={"problems": problems}), results
+
+
 def _value_of(logits: torch.Tensor, reply: EstimateReply) -> torch.Tensor:
     # vimco's gradient belongs to a bound, which it reports beside the expected reward.
     value = reply.diagnostics.details.get("objective", reply.expected_reward)
@@ -116,7 +129,7 @@ def _through_rewards(
 ) -> torch.Tensor:
     """Each problem's objective as a function of its rewards, with the rows held fixed."""
     problems = torch.tensor(ask.problems, dtype=torch.long, device=rewards.device)
-    # Once rows are dropped, the reply's weights replace the ask's, and are 0 for those rows.
+    # After rounds or dropped rows, the reply's weights replace the ask's. A dropped row's is 0.
     weights = rewards.new_tensor(ask.weights if reply.weights is None else reply.weights)
     rewards = rewards.masked_fill(rewards.isnan(), _fill(fields))
     choice = plain(fields.get("estimator")) or "auto"
