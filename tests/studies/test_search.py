@@ -112,7 +112,8 @@ def test_the_units_of_the_reward_do_not_matter(scale, offset, rng):
 def test_a_huge_penalty_does_not_blind_the_search(rng):
     study, slopes = study_of([2] * 16), np.abs(rng.normal(size=16)) + 0.1
     search(study, lambda x: np.where(x[:, 0] & x[:, 1], -1e9, x @ slopes), 90, rng)
-    assert study.rows.highest().reward == pytest.approx(slopes.sum() - slopes[:2].min())
+    # There are two peaks: with either of the first two bits, and all the others.
+    assert study.rows.highest().sample.tolist() in ([0, 1] + [1] * 14, [1, 0] + [1] * 14)
 
 
 def test_noise_is_fitted(rng):
