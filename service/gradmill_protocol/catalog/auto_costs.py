@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from gradmill_protocol.catalog.auto_priors import (
+    LINEAR,
     Stages,
     choose_priors,
     most_factorisations,
@@ -54,9 +55,10 @@ _FEW_CHANGES = 1e-3
 class Recipe(Struct, frozen=True):
     """It is stored with an ask, so a new field needs a default."""
 
-    draws: Literal["race", "tilted"]
-    surrogate: Literal["constant", "kernel", "features"]
-    """`features` is for one variable: a mean for each category."""
+    draws: Literal["race", "tilted", "plain"]
+    """`plain` is for subsets and mixed problems: see `compound_costs`."""
+    surrogate: Literal["constant", "kernel", "features", "linear"]
+    """`features` is a mean for each category of one variable; `linear`, a value for each item."""
     past_rows: int = 0
     """The most earlier rows that the surrogate may use."""
     fitted_rows: int = 1024
@@ -72,6 +74,8 @@ class Recipe(Struct, frozen=True):
     def priors(self, layout: Layout, rows: int) -> Stages:
         if self.surrogate == "constant":
             return ()
+        if self.surrogate == "linear":
+            return LINEAR
         fitted = min(rows, self.fitted_rows)
         return choose_priors(fitted, layout.variables, layout.categories, self.effects)
 

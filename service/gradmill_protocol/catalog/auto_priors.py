@@ -64,6 +64,13 @@ _CHAIN = Prior((0.5, 0.0, 0.0, 0.5, 0.0), _NO_PENALTY, 0.0, (_SMOOTH_SEQUENCE,),
 _BROAD = Prior((0.75, 0.15, 0.08, 0.0, 0.02), 0.1, -2.0)
 _ONE_VARIABLE = tuple(Prior(_SINGLES, p) for p in (_NO_PENALTY, 1e-3, 0.03, 0.3, 2.0, 15.0))
 
+_LINEAR = Prior(_SINGLES, 0.01)
+LINEAR: Stages = (
+    (_LINEAR, Prior(_SINGLES, 0.2), Prior(_SINGLES, 2.0)),
+    (Prior(_SINGLES, _NO_PENALTY, 2.0, (_LINEAR,)),),
+)
+"""For a subset, where only the mean of single items is at hand."""
+
 
 def choose_priors(rows: int, variables: int, categories: int, effects: float) -> Stages:
     """`effects` is how many categories, besides each variable's likeliest, the rows will show."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from gradmill_protocol.catalog.auto_costs import auto_cost
+from gradmill_protocol.catalog.compound_costs import fitted_request
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.catalog.workload import Workload, workload_of
 from gradmill_protocol.work.compare import Compare
@@ -107,7 +108,7 @@ def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
     values = load.rows * policy.layout.variables
     seconds += problems * (load.rows * _SECONDS_PER_LISTED_ROW + values * _SECONDS_PER_LISTED_VALUE)
     if estimate.estimator == "auto" and load.method == "sampling":
-        extra = auto_cost(estimate)
+        extra = auto_cost(fitted_request(estimate))
         seconds += extra.draw_seconds + with_fit * extra.fit_seconds
         working += extra.problem_bytes
     listed = problems * max(load.row_elements, values + 2 * load.rows)

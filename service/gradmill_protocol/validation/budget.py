@@ -1,5 +1,6 @@
 """Whether an estimator suits a request, and what it may spend."""
 
+from gradmill_protocol.catalog.compound_costs import check_subsets_fit
 from gradmill_protocol.catalog.costs import Options
 from gradmill_protocol.catalog.estimators import CATALOG, EstimatorSpec
 from gradmill_protocol.catalog.workload import (
@@ -59,6 +60,8 @@ def settle_samples(
     load = workload_of(spec, options, policy, reward, samples)
     if load.method == "sampling" and spec.without_replacement:
         limits.check("max_distinct_samples", samples, f"samples of {spec.name}", "Use `auto`.")
+    if spec.name == "auto" and load.method == "sampling" and reward.deterministic:
+        check_subsets_fit(policy.layout, samples)
     what = f"Elements in one replicate of {spec.name}"
     limits.check("max_replicate_elements", load.replicate_elements, what, "Use `auto` or `rloo`.")
     hint = "Lower `samples`, or split the batch."

@@ -153,7 +153,7 @@ class Rounds:
         for first in range(plan.first_replicate, end, size):
             self._undrawn.append(RoundChunk(plan, problem, first, min(size, end - first)))
         self._known = {}
-        if merges_repeats(self._estimate) and layout.family.sent_as_integers:
+        if merges_repeats(self._estimate) and layout.discrete:
             for piece in self._open[problem].pieces:
                 self._remember(piece)
 

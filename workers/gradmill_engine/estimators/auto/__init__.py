@@ -7,13 +7,13 @@ import msgspec
 
 from gradmill_engine.estimators import exact, rloo
 from gradmill_engine.estimators.auto import pooling
+from gradmill_engine.estimators.auto.compound import build_compound
 from gradmill_engine.estimators.auto.estimator import build_estimator
 from gradmill_engine.interface import Estimator, Pooling
 from gradmill_protocol.catalog.auto_costs import Recipe, choose_recipe
-from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.catalog.compound_costs import choose_compound_recipe
 from gradmill_protocol.work import plans
 from gradmill_protocol.work.estimates import Estimate, Tables
-from gradmill_protocol.work.layout import CHOICES
 
 _EXACT = replace(exact.ESTIMATOR, reported_as="exact", label="exact", recipe={"method": "exact"})
 _RLOO = replace(rloo.ESTIMATOR, reported_as="rloo", label="rloo", recipe={"method": "rloo"})
@@ -22,10 +22,12 @@ _RLOO = replace(rloo.ESTIMATOR, reported_as="rloo", label="rloo", recipe={"metho
 def choose(estimate: Estimate) -> Estimator:
     if isinstance(estimate.reward, Tables):
         return _EXACT
-    distribution = estimate.policy.layout.distribution
-    if distribution in CATALOG["exact"].distributions and exact.covers_support(estimate):
+    if exact.covers_support(estimate):
         return _EXACT
-    recipe = choose_recipe(estimate) if distribution in CHOICES else None
+    if not estimate.policy.layout.family.is_choice:
+        recipe = choose_compound_recipe(estimate)
+        return _RLOO if recipe is None else build_compound(recipe)
+    recipe = choose_recipe(estimate)
     return _RLOO if recipe is None else _with_surrogate(recipe)
 
 
@@ -33,6 +35,8 @@ def follow(stored: plans.Recipe) -> Estimator:
     """The estimator that an earlier `choose` returned."""
     if stored["method"] == "surrogate":
         return _with_surrogate(msgspec.convert(stored, Recipe))
+    if stored["method"] == "compound":
+        return build_compound(msgspec.convert(stored, Recipe))
     return _EXACT if stored["method"] == "exact" else _RLOO
 
 
