@@ -70,7 +70,8 @@ class Exchange:
         self._content_type = self._content_type.lower()
         asked = self._content_type
         if not (self.has_body and scope["method"] in ("POST", "PUT")):
-            asked += self.headers.get(b"accept", b"").lower()
+            # Generated clients list every type of the OpenAPI document, and read only the first.
+            asked += self.headers.get(b"accept", b"").lower().partition(b"application/json")[0]
         self.media_type = MSGPACK if b"application/msgpack" in asked else JSON
 
     async def read(self, reader: Callable[[Any], T]) -> T:

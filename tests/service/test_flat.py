@@ -78,6 +78,8 @@ def test_a_jobs_result_follows_its_request_or_the_query(server):
     result = reply(server.http.get(path, headers={"Accept": "application/msgpack"}))["result"]
     assert result.keys() == expected.keys()
     assert unpacked(result["gradient"]).tolist() == expected["gradient"]
+    both = server.http.get(path, headers={"Accept": "application/json, application/msgpack"})
+    assert nested(both.json()["result"]) == expected
     assert "flat or nested" in problem(server.http.get(path + "&tensors=packed"), 422)
 
 

@@ -34,6 +34,6 @@ console.log(
   JSON.stringify({
     exact: exact.gradient,
     sampled: sampled.gradient,
-    stderr: sampled.diagnostics.stderr,
+    stderr: sampled.diagnostics?.stderr,
   }),
 );
