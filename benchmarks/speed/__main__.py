@@ -5,7 +5,7 @@ import platform
 import subprocess
 import sys
 
-PARTS = ("engine", "draws", "round_trips", "rollouts", "concurrency", "scaling", "profile")
+PARTS = ("training_step", "engine", "draws", "round_trips", "rollouts", "concurrency", "scaling")
 
 
 def main() -> None:

@@ -18,6 +18,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # torch reads this when it is imported. Otherwise it hands some CUDA operators, such as outer
     # products, to Triton, which fails where there is no C compiler, as in our images.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+    # An idle helper thread would otherwise spin, on a core that the caller's training needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # numpy's matrices are small here, and its threads spin too.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         options.run(options)
         sys.stdout.flush()

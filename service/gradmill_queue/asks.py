@@ -49,14 +49,27 @@ class Asks:
             return formats.unpack(record.body, Told)
         return formats.unpack(record.body, body_type)
 
-    async def settle(self, ask_id: str, owner: str, told: Told, *, shared: bool = False) -> Told:
-        """Replace an ask with its answer. The first answer wins, and is the one returned."""
+    async def settle(
+        self,
+        ask_id: str,
+        owner: str,
+        told: Told,
+        *,
+        shared: bool = False,
+        known: Record | None = None,
+    ) -> Told:
+        """Replace an ask with its answer. The first answer wins, and is the one returned.
+
+        `known` is the ask as last read, which saves reading it again.
+        """
         key, packed = Key("ask", owner, ask_id), formats.pack(told)
-        while (ask := await self.read(ask_id, owner, body=False)).quota != "repeats":
+        ask = known or await self.read(ask_id, owner, body=False)
+        while ask.quota != "repeats":
             if await self._records.put(
                 key, ask.head, packed, quota="repeats", shared=shared, if_version=ask.version
             ):
                 return told
+            ask = await self.read(ask_id, owner, body=False)
         return await self.load(ask_id, owner, Told)
 
     async def append(self, ask: Record, owner: str, entry: bytes) -> bool:

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.service.wire import THREE_ARMS, post, problem, reply
+from gradmill import Client
+from tests.service.wire import THREE_ARMS, post, post_packed, problem, reply, unpacked
 
 ASK = {"logits": [[0, 1, 0.5]] * 2, "batched": True, "estimator": "rloo", "samples": 4, "seed": 1}
 REWARDS = [1, 2, 3, 4, 8, 7, 6, 5]
@@ -116,3 +117,17 @@ def test_lists_hold_a_keys_own_newest_first_in_pages(start_api):
             problem(api.http.get(f"/v1/{name}?{query}"), 422)
     problem(api.http.delete(f"/v1/asks/{asks[0]}", headers=other), 404)
     problem(api.http.post(f"/v1/jobs/{jobs[0]}/resume", headers=other), 404)
+
+
+@pytest.mark.parametrize(("categories", "dtype"), [(256, "uint8"), (257, "int32")])
+def test_samples_are_bytes_only_on_request_and_where_they_fit(embedded, categories, dtype):
+    logits = [0] * (categories - 1) + [9]
+    plain, compact = (
+        reply(post_packed(embedded, "/v1/ask", {"logits": logits, "seed": 1, **fields}))["samples"]
+        for fields in ({}, {"compact_samples": True})
+    )
+    assert (plain["dtype"], compact["dtype"]) == ("int32", dtype)
+    with Client(embedded.url) as client:
+        samples = client.ask(logits, seed=1).samples
+    assert samples.dtype == np.int32
+    assert samples.tolist() == unpacked(compact).tolist() == unpacked(plain).tolist()

@@ -62,7 +62,8 @@ def environment(env=None, **settings):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("GRADMILL_")}
     settings = {"data_dir": DATA_DIR.name} | settings
     given = {f"GRADMILL_{k.upper()}": str(v) for k, v in settings.items() if v is not None}
-    return inherited | {"OMP_NUM_THREADS": "1"} | given | (env or {})
+    merged = inherited | {"OMP_NUM_THREADS": "1"} | given | (env or {})
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 class Process:

@@ -13,6 +13,7 @@ from gradmill_engine import Devices, is_out_of_memory
 from gradmill_protocol.catalog.prices import Price
 from gradmill_queue.jobs import Lane
 from gradmill_worker.jobs.handle import JobHandle
+from gradmill_worker.threads import use_idle_cores, use_one_core
 
 T = TypeVar("T")
 
@@ -27,8 +28,9 @@ _GPU_RELEASE_INTERVAL_S = 5.0
 class _Threads:
     """A key computes on one thread at a time, so none waits behind another's step."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, set_cores: Callable[[], None]) -> None:
         self.all = [ThreadPoolExecutor(1, f"gradmill-{name}") for _ in range(_THREADS)]
+        self._set_cores = set_cores
         self.backlog: Counter[str] = Counter()
         """Each key's steps that are running or waiting."""
         # Last in, first out: a thread starts only when keys overlap, since torch gives each its
@@ -53,7 +55,11 @@ class _Threads:
                 self._idle.put_nowait(thread)
                 turn.release()
 
-            running = thread.submit(step)
+            def on_thread() -> T:
+                self._set_cores()
+                return step()
+
+            running = thread.submit(on_thread)
             # A step cannot be interrupted, so it keeps its turn even if its job is stopped.
             running.add_done_callback(
                 lambda _: loop.is_closed() or loop.call_soon_threadsafe(release)
@@ -70,7 +76,9 @@ class Compute:
         self.devices = devices
         self.in_doubt = asyncio.Event()
         """Set after an error that nothing explains."""
-        self._short, self._long = _Threads("short"), _Threads("long")
+        self._short, self._long = _Threads("short", use_one_core), _Threads("long", use_idle_cores)
+        # Brief work runs on this thread.
+        use_one_core()
         self._loop_free_at: dict[str, float] = defaultdict(float)
 
     def backlog(self, lane: Lane) -> Counter[str]:

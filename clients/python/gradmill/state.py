@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from pydantic import field_validator
+
 from gradmill_protocol.wire import replies
 from gradmill_protocol.wire.replies import AskReply, EstimateReply, JobReply
+from gradmill_protocol.wire.tensors import Array
 
 
 @dataclass
@@ -21,6 +25,14 @@ class Ask(AskReply):
     """Rows that need a reward. Give it to `tell`."""
 
     _state: RunState | None = None
+
+    @field_validator("samples")
+    @classmethod
+    def _widened(cls, samples: Array | None) -> Array | None:
+        """They cross the wire as bytes, in which a reward's arithmetic would wrap round."""
+        if samples is not None and samples.dtype == np.uint8:
+            return samples.astype(np.int32)
+        return samples
 
 
 class TellProgress(replies.TellProgress):

@@ -115,6 +115,9 @@ class EstimateRequest(SamplingFields):
 
 class AskRequest(SamplingFields):
     reward: RewardTraits = RewardTraits()
+    compact_samples: bool = Field(
+        default=False, description="In msgpack, pack `samples` as uint8 where they fit."
+    )
 
 
 class Answer(Model):

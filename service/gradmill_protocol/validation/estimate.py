@@ -50,7 +50,9 @@ def read_ask(document: object, limits: Limits) -> Ask:
     request = parse(AskRequest, document)
     traits = request.reward
     reward = ExternalReward(traits.deterministic, traits.differentiable, traits.on_missing)
-    return Ask(build_estimate(request, read_problems(request, limits), reward, limits))
+    estimate = build_estimate(request, read_problems(request, limits), reward, limits)
+    estimate.compact_samples = request.compact_samples
+    return Ask(estimate)
 
 
 def parse_with_reward(model: type[ModelT], document: object, limits: Limits) -> ModelT:

@@ -86,6 +86,8 @@ class Estimate(Struct, tag="estimate"):
     """With `full_diagnostics`: a wholly exact reply leaves out its tensors of zeros."""
     flat: bool = False
     """The logits came as a flat tensor, so whatever goes back in JSON has flat tensors too."""
+    compact_samples: bool = False
+    """Of an ask: its samples may go out as uint8."""
 
 
 class Ask(Struct, tag="ask"):

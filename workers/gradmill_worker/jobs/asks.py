@@ -50,6 +50,8 @@ class StoredAsk(Struct):
 class CallerRewards(RewardSource):
     """Tells a run what the caller has answered, and collects what it asks after that."""
 
+    local = True
+
     def __init__(self, answered: list[tuple[Question, Answer]]) -> None:
         self.answered = answered
 
@@ -91,9 +93,16 @@ async def store_ask(
     shape = replace(rows.expected, seconds=whole.seconds, peak_bytes=whole.peak_bytes)
     expires = await asks.store(job, shape, stored)
     document = rows.document(job.id, None)
+    if estimate.compact_samples and "samples" in document:
+        document["samples"] = _narrowed(document["samples"])
     if estimate.flat:
         document[WANTS_FLAT] = True
     return document | {"expires_at": rfc3339(expires), "seed": estimate.seed}
+
+
+def _narrowed(samples: Array) -> Array:
+    fits = samples.dtype.kind == "i" and samples.max(initial=0) <= np.iinfo(np.uint8).max
+    return samples.astype(np.uint8) if fits else samples
 
 
 def _for_storage(question: Question) -> Question:

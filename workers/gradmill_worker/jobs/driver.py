@@ -1,5 +1,6 @@
 """Driving the engine's loop from the event loop, whatever supplies the rewards."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -8,9 +9,15 @@ from gradmill_queue.jobs import Reply
 from gradmill_worker.compute import Compute
 from gradmill_worker.jobs.handle import JobHandle
 
+# A turn takes further chunks for this long, since each trip to a thread waits for two wake-ups.
+_TURN_S = 0.01
+
 
 class RewardSource(ABC):
     """The I/O around an answerer. Its two methods are never called at the same time."""
+
+    local = False
+    """True where the answerer needs no `exchange` between two chunks."""
 
     @abstractmethod
     def open(self, run: Run) -> Answerer:
@@ -40,11 +47,14 @@ async def drive(
     # Opening and closing share the first and last trips to the thread: most jobs make only one.
     def turn() -> tuple[Run, bool, list[Reply] | None]:
         nonlocal opened
+        started = time.perf_counter()
         if opened is None:
             run = start()
             opened = run, source.open(run)
         run, answerer = opened
-        moved = advance(run, answerer)
+        moved, until = advance(run, answerer), started + _TURN_S
+        while moved and source.local and not run.done and time.perf_counter() < until:
+            moved = advance(run, answerer)
         return run, moved, run.replies() if run.done else None
 
     while True:

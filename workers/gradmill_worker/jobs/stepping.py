@@ -17,6 +17,8 @@ _TURN_SECONDS = 0.02
 
 
 class _TableRewards(RewardSource):
+    local = True
+
     def open(self, run: Run) -> TableAnswerer:
         hidden = isinstance(run.estimate.reward, BlackBox)
         return (BlackBoxAnswerer if hidden else TableAnswerer)(run.estimate)

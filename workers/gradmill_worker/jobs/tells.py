@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gradmill_engine import Answer, Run
+from gradmill_protocol.catalog.prices import Price, price_of
 from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.errors import Conflict, InvalidRequest
 from gradmill_protocol.wire.flat import WANTS_FLAT
@@ -35,7 +36,9 @@ async def tell(work: Tell, asks: Asks, compute: Compute, handle: JobHandle) -> R
         return _repeated(work, formats.unpack(record.body, Told))
     stored = formats.unpack(record.body, StoredAsk)
     answer, fills = _whole_answer(work, record, stored)
-    caller, reply = await _estimate(stored, answer, fills, compute, handle)
+    # An ask of release 0.1.0 did not note its price.
+    price = price_of(work) if work.seconds else stored.price()
+    caller, reply = await _estimate(stored, answer, fills, price, compute, handle)
     on_missing = _on_missing(work, stored)
     missing = stored.earlier_missing + stored.problems()[missing_rows(answer.rewards)].tolist()
     if reply is None:
@@ -48,7 +51,7 @@ async def tell(work: Tell, asks: Asks, compute: Compute, handle: JobHandle) -> R
             report_missing(reply, stored.estimate, np.array(missing, np.int64))
         metrics.count_evaluations(reply)
     told = Told(digest_of(*answer), reply, answer.rewards, on_missing)
-    first = await asks.settle(work.id, owner, told, shared=handle.job.shared)
+    first = await asks.settle(work.id, owner, told, shared=handle.job.shared, known=record)
     if first is told:
         return reply
     if "ask" in reply and first.reply.get("id") != reply["id"]:
@@ -118,7 +121,12 @@ def _refusal(row: int, fault: str, stored: StoredAsk) -> InvalidRequest:
 
 
 async def _estimate(
-    stored: StoredAsk, answer: Answer, fills: Array | float, compute: Compute, handle: JobHandle
+    stored: StoredAsk,
+    answer: Answer,
+    fills: Array | float,
+    price: Price,
+    compute: Compute,
+    handle: JobHandle,
 ) -> tuple[CallerRewards, Reply | None]:
     """No reply if the run has asked for another round."""
     estimate, answer = stored.estimate, filled(answer, fills)
@@ -129,7 +137,7 @@ async def _estimate(
         rows = slice(first, first := first + len(question.problems))
         gradients = None if answer.gradients is None else answer.gradients[rows]
         answered.append((question, Answer(answer.rewards[rows], gradients)))
-    price, caller = stored.price(), CallerRewards(answered)
+    caller = CallerRewards(answered)
     start = partial(Run, [estimate], await compute.device_for(price), plan=stored.plan)
     replies = await drive(start, caller, compute, handle, brief=price.brief)
     return caller, replies[0] if replies else None
