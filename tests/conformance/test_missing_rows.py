@@ -20,7 +20,9 @@ from tests.support.engine import DEVICE, as_answer, from_function, questions_of,
 
 SAMPLED = ("ragged", "bits", "poisson", "normal")
 independent_pairs = for_pairs(
-    lambda entry, problem: not entry.needs_deterministic and problem.name in SAMPLED
+    lambda entry, problem: (
+        not entry.needs_deterministic and (problem.name in SAMPLED or entry.name == "auto")
+    )
 )
 
 

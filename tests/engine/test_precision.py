@@ -6,6 +6,7 @@ import pytest
 from gradmill_engine import Run, estimate_from_function
 from gradmill_engine.runs import round_sizes, schedule
 from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.work.state import read_state
@@ -145,3 +146,14 @@ def test_a_table_goes_in_rounds_too_unless_it_is_solved():
 def test_refusals(fields, message):
     with pytest.raises(InvalidRequest, match=message):
         read_ask({"logits": [0, 0]} | fields, LIMITS)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"precision": 0.1}, {"reward": {"per_example": True}}, {"reward": {"on_missing": "drop"}}],
+)
+def test_work_that_keeps_rows_or_repeats_its_estimate_is_priced_for_it(fields):
+    request = on_the_wire(BITS.request(5, samples=1000))
+    plain, more = (price_of(read_ask(request | each, LIMITS).estimate) for each in ({}, fields))
+    assert more.peak_bytes > plain.peak_bytes
+    assert more.seconds > 2 * plain.seconds or fields.get("reward") == {"on_missing": "drop"}

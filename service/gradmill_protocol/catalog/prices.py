@@ -4,14 +4,16 @@ Seconds are those of one CPU core. The rates are fixed, so that every process pr
 alike. `python -m benchmarks.estimators --only prices` holds them against this machine.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from msgspec import structs
 
 from gradmill_protocol.catalog.auto_costs import auto_cost
 from gradmill_protocol.catalog.compound_costs import fitted_request
+from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.catalog.workload import Workload, workload_of
+from gradmill_protocol.catalog.workload import Workload, answers_in_closed_form, workload_of
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Estimate, Tables, Tell
 from gradmill_protocol.work.kinds import Work
@@ -33,6 +35,11 @@ _SECONDS_PER_SUBSET_ELEMENT = 150e-9
 _SECONDS_PER_LISTED_ROW = 300e-9
 _SECONDS_PER_LISTED_VALUE = 15e-9
 _SECONDS_PER_STEP = 25e-9
+# With `precision`, each round estimates its problem again. Rounds typically grow by this factor, so
+# together they cost a few times what the last does.
+_SECONDS_PER_ROUND = 2e-3
+_GROWTH_OF_ROUNDS = 1.5
+_PASSES_OF_ROUNDS = 3
 
 # An element lives in several float64 temporaries at once. `make limits` holds these rates against
 # every estimator.
@@ -91,6 +98,40 @@ def price_of(work: Work) -> Price:
 
 
 def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
+    """Some requests keep their rows, or estimate from them several times."""
+    price, policy, reward = _of_one_pass(estimate, with_fit), estimate.policy, estimate.reward
+    outside = not isinstance(reward, Tables) and (reward.per_example or reward.on_missing == "drop")
+    if not (outside or estimate.precision) or answers_in_closed_form(estimate.estimator, reward):
+        return price
+    spec = CATALOG[estimate.estimator]
+    load = workload_of(spec, estimate.options, policy, reward, estimate.samples)
+    kept = (load.row_elements + 2 * load.rows) * _BYTES_PER_LISTED_ELEMENT
+    if estimate.precision:
+        # Even a request that could end in an enumeration samples on the way there.
+        sampled = _of_one_pass(structs.replace(estimate, samples=max(load.rows - 1, 1)), with_fit)
+        rounds = 1 + math.log(load.rows, _GROWTH_OF_ROUNDS)
+        seconds = policy.problems * rounds * _SECONDS_PER_ROUND if with_fit else 0.0
+        seconds += max(price.seconds, sampled.seconds) * _PASSES_OF_ROUNDS
+        working = max(price.working_bytes, sampled.working_bytes)
+        return Price(seconds, working, price.held_bytes + policy.problems * kept, price.row_bytes)
+    assert not isinstance(reward, Tables)
+    if reward.per_example and with_fit:
+        # Each group of examples has moments of its own, which take a few numbers for each logit.
+        moments = (
+            MINIBATCH_GROUPS * 32 * min(policy.logits.size, _CHUNK_ELEMENTS + policy.logits[0].size)
+        )
+        shifts = MINIBATCH_GROUPS * 16 * policy.problems * load.rows
+        seconds, working = price.seconds * (1 + MINIBATCH_GROUPS), price.working_bytes + moments
+        price = Price(seconds, working, price.held_bytes, price.row_bytes + shifts)
+    if reward.on_missing == "drop":
+        # One problem's rows, and the weights of all.
+        price = replace(
+            price, held_bytes=price.held_bytes + kept + 24 * policy.problems * load.rows
+        )
+    return price
+
+
+def _of_one_pass(estimate: Estimate, with_fit: bool) -> Price:
     policy, reward, spec = estimate.policy, estimate.reward, CATALOG[estimate.estimator]
     problems, parameters = policy.problems, policy.layout.working_size
     load = workload_of(spec, estimate.options, policy, reward, estimate.samples)

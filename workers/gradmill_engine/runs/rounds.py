@@ -54,7 +54,8 @@ class Rounds:
         self._assembly = Assembly(contexts)
         self._estimators: dict[tuple[int, int], Estimator] = {}
         self._successors: dict[tuple[int, float], Round | None] = {}
-        self._longest = first
+        self._most_spent = 0
+        self._last_rounds: list[Round] = []
         self._stopped_early = False
 
     @property
@@ -66,10 +67,10 @@ class Rounds:
         return bool(self._undrawn or self._due or (self._due_next and self._asked == self._told))
 
     def progress(self, begun: float) -> float:
-        """An underestimate, since it counts on each open problem spending all that it may."""
+        """A rough figure, since nobody knows how many rounds the open problems will need."""
         problems = self._estimate.policy.problems
-        share_spent = self._longest.spent / self._estimate.samples if self._told else 0.0
-        return 1 - len(self._open) / problems * (1 - min(share_spent, 1.0) / 2)
+        share_spent = self._most_spent / self._estimate.samples
+        return 1 - len(self._open) / problems * (1 - share_spent / 2)
 
     def ask(self) -> Draw | None:
         """None after reviewing a problem that needs no more rows."""
@@ -117,14 +118,16 @@ class Rounds:
             problem.pieces = []
         problem.pieces.append(Piece.of(answered))
         problem.last = part.round
-        self._longest = max(self._longest, part.round, key=lambda plan: plan.spent)
+        self._most_spent = max(self._most_spent, part.round.spent)
         self._due.pop(part.problem, None)
         self._due_next.pop(part.problem, None)
         if part.first_replicate + part.replicates == part.round.budget.replicates:
             self._due_next[part.problem] = None
 
     def replies(self) -> list[dict[str, Any]]:
-        reply = self._assembly.reply(self._estimator_of(self._longest))
+        # Unless every problem was enumerated, the reply names the method that sampled.
+        estimators = map(self._estimator_of, self._last_rounds)
+        reply = self._assembly.reply(min(estimators, key=lambda each: each.enumerates))
         reply["unbiased"] &= not self._stopped_early
         return [reply]
 
@@ -144,6 +147,7 @@ class Rounds:
         self._stopped_early |= plan is not None and figures.columns["status"][0] != "exact"
         figures.columns["precision"] = reached.astype(self._estimate.policy.logits.dtype)
         self._assembly.add(figures)
+        self._last_rounds.append(problem.last)
         del self._open[index]
         return None
 
