@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.landscapes import Floats, Integers, Landscape, Tables
+from benchmarks.landscapes import Floats, Integers, Landscape, Quadratic, Tables
 from benchmarks.problems import CORE, Problem, make
 from benchmarks.real import policy_problem
 
@@ -69,6 +69,13 @@ def nearly_additive(problem: Problem, share: float) -> Problem:
     effects = np.random.default_rng(0).normal(size=problem.probabilities().shape)
     additive = Tables([(variable,) for variable in range(len(effects))], list(effects))
     return Problem(problem.name, problem.logits, Sum(additive, problem.landscape, share))
+
+
+def wide_problem() -> Problem:
+    """1,000 bits with a random effect each, of which the first 40 also interact a little."""
+    rng = np.random.default_rng(0)
+    upper = np.pad(np.triu(rng.normal(scale=0.1, size=(40, 40)), 1), (0, 960))
+    return Problem("1,000 bits", np.zeros(1000), Quadratic(rng.normal(size=1000), upper + upper.T))
 
 
 def deviation(problem: Problem) -> float:

@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gradmill_engine.distributions.base import per_entry
+from gradmill_engine.diagnostics.intervals import MOST_STRETCH
+from gradmill_engine.distributions.base import TAIL_DRAWS, per_entry
 from gradmill_engine.estimators.auto.draws import Draws
 from gradmill_engine.interface import Summary
 from gradmill_engine.surrogates.fit import Fit
@@ -29,7 +30,7 @@ def summarise(
     expected = fit.expectation.value + corrections.sum(1)
     # A close fit proves nothing about outcomes that were never drawn. One of them may miss it by as
     # much as any reward strays from the mean.
-    reach = (rewards - expected[:, None]).abs().amax(1)
+    reach = _reach(rewards - expected[:, None])
     weights = torch.stack([corrections, risks, *([torch.ones_like(risks)] * remembered)], 1)
 
     gradient = fit.expectation.gradient
@@ -60,8 +61,15 @@ def summarise(
         allowance=allowance,
         expected_reward=expected,
         expected_reward_variance=_about_the_mean(risks.sum(1), sampled.sum(1), drawn),
-        expected_reward_allowance=(reach * _largest_weight(draws)).square() * 3,
+        expected_reward_allowance=(reach * _largest_weight(draws)).square() * TAIL_DRAWS,
     )
+
+
+def _reach(deviations: Tensor) -> Tensor:
+    """[B]. Where the largest deviation holds most of their variance, the next may be larger."""
+    largest = deviations.abs().amax(1)
+    dominance = 1 / (deviations / largest[:, None]).square_().sum(1)
+    return largest * (1 + MOST_STRETCH * dominance.nan_to_num_(0.0))
 
 
 def _about_the_mean(squares: Tensor, total: Tensor, count: Tensor | None) -> Tensor:
