@@ -28,7 +28,9 @@ def estimate_of(problem, copies=None, **fields):
 )
 def test_more_samples_do_not_give_more_error(problem, copies, fewer, more):
     first, second = (
-        squared_error(from_function(ask_for(problem, copies, samples=n), answering(problem)), problem)
+        squared_error(
+            from_function(ask_for(problem, copies, samples=n), answering(problem)), problem
+        )
         for n in (fewer, more)
     )
     assert second <= 1.3 * first

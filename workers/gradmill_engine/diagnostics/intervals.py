@@ -22,7 +22,7 @@ from gradmill_protocol.wire.tensors import Array
 
 NORMAL_QUANTILE = 1.959963984540054
 # An undrawn reward is taken to lie up to this many times further out again than any seen.
-_MOST_STRETCH = 2
+MOST_STRETCH = 2
 _LEAST_SHARE = 1e-300
 _NORMAL_90_PERCENT = 1.2815515655446004
 _SMALL_SAMPLE_QUANTILES = (12.7062047, 4.3026527, 3.1824463, 2.7764451, 2.5705818, 2.4469119)
@@ -50,7 +50,7 @@ def variances_of(
     # Where the largest reward holds most of the variance, the next may well be larger still.
     largest = reach * reach * share.clip(None, 1 / mean.rows)
     dominance = backend.xp.where(largest < mean.squares, largest / mean.squares, 1.0)
-    stretch = 1 + _MOST_STRETCH * dominance
+    stretch = 1 + MOST_STRETCH * dominance
     allowance = summary.allowance
     if allowance is None:
         if (sensitivity := summary.sensitivity) is None:

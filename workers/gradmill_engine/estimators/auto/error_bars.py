@@ -30,7 +30,9 @@ def summarise(
     expected = fit.expectation.value + corrections.sum(1)
     # A close fit proves nothing about outcomes that were never drawn. One of them may miss it by as
     # much as any reward strays from the mean.
-    reach = _reach(rewards - expected[:, None])
+    reach, stretch = _reach(rewards - expected[:, None])
+    # No other row predicts anything about the categories of a lone variable, however likely.
+    one_draw = reach * (stretch if fit.design.variables == 1 else 1) / draws.effort
     weights = torch.stack([corrections, risks, *([torch.ones_like(risks)] * remembered)], 1)
 
     gradient = fit.expectation.gradient
@@ -42,8 +44,8 @@ def summarise(
         spread = (1 - 2 * chance).mul_(totals[:, 1]).addcmul_(chance.square(), total_risk)
         variance[:, part] = _about_the_mean(spread, correction, drawn)
         gradient[:, part] += correction
-        unseen = torch.minimum(chance * (1 - chance), per_entry(1 / draws.effort, chance))
-        unseen *= per_entry(reach, chance)
+        whole = (1 - chance).mul_(chance).mul_(per_entry(reach * stretch, chance))
+        unseen = torch.minimum(whole, per_entry(one_draw, chance))
         if remembered:
             # No row of this request vouches for such an entry, so even its sign may be out of date.
             unseen = torch.maximum(unseen, gradient[:, part].abs() * (totals[:, 2] == 0))
@@ -65,11 +67,12 @@ def summarise(
     )
 
 
-def _reach(deviations: Tensor) -> Tensor:
-    """[B]. Where the largest deviation holds most of their variance, the next may be larger."""
+def _reach(deviations: Tensor) -> tuple[Tensor, Tensor]:
+    """[B] each: the largest deviation, and how many times larger that of a rare category may be.
+    Where the largest holds most of the variance, the next may well be larger still."""
     largest = deviations.abs().amax(1)
     dominance = 1 / (deviations / largest[:, None]).square_().sum(1)
-    return largest * (1 + MOST_STRETCH * dominance.nan_to_num_(0.0))
+    return largest, 1 + MOST_STRETCH * dominance.nan_to_num_(0.0)
 
 
 def _about_the_mean(squares: Tensor, total: Tensor, count: Tensor | None) -> Tensor:
