@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--samples", nargs="+", type=int, default=list(LEAST_COVERAGE))
     parser.add_argument("--policies", default="*", help=f"a pattern over {', '.join(POLICIES)}")
     parser.add_argument("--rewards", nargs="+", choices=REWARDS, default=list(REWARDS))
-    parser.add_argument("--repeats", type=int, default=300, help="of each awkward reward")
+    parser.add_argument("--repeats", type=int, default=200, help="of each awkward reward")
     parser.add_argument("--core-repeats", type=int, default=48)
     parser.add_argument("--cells", action="store_true", help="list all, not only those that miss")
     arguments = parser.parse_args()
