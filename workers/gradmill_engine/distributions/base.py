@@ -17,6 +17,10 @@ _Values = TypeVar("_Values", Tensor, BackendArray)
 
 # A tail that should get three draws gets none 5% of the time.
 TAIL_DRAWS = 3
+# Times Student's t, this covers an outcome that was due 2.8 draws, which gets none 6% of the time.
+# A common outcome has a smaller score, so at a probability of 1/2 it counts as about one draw.
+_MOST_RARE_DRAWS = 1.4
+# A rare outcome's probability counts up to this many times over again.
 _MOST_CAUTION = 2
 _RARE_DRAWS_TO_HALVE_IT = 8
 
@@ -130,13 +134,14 @@ class Distribution(ABC):
 
     def unseen_score(self, share: Tensor) -> Tensor:
         """[B, *E]: how far the outcomes that 1 / `share` [B] draws can miss may move the mean
-        score. This serves a score of at most 1: one more draw, or all that the outcome weighs."""
+        score. For a score of at most 1, that is about one draw, or all that the outcome weighs."""
         mass, draw = self.backend.view(self.unseen_mass), self.backend.view(share)
         one_draw = per_entry(draw, mass)
         # Until some rare outcomes have come up, the rewards seen say little about theirs.
         rare_draws = dot_rows(mass, self.backend.astype(mass < one_draw, "float64")) / draw
         caution = 1 + _MOST_CAUTION / (1 + rare_draws / _RARE_DRAWS_TO_HALVE_IT)
-        return as_tensor(self.backend.xp.minimum(mass * per_entry(caution, mass), one_draw))
+        most = (1 - mass) * (one_draw * _MOST_RARE_DRAWS)
+        return as_tensor(self.backend.xp.minimum(mass * per_entry(caution, mass), most))
 
     def weighted_score(self, samples: Tensor, weights: Tensor) -> Tensor:
         """Σ_i weights[b, i] score(samples[b, i]): [B, *E]."""

@@ -74,9 +74,13 @@ def gains_of_swaps(context: Context, answers: Answers) -> Tensor:
 
 
 def findings_by_rank(context: Context, ranks: Ranks, terms: Tensor) -> Findings:
+    return Findings(moments_by_rank(context, ranks, terms))
+
+
+def moments_by_rank(context: Context, ranks: Ranks, terms: Tensor) -> ReplicateMoments:
     """From terms [B, R, D, width]. Each variable's mean over its allowed ranks is taken off."""
     terms = terms * ranks.allowed
     terms = (terms - terms.sum(-1, keepdim=True) / ranks.sizes) * ranks.allowed
     gradients = terms.new_zeros(*terms.shape[:3], ranks.categorical.allowed.shape[-1])
     gradients.scatter_(3, ranks.order.expand_as(terms), terms)
-    return Findings(ReplicateMoments.of_gradients(context.choices.from_categorical(gradients)))
+    return ReplicateMoments.of_gradients(context.choices.from_categorical(gradients))
