@@ -7,7 +7,7 @@ ENGINE ?= docker
 BASE ?= python:3.11-slim
 
 .PHONY: images kubernetes installs clients grpo
-.PHONY: serve test lint bench bench-error bench-coverage limits chaos soak overload redis example-tools
+.PHONY: serve test lint bench bench-error bench-coverage limits chaos soak overload neighbours redis example-tools
 
 serve: .venv/.server .venv/.plot
 	$(BIN)/gradmill serve $(ARGS)
@@ -34,7 +34,7 @@ bench-coverage: .venv/.bench
 limits: .venv/.dev redis
 	$(BIN)/python -m benchmarks.limits $(ARGS)
 
-chaos soak overload: .venv/.dev redis
+chaos soak overload neighbours: .venv/.dev redis
 	$(BIN)/python -m benchmarks.endurance $@ $(ARGS)
 
 # ENGINE may also be buildah.

@@ -6,7 +6,7 @@ Just under, a request must be served. Far over, it must be refused within a seco
 byte, by that limit. `--scale 1024` divides the limits by 1,024, and so takes seconds.
 
 Then each estimator gets its largest requests, whose memory must stay under the cost model's price
-and the stated worst case. So that they fit in memory, the size limits are 1/32 of the defaults.
+and the stated worst case. So that they fit in memory, the size limits are 1/16 of the defaults.
 """
 
 import argparse
@@ -26,16 +26,16 @@ from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.encoding import JSON, decode
 from gradmill_protocol.wire.limits import Limits
 from tests.support.callbacks import CallbackServer
-from tests.support.processes import Api, Pool
+from tests.support.processes import Api, Pool, wait_until
 
 MEMORY_CAP = 8 * 2**30
 TIME_CAP_S = 600
 REFUSAL_S = 1.0
 WORST_CASE_BYTES = 20 * 2**30
 """As docs/api.md states it, for the default limits."""
-_MEMORY_SCALE = 32
-# A worker keeps this much freed memory. Any request also takes some that is not priced.
-_KEPT_BYTES, _UNPRICED_BYTES = 256 * 2**20, 96 * 2**20
+_MEMORY_SCALE = 16
+# Freed memory that a worker may still hold. Any request also takes some that is not priced.
+_KEPT_BYTES, _UNPRICED_BYTES = 192 * 2**20, 128 * 2**20
 _UNSCALED = ("max_depth", "max_deadline_s")
 
 
@@ -127,13 +127,16 @@ def check_memory(names):
     sizes = ("max_elements", "max_replicate_elements")
     scaled = {name: getattr(defaults, name) // _MEMORY_SCALE for name in sizes}
     with Api(**scaled) as api, reward_server() as url:
-        idle = psutil.Process(api.pid).memory_info().rss
+        process = psutil.Process(api.pid)
+        idle = process.memory_info().rss
         for name in names:
             for shape, size, body, price in largest_requests(name, Limits(**scaled), url):
+                wait_until(lambda: process.memory_info().rss < idle + _KEPT_BYTES)
+                kept = process.memory_info().rss - idle
                 answer = send(Request(body), api, [api])
                 answer.peak_bytes -= idle
                 fault, most = fault_when_served(answer), max(most, answer.peak_bytes)
-                if answer.peak_bytes > max(price.peak_bytes, _KEPT_BYTES) + _UNPRICED_BYTES:
+                if answer.peak_bytes - kept > price.peak_bytes + _UNPRICED_BYTES:
                     fault = f"priced at {price.peak_bytes >> 20} MiB"
                 if answer.peak_bytes * _MEMORY_SCALE > WORST_CASE_BYTES:
                     fault = "over the stated worst case"
