@@ -25,6 +25,7 @@ from gradmill_queue.studies import Studies
 from gradmill_service.exchange import Exchange
 from gradmill_service.metrics import exposition
 from gradmill_service.paging import page_of, read_page
+from gradmill_service.study_use import StudyReader
 from gradmill_service.tracing import trace_context
 
 LONGEST_WAIT_S = 300
@@ -39,13 +40,14 @@ class Endpoints:
         self.limits = limits
         self.shared = shared
         self.studies = Studies(queue.records)
+        self._study_reader = StudyReader(self.studies, limits, shared)
         self._draining = draining
 
     async def estimate(self, exchange: Exchange) -> None:
-        await self._serve(exchange, validation.read_estimate)
+        await self._serve_with_study(exchange, validation.read_estimate)
 
     async def ask(self, exchange: Exchange) -> None:
-        await self._serve(exchange, validation.read_ask)
+        await self._serve_with_study(exchange, validation.read_ask)
 
     async def rollouts(self, exchange: Exchange) -> None:
         await self._serve(exchange, validation.read_rollouts)
@@ -137,6 +139,12 @@ class Endpoints:
     async def _serve(self, exchange: Exchange, reader: Callable[[Any, Limits], Work]) -> None:
         await self.run(exchange, await exchange.read(lambda body: reader(body, self.limits)))
 
+    async def _serve_with_study(
+        self, exchange: Exchange, reader: Callable[[Any, Limits], Work]
+    ) -> None:
+        work = await self._study_reader.read(exchange, lambda body: reader(body, self.limits))
+        await self.run(exchange, await self._study_reader.with_rows(exchange, work))
+
     async def run(self, exchange: Exchange, work: Work) -> None:
         await exchange.reply(await self._outcome(exchange, work))
 
@@ -167,7 +175,8 @@ class Endpoints:
             seeded = document.get("seed") is not None
             return work, Idempotency(key, digest_of_request(work, seeded=seeded))
 
-        work, idempotency = await exchange.read(read)
+        work, idempotency = await self._study_reader.read(exchange, read)
+        work = await self._study_reader.with_rows(exchange, work)
         view = await self._queue.submit(self._job(exchange, work), idempotency)
         await self._accepted(exchange, view)
 

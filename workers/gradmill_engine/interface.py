@@ -14,7 +14,7 @@ from torch import Tensor
 from gradmill_engine.distributions import Bernoulli, Categorical, Counts, Distribution, Reals
 from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.estimates import Estimate, StudyUse
 from gradmill_protocol.work.layout import Layout
 from gradmill_protocol.work.plans import Plan as Plan
 from gradmill_protocol.work.plans import Recipe
@@ -54,6 +54,7 @@ class Context:
     """Whether the request has a `state`, so that lessons are wanted."""
     labels: list[str] | None
     """The problems' labels: [""] when not batched, and None for a batch without any."""
+    study: StudyUse | None = None
 
     # The distribution again, for an estimator that serves only one kind.
     @property

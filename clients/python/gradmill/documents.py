@@ -57,6 +57,8 @@ def _for_wire(part: Any) -> Any:
 def _field_for_wire(name: str, value: Any) -> Any:
     if name in _TENSORS:
         return packed(value, name)
+    if name == "study":
+        return getattr(value, "name", value)
     if name in _HOLDERS_OF_TENSORS:
         return _for_wire(value)
     if name == "factors" and isinstance(value, list | tuple):

@@ -72,7 +72,11 @@ class Evaluation:
     ) -> Flow[EstimateReply | TellProgress]:
         """The caller never sees the rewards, so any exception carries those that were computed."""
         try:
-            self._whole = yield from self._spread(session, tasks) if tasks else self._at_once()
+            if not len(self.ask.problems):
+                # A study knows every row, and few functions expect an empty batch.
+                self._whole = {"rewards": []}
+            else:
+                self._whole = yield from self._spread(session, tasks) if tasks else self._at_once()
             require_gradients(self._whole, self.ask)
             return (yield from tells.tell(session, self.ask, **self._whole))
         except GeneratorExit:

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from gradmill.state import RunState
+
+if TYPE_CHECKING:
+    from gradmill.studies.study import NamedStudy
 
 Tensor: TypeAlias = Any
 """Nested lists, a numpy array or a torch tensor."""
@@ -31,6 +34,7 @@ class AskFields(PolicyFields, total=False):
     diagnostics: str
     state: str | RunState | None
     problem_ids: Tensor
+    study: "str | NamedStudy | None"
     deterministic: bool
     differentiable: bool
     per_example: bool

@@ -28,6 +28,7 @@ STATE_BYTES_PER_PROBLEM = 72
 
 # Fewer rows cannot tell one regression from another.
 _LEAST_ROWS = 8
+_LEAST_STUDY_ROWS = 4
 # A fit's time grows as the cube of its rows. Rows past these are scored, but not fitted.
 _MOST_FITTED_ROWS = 2048
 _LEAST_FITTED_ROWS = 16
@@ -66,10 +67,18 @@ class Recipe(Struct, frozen=True):
     effects: float = 0.0
     """As in `choose_priors`."""
     replicates: int = 1
+    from_study: bool = False
+    """The past is a study's rows, not a `state`'s."""
+
+    @property
+    def remembers(self) -> bool:
+        """Whether it keeps rows in a `state`."""
+        return bool(self.past_rows) and not self.from_study
 
     @property
     def label(self) -> str:
-        return f"{self.draws}+{self.surrogate}" + ("+history" if self.past_rows else "")
+        past = "+study" if self.from_study else "+history"
+        return f"{self.draws}+{self.surrogate}" + (past if self.past_rows else "")
 
     def priors(self, layout: Layout, rows: int) -> Stages:
         if self.surrogate == "constant":
@@ -126,6 +135,13 @@ def auto_cost(estimate: Estimate) -> AutoCost:
     return AutoCost(draws, fits, _bytes(recipe, layout, rows))
 
 
+def study_cost(layout: Layout, past_rows: int) -> AutoCost:
+    """Of fitting a prior to a study's rows, and of the gradient from those alone."""
+    tuning = 6 * _past_seconds(layout, min(past_rows, MOST_REMEMBERED_ROWS), 0)
+    seconds = 5e-3 + tuning + _past_seconds(layout, past_rows, 0)
+    return AutoCost(0.0, seconds, 60 * past_rows**2 + 64 * past_rows * layout.variables)
+
+
 def chunk_elements(recipe: Recipe, layout: Layout, rows: int) -> int:
     """One replicate's size, in the units by which problems are gathered into chunks."""
     elements = rows * (layout.variables + 8) + _matrix_entries(recipe, layout, rows) // 16
@@ -160,6 +176,7 @@ def _recipe(estimate: Estimate, outlook: _Outlook) -> Recipe | None:
         most_rows = min(most_rows, _MOST_SCORED_ROWS)
     replicates = -(-samples // most_rows)
     past_rows = _past_rows(estimate) if replicates == 1 else 0
+    from_study = bool(past_rows and estimate.study)
     if layout.variables == 1 and not past_rows:
         if not estimate.reward.deterministic:
             return Recipe(draws, "features", 0, most_rows, 0.0, replicates)
@@ -170,7 +187,7 @@ def _recipe(estimate: Estimate, outlook: _Outlook) -> Recipe | None:
     # Each of several replicates has at least half of `most_rows`, so none is fitted worse than one.
     fitted = min(_MOST_FITTED_ROWS, most_rows // 2, samples)
     fitted = min(fitted, max(_ROWS_PER_OUTCOME * outcomes, _PLENTY_OF_ROWS))
-    recipe = Recipe(draws, "kernel", past_rows, fitted, outlook.effects, replicates)
+    recipe = Recipe(draws, "kernel", past_rows, fitted, outlook.effects, replicates, from_study)
     allowed = _MOST_SECONDS / (problems * replicates)
     while (
         recipe.fitted_rows > _LEAST_FITTED_ROWS
@@ -195,6 +212,8 @@ def _race_pays(estimate: Estimate, rows: int, outlook: _Outlook) -> bool:
 
 
 def _past_rows(estimate: Estimate) -> int:
+    if estimate.study is not None:
+        return estimate.study.past_rows if estimate.study.past_rows >= _LEAST_STUDY_ROWS else 0
     layout, problems = estimate.policy.layout, estimate.policy.problems
     if estimate.state is None or (estimate.batched and estimate.problem_ids is None):
         return 0

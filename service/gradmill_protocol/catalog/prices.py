@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from gradmill_protocol.catalog.auto_costs import auto_cost
+from gradmill_protocol.catalog.auto_costs import auto_cost, study_cost
 from gradmill_protocol.catalog.compound_costs import fitted_request
 from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
@@ -98,6 +98,19 @@ def price_of(work: Work) -> Price:
 
 
 def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
+    if estimate.study is None or estimate.study.samples is None:
+        return _of_draws(estimate, with_fit)
+    drawn = _of_draws(structs.replace(estimate, samples=max(estimate.samples, 2)), with_fit)
+    past = study_cost(estimate.policy.layout, estimate.study.past_rows)
+    return replace(
+        drawn,
+        seconds=drawn.seconds + with_fit * past.fit_seconds,
+        working_bytes=max(drawn.working_bytes, past.problem_bytes),
+        held_bytes=drawn.held_bytes + estimate.study.samples.nbytes,
+    )
+
+
+def _of_draws(estimate: Estimate, with_fit: bool) -> Price:
     """Some requests keep their rows, or estimate from them several times."""
     price, policy, reward = _of_one_pass(estimate, with_fit), estimate.policy, estimate.reward
     outside = not isinstance(reward, Tables) and (reward.per_example or reward.on_missing == "drop")

@@ -87,8 +87,10 @@ class SamplingFields(PolicyFields):
     logits: WireTensor = Field(description="The parameters of one problem, or of a batch.")
     batched: bool = Field(default=False, description="The first axis counts independent problems.")
     estimator: EstimatorChoice = "auto"
-    samples: Count | None = Field(
-        default=None, description="The most reward evaluations for each problem; usually 256."
+    samples: Index | None = Field(
+        default=None,
+        description="The most reward evaluations for each problem; usually 256. With `study`, "
+        "it counts known rows too, and 0 gives a biased gradient from the stored rows alone.",
     )
     precision: Positive | None = Field(
         default=None,
@@ -106,6 +108,10 @@ class SamplingFields(PolicyFields):
     )
     problem_ids: WireLabels = Field(
         default=None, description="With `batched` and `state`: one label for each problem."
+    )
+    study: str | None = Field(
+        default=None,
+        description="The name of a study, which keeps every evaluation and is created if need be.",
     )
 
 

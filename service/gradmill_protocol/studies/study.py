@@ -140,6 +140,9 @@ class Study:
             return None
         return Added(added.samples[new], added.rewards[new], added.key, added.digest)
 
+    def has_added(self, key: str) -> bool:
+        return key in self._digests
+
     def releasable(self, released: Released) -> Released | None:
         """Those of the rows that are pending, or None."""
         pending = [key in self._pending for key in self.definition.keys(released.samples)]

@@ -21,6 +21,11 @@ from gradmill_protocol.work.estimates import BlackBox, ExternalReward, Tables
 
 def read_compare(document: object, limits: Limits, *, background: bool = False) -> Compare:
     request = parse_with_reward(CompareRequest, document, limits)
+    if request.study is not None or request.samples == 0:
+        raise InvalidRequest(
+            "A comparison draws at least 1 of `samples` afresh for each estimator, and takes no "
+            "`study`."
+        )
     if request.precision is not None:
         raise InvalidRequest(
             "A comparison gives each estimator equal `samples`. Leave `precision` out."

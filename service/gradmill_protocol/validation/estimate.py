@@ -21,6 +21,7 @@ from gradmill_protocol.validation.labels import read_labels
 from gradmill_protocol.validation.policy import read_logits, read_policy
 from gradmill_protocol.validation.ranges import check_samples_fit
 from gradmill_protocol.validation.rounds_and_minibatches import check_combination, check_kept_rows
+from gradmill_protocol.validation.study_use import read_study
 from gradmill_protocol.validation.tables import read_tables
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import ModelT, parse, parse_named
@@ -39,9 +40,16 @@ _OPTIONS_OF = {
 
 
 def read_estimate(document: object, limits: Limits, *, background: bool = False) -> Estimate:
+    if isinstance(document, dict) and document.get("study") and document.get("reward") is None:
+        document = document | {"reward": {}}
     request = parse_with_reward(EstimateRequest, document, limits)
     policy = read_problems(request, limits)
-    reward = read_reward(request, policy, limits)
+    reward: Tables | ExternalReward
+    if request.samples == 0:
+        # Nothing is evaluated, so it does not matter where rewards would come from.
+        reward = ExternalReward(request.reward.deterministic, on_missing=request.reward.on_missing)
+    else:
+        reward = read_reward(request, policy, limits)
     deadline_s = DEFAULT_JOB_DEADLINE_S if background else DEFAULT_DEADLINE_S
     return build_estimate(request, policy, reward, limits, deadline_s)
 
@@ -113,12 +121,15 @@ def build_estimate(
     if isinstance(reward, ExternalReward):
         reward.per_example = request.reward.per_example
     check_combination(request, reward)
+    study, samples = read_study(request, name, policy, reward, limits), request.samples
+    if samples != 0:
+        samples = settle_samples(CATALOG[name], options, policy, reward, samples, limits)
     estimate = Estimate(
         policy=policy,
         reward=reward,
         estimator=name,
         options=options,
-        samples=settle_samples(CATALOG[name], options, policy, reward, request.samples, limits),
+        samples=samples,
         seed=secrets.randbelow(LARGEST_SEED + 1) if request.seed is None else request.seed,
         batched=request.batched,
         full_diagnostics=request.diagnostics != "summary",
@@ -128,8 +139,10 @@ def build_estimate(
         state=None if request.state is None else read_state(request.state, name, policy.layout),
         problem_ids=_read_problem_ids(request, policy, limits),
         precision=request.precision,
+        study=study,
     )
-    check_kept_rows(estimate, limits)
+    if samples:
+        check_kept_rows(estimate, limits)
     return estimate
 
 

@@ -19,7 +19,14 @@ from gradmill_protocol.studies.study import Study
 from gradmill_protocol.wire.errors import Conflict, InvalidRequest, quoted
 from gradmill_protocol.wire.fields import parse
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.wire.tensors import Array, describe, first_place, read_tensor, require_finite
+from gradmill_protocol.wire.tensors import (
+    Array,
+    describe,
+    first_place,
+    is_empty,
+    read_tensor,
+    require_finite,
+)
 from gradmill_protocol.work.studies import FindBest, Suggest
 
 LONGEST_NAME = 128
@@ -79,7 +86,7 @@ def read_rows(document: object, definition: Definition, key: str | None, limits:
     request = parse(StudyRowsRequest, document)
     samples = _read_samples(request.samples, definition, limits)
     rewards = np.zeros(0)
-    if request.rewards != []:
+    if not is_empty(request.rewards):
         rewards = read_tensor(request.rewards, "rewards", limits, booleans=True, nulls=True)
         rewards = rewards.astype(np.float64)
         require_finite(np.where(np.isnan(rewards), 0, rewards), "rewards")
@@ -128,7 +135,7 @@ def _about(study: Study) -> tuple[str, str, int, int, int, float]:
 
 def _read_samples(value: object, definition: Definition, limits: Limits) -> Array:
     sizes = np.array(definition.sizes)
-    if value == []:
+    if is_empty(value):
         return np.zeros((0, len(sizes)), definition.dtype)
     samples = read_tensor(value, "samples", limits, booleans=True)
     if samples.ndim == 1 and len(sizes) == 1:

@@ -11,7 +11,7 @@ from gradmill_protocol.wire.answers import Expected, read_answer
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.wire.tensors import Array, describe, first_place, read_tensor
+from gradmill_protocol.wire.tensors import Array, describe, first_place, is_empty, read_tensor
 from gradmill_protocol.work.estimates import Tell
 
 
@@ -33,7 +33,7 @@ def read_tell(request: TellRequest, expected: Expected, limits: Limits) -> Tell:
     rows = None if request.rows is None else _read_rows(request.rows, expected.rows, limits)
     if rows is not None:
         expected = replace(expected, rows=len(rows))
-    if not expected.rows and request.rewards == []:
+    if not expected.rows and is_empty(request.rewards):
         return replace(tell, rows=rows)
     answer = {"rewards": request.rewards, "gradients": request.gradients}
     rewards, gradients = read_answer(answer, expected, limits)
@@ -41,7 +41,7 @@ def read_tell(request: TellRequest, expected: Expected, limits: Limits) -> Tell:
 
 
 def _read_rows(value: Any, count: int, limits: Limits) -> Array:
-    rows = np.empty(0) if value == [] else read_tensor(value, "rows", limits)
+    rows = np.empty(0) if is_empty(value) else read_tensor(value, "rows", limits)
     if rows.ndim != 1:
         raise InvalidRequest("rows must be a list of indices into the ask, such as [0, 5].")
     faults = ~((rows >= 0) & (rows < count) & (rows == np.floor(rows)))

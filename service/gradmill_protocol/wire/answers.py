@@ -19,6 +19,8 @@ class Expected(Struct, frozen=True):
     peak_bytes: int = 0
     """Of an ask: the price of turning its rewards into a gradient."""
     per_example: bool = False
+    in_study: bool = False
+    """Of an ask: its rewards also go into a study."""
 
 
 def read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Array, Array | None]:

@@ -113,7 +113,10 @@ class RewardCall(BaseModel):
     points: Tensor | None = Field(
         default=None, description="In place of `samples`, when gradients are due."
     )
-    weights: Tensor = Field(description="Weight x reward sums to a problem's expected reward.")
+    weights: Tensor | None = Field(
+        description="Weight x reward sums to a problem's expected reward. Null in a deterministic "
+        "study, whose known rows are left out."
+    )
     minibatch_seeds: Tensor | None = Field(
         default=None,
         description="With `per_example`: for each problem, a seed for drawing its minibatch.",

@@ -88,6 +88,13 @@ def read_tensor(
         raise InvalidRequest(f"{field} holds an integer too large for float64.") from None
 
 
+def is_empty(value: object) -> bool:
+    """Whether it is a tensor without rows, in any form. `read_tensor` refuses those."""
+    if isinstance(value, dict) and isinstance(shape := value.get("shape"), list):
+        return shape[:1] == [0] and not value.get("data")
+    return value == []
+
+
 def read_finite(value: object, field: str, limits: Limits) -> Array:
     """Read a tensor of ordinary numbers, such as rewards, as float32 or float64."""
     return require_finite(as_floats(read_tensor(value, field, limits)), field)

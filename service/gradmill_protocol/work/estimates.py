@@ -68,6 +68,22 @@ class BlackBox(ExternalReward, tag="black_box", kw_only=True):
     tables: Tables
 
 
+class StudyUse(Struct):
+    """A request's study. All but the name is filled in when the request is accepted."""
+
+    name: str
+    id: str = ""
+    rows: int = 0
+    """How many it had then. That is mixed into the seed."""
+    samples: np.ndarray | None = None
+    """[outcomes, variables]: those that `auto` learns from, the most useful first."""
+    rewards: np.ndarray | None = None
+
+    @property
+    def past_rows(self) -> int:
+        return 0 if self.rewards is None else len(self.rewards)
+
+
 class Estimate(Struct, tag="estimate"):
     policy: Policy
     reward: Tables | ExternalReward | Callback | BlackBox
@@ -88,6 +104,7 @@ class Estimate(Struct, tag="estimate"):
     """The logits came as a flat tensor, so whatever goes back in JSON has flat tensors too."""
     compact_samples: bool = False
     """Of an ask: its samples may go out as uint8."""
+    study: StudyUse | None = None
 
 
 class Ask(Struct, tag="ask"):

@@ -38,11 +38,14 @@ class Contexts:
             learned=self.learning.learned,
             learning=estimate.state is not None,
             labels=None if ids is None else ids[problems],
+            study=estimate.study,
         )
 
     def noise(self, chunk: Chunk) -> Noise:
-        state = self.estimate.state
-        return Noise(chunk, state.step if state else 0, self.device)
+        state, study = self.estimate.state, self.estimate.study
+        # A study that has grown gets new draws, which know nothing of the rows that it holds.
+        step = (state.step if state else 0) ^ (study.rows << 40 if study else 0)
+        return Noise(chunk, step, self.device)
 
     def estimate_of(self, problems: Array) -> Estimate:
         """The request, cut down to some of its problems' logits."""

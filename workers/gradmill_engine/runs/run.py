@@ -17,6 +17,7 @@ from gradmill_engine.runs.round_sizes import first_round
 from gradmill_engine.runs.rounds import Rounds
 from gradmill_engine.runs.schedule import choose_block
 from gradmill_engine.runs.single_pass import SinglePass
+from gradmill_engine.runs.without_draws import NO_DRAWS, WithoutDraws
 from gradmill_protocol.catalog.workload import answers_in_closed_form
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.plans import Round, RunPlan
@@ -42,6 +43,7 @@ class Run:
         first = estimates[0]
         in_rounds = first.precision and not answers_in_closed_form(first.estimator, first.reward)
         sized = first_round(first, plan) if in_rounds else first
+        plan = plan if first.samples else NO_DRAWS
         estimator = choose_estimator(sized, plan.recipe if plan else None)
         if plan is None:
             budget = estimator.plan(sized)
@@ -49,8 +51,10 @@ class Run:
             plan = RunPlan(estimator.recipe, budget, block, sized.samples if in_rounds else None)
         self.plan = plan
         self._contexts = Contexts(self.estimate, estimator, device)
-        self._course: SinglePass | Rounds
-        if in_rounds:
+        self._course: SinglePass | Rounds | WithoutDraws
+        if not first.samples:
+            self._course = WithoutDraws(self._contexts, estimator)
+        elif in_rounds:
             opening = Round(plan.recipe, plan.budget, sized.samples, sized.samples, 0)
             self._course = Rounds(self._contexts, opening)
         else:

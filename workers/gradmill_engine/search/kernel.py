@@ -70,7 +70,8 @@ class Kernel:
         """[rows, columns]: the parts' sum, weighted by their `variances`."""
         matches, beside = self._matches(rows, columns)
         if self._by_matches is not None:
-            total = (variances[:3] @ self._by_matches).take(*matches.values())
+            (counts,) = matches.values()
+            total = (variances[:3] @ self._by_matches).take(counts)
         else:
             interactions = self._interactions(matches, self._ordered_m(rows, columns))
             total = np.einsum("p,pij->ij", variances[:3], interactions)

@@ -1,6 +1,7 @@
 """The calls of one job: their ids and sizes, their stored answers, and rows that get no reward."""
 
 import time
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from gradmill_worker.callbacks.stored_answers import (
     StoredCall,
     fingerprints_of,
 )
+from gradmill_worker.callbacks.study_calls import StudyCalls
 from gradmill_worker.callbacks.transport import NoAnswer
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.missing import REFUSAL_HINT, missing_rows
@@ -39,7 +41,9 @@ class JobCalls:
         handle: JobHandle,
         *,
         flat: bool,
+        study: StudyCalls | None = None,
     ) -> None:
+        self.study = study
         self.callback = callback
         self.patience_s = _LEAST_PATIENCE_S
         """How long a call that is under way is likely to need at most."""
@@ -68,6 +72,11 @@ class JobCalls:
 
     async def call(self, numbers: Array, rows: RowBatch, plan: RunPlan) -> Answer:
         """Rewards for the rows with these numbers in the run. A missing one is NaN."""
+        if self.study and self.callback.deterministic:
+            return await self.study.answer(numbers, rows, partial(self._call, plan=plan))
+        return await self._call(numbers, rows, plan)
+
+    async def _call(self, numbers: Array, rows: RowBatch, plan: RunPlan) -> Answer:
         digest = digest_of(np.append(numbers, self._run), rows.problems, rows.values)[:16]
         call_id = f"{self._handle.job.id}-{self._calls_made}-{digest}"
         self._calls_made += 1
@@ -111,7 +120,11 @@ class JobCalls:
             rewards=answer.rewards[kept],
             gradients=None if answer.gradients is None else answer.gradients[kept],
         )
-        await self._stored.save(call)
+        try:
+            if self.study:
+                await self.study.store(call.numbers, rows.values[kept], call.rewards)
+        finally:
+            await self._stored.save(call)
 
     def _check_examples(self, rewards: Array) -> None:
         try:

@@ -140,7 +140,7 @@ class Pipeline(RewardSource):
         self._open_bytes += opened.bytes
         self._rows_that_fit = max(1, MAX_CALL_BYTES // rows.row_bytes)
         self._with_gradients = rows.with_gradients
-        columns = [numbers, rows.problems, rows.values, rows.weights]
+        columns = [numbers, rows.problems, rows.values, question.weights]
         if self._earlier:
             known, answer = self._earlier.find(numbers, rows)
             opened.fill(numbers[known], answer)

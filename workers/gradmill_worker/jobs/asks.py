@@ -20,10 +20,12 @@ from gradmill_protocol.work.stored import Upgrades
 from gradmill_queue.asks import Asks
 from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Job, Reply
+from gradmill_queue.studies import Studies
 from gradmill_worker.compute import Compute
 from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.jobs.rows import rows_of
+from gradmill_worker.jobs.rows import RowBatch, rows_of
+from gradmill_worker.jobs.study_rows import NewRows, StudyLink
 
 
 class StoredAsk(Struct):
@@ -36,6 +38,10 @@ class StoredAsk(Struct):
     """With `precision`, the rounds before this one."""
     earlier_missing: list[int] = []
     """The problem of each of their rows that got no reward."""
+    new_rows: NewRows | None = None
+    """With a study: the questions' rows that the caller was shown."""
+    earlier_evaluations: int = 0
+    """With a study: how many it was shown in the rounds before."""
 
     def price(self) -> Price:
         """Of its tell, which with `precision` takes only the rows so far."""
@@ -43,7 +49,9 @@ class StoredAsk(Struct):
         return price_of(replace(self.estimate, samples=max(rounds, default=self.estimate.samples)))
 
     def problems(self) -> Array:
-        """Each row's."""
+        """Each row's, as the caller was shown them."""
+        if self.new_rows is not None:
+            return np.zeros(len(self.new_rows.places), np.int32)
         return np.concatenate([question.problems for question in self.questions])
 
 
@@ -74,23 +82,37 @@ class CallerRewards(RewardSource):
         return True
 
 
-async def ask(work: Ask, feed: Feed, compute: Compute, handle: JobHandle) -> Reply:
+async def ask(
+    work: Ask, feed: Feed, studies: Studies, compute: Compute, handle: JobHandle
+) -> Reply:
     estimate, caller = work.estimate, CallerRewards([])
     price = price_of(work)
     start = partial(Run, [estimate], await compute.device_for(price))
     await drive(start, caller, compute, handle, brief=price.brief)
-    return await store_ask(estimate, caller, [], feed.asks, handle.job)
+    return await store_ask(estimate, caller, [], feed.asks, studies, handle.job)
 
 
 async def store_ask(
-    estimate: Estimate, caller: CallerRewards, earlier_missing: list[int], asks: Asks, job: Job
+    estimate: Estimate,
+    caller: CallerRewards,
+    earlier_missing: list[int],
+    asks: Asks,
+    studies: Studies,
+    job: Job,
+    earlier_evaluations: int = 0,
 ) -> Reply:
     """Keep what a run has asked under the job's id, and return it as the caller sees it."""
     rows = rows_of(caller.relay.asked, minibatch_seeds(estimate))
     questions = list(map(_for_storage, caller.relay.asked))
     stored = StoredAsk(estimate, caller.run.plan, questions, caller.answered, earlier_missing)
+    if estimate.study:
+        new = await StudyLink(studies, job.owner, estimate).new_among(rows.values)
+        stored.new_rows, stored.earlier_evaluations = new, earlier_evaluations
+        if estimate.reward.deterministic:
+            rows = RowBatch(rows.problems[new.places], rows.values[new.places], None, False)
     whole = stored.price()
     shape = replace(rows.expected, seconds=whole.seconds, peak_bytes=whole.peak_bytes)
+    shape = replace(shape, in_study=True) if estimate.study else shape
     expires = await asks.store(job, shape, stored)
     document = rows.document(job.id, None)
     if estimate.compact_samples and "samples" in document:

@@ -5,9 +5,11 @@ import time
 from functools import partial
 from typing import cast
 
+import numpy as np
 import structlog
 
-from gradmill_engine import Comparison, is_out_of_memory
+from gradmill_engine import Answer, Comparison, estimate_from_function, is_out_of_memory
+from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
@@ -22,11 +24,13 @@ from gradmill_worker.callbacks.client import RewardClient
 from gradmill_worker.callbacks.job_calls import JobCalls
 from gradmill_worker.callbacks.pipeline import run_with_callback
 from gradmill_worker.callbacks.stored_answers import StoredAnswers
+from gradmill_worker.callbacks.study_calls import RowsInFlight, StudyCalls
 from gradmill_worker.compute import Compute
 from gradmill_worker.jobs import asks, tells
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.searches import Searches
 from gradmill_worker.jobs.stepping import run_played, run_tables
+from gradmill_worker.jobs.study_rows import StudyLink, report_evaluations
 
 log = structlog.get_logger()
 
@@ -37,6 +41,7 @@ class JobExecutor:
         self._client = client
         self._feed = feed
         self._studies = Studies(feed.records)
+        self._rows_in_flight: RowsInFlight = {}
         self._searches = Searches(self._studies, compute)
 
     async def execute(self, handles: list[JobHandle]) -> list[Outcome]:
@@ -85,9 +90,9 @@ class JobExecutor:
                 calls = await self._calls(work, work.policy.problems * work.samples, handle)
                 return await self._estimate(work, calls, handle)
             case Ask():
-                return await asks.ask(work, self._feed, self.compute, handle)
+                return await asks.ask(work, self._feed, self._studies, self.compute, handle)
             case Tell():
-                return await tells.tell(work, self._feed.asks, self.compute, handle)
+                return await tells.tell(work, self._feed.asks, self._studies, self.compute, handle)
             case Suggest():
                 return await self._searches.suggest(work, handle)
             case FindBest():
@@ -103,13 +108,28 @@ class JobExecutor:
             return None
         stored = StoredAnswers(self._feed.records, handle)
         await stored.load()
-        return JobCalls(estimate.reward, rows, self._client, stored, handle, flat=estimate.flat)
+        study = None
+        if estimate.study:
+            link = StudyLink(self._studies, handle.job.owner, estimate)
+            study = StudyCalls(link, handle.job.id, self._rows_in_flight)
+        return JobCalls(
+            estimate.reward, rows, self._client, stored, handle, flat=estimate.flat, study=study
+        )
 
     async def _estimate(
         self, estimate: Estimate, calls: JobCalls | None, handle: JobHandle
     ) -> Reply:
         if calls:
             reply = await run_with_callback(estimate, calls, self.compute, handle)
+            if calls.study:
+                wanted = reply["diagnostics"]["evaluations"]
+                report_evaluations(reply, estimate, wanted - calls.study.free_rows)
+        elif not estimate.samples:
+            device = await self.compute.device_for(price_of(estimate))
+            no_rows = partial(
+                estimate_from_function, estimate, device, lambda _: Answer(np.zeros(0))
+            )
+            reply = await self.compute.run(handle, no_rows)
         else:
             (reply,) = await run_tables([estimate], self.compute, handle)
         metrics.count_evaluations(reply)

@@ -19,7 +19,7 @@ class RowBatch:
     problems: Array
     values: Array
     """The samples, or the points when `with_gradients`."""
-    weights: Array
+    weights: Array | None
     with_gradients: bool
     minibatch_seeds: Array | None = None
     """With `per_example`: one for each problem of the request, whichever rows these are."""

@@ -16,6 +16,7 @@ from gradmill_queue import formats
 from gradmill_queue.asks import Asks
 from gradmill_queue.jobs import Reply, Told
 from gradmill_queue.records import Record
+from gradmill_queue.studies import Studies
 from gradmill_worker import metrics
 from gradmill_worker.compute import Compute
 from gradmill_worker.jobs.asks import CallerRewards, StoredAsk, store_ask
@@ -24,12 +25,19 @@ from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.missing import REFUSAL_HINT, fill_of, filled, missing_rows, report_missing
 from gradmill_worker.jobs.partial_tells import Tally, ToldRows, assemble, require_same, tally_of
 from gradmill_worker.jobs.rows import digest_of
+from gradmill_worker.jobs.study_rows import StudyLink, report_evaluations
 
 
-async def tell(work: Tell, asks: Asks, compute: Compute, handle: JobHandle) -> Reply:
+async def tell(
+    work: Tell, asks: Asks, studies: Studies, compute: Compute, handle: JobHandle
+) -> Reply:
     """The estimate's reply, or the next round, or while rows are unanswered, how many."""
     owner = handle.job.owner
-    if work.rows is not None and not work.final and (progress := await _add(work, asks, owner)):
+    if (
+        work.rows is not None
+        and not work.final
+        and (progress := await _add(work, asks, studies, owner))
+    ):
         return progress
     record = await asks.read(work.id, owner, entries_from=0)
     if record.quota == "repeats":
@@ -41,14 +49,22 @@ async def tell(work: Tell, asks: Asks, compute: Compute, handle: JobHandle) -> R
     caller, reply = await _estimate(stored, answer, fills, price, compute, handle)
     on_missing = _on_missing(work, stored)
     missing = stored.earlier_missing + stored.problems()[missing_rows(answer.rewards)].tolist()
+    evaluations = stored.earlier_evaluations + len(answer.rewards)
+    if stored.new_rows:
+        earlier = [formats.unpack(entry, ToldRows) for entry in record.entries]
+        await _add_to_study(work, stored, studies, owner, earlier, completes=True)
     if reply is None:
-        next_round = await store_ask(stored.estimate, caller, missing, asks, handle.job)
+        next_round = await store_ask(
+            stored.estimate, caller, missing, asks, studies, handle.job, evaluations
+        )
         reply = {"id": handle.job.id, "ask": next_round}
         if next_round.pop(WANTS_FLAT, False):
             reply[WANTS_FLAT] = True
     else:
         if on_missing != "refuse" or missing:
             report_missing(reply, stored.estimate, np.array(missing, np.int64))
+        if stored.new_rows:
+            report_evaluations(reply, stored.estimate, evaluations)
         metrics.count_evaluations(reply)
     told = Told(digest_of(*answer), reply, answer.rewards, on_missing)
     first = await asks.settle(work.id, owner, told, shared=handle.job.shared, known=record)
@@ -60,14 +76,18 @@ async def tell(work: Tell, asks: Asks, compute: Compute, handle: JobHandle) -> R
     return _repeated(work, first)
 
 
-async def _add(work: Tell, asks: Asks, owner: str) -> Reply | None:
+async def _add(work: Tell, asks: Asks, studies: Studies, owner: str) -> Reply | None:
     """Store a partial tell. None if it completes the ask, and then nothing is stored: like any
     tell, the last one may yet be refused."""
     record = await asks.read(work.id, owner, body=bool(np.isnan(work.rewards).any()))
     if record.quota == "repeats":
         return None
-    stored = formats.unpack(record.body, StoredAsk) if record.body else None
     shape = formats.unpack(record.head, Expected)
+    if shape.in_study and not record.body:
+        record = await asks.read(work.id, owner)
+        if record.quota == "repeats":
+            return None
+    stored = formats.unpack(record.body, StoredAsk) if record.body else None
     told, tally = _rows_told(work, stored), tally_of(work.id, record.version, shape.rows)
     async with tally.lock:
         while True:
@@ -79,7 +99,35 @@ async def _add(work: Tell, asks: Asks, owner: str) -> Reply | None:
             if not (unanswered := shape.rows - int(tally.answered.sum()) - len(new.rows)):
                 return None
             if not len(new.rows) or await asks.append(record, owner, formats.pack(new)):
-                return {"id": work.id, "missing": unanswered}
+                break
+    if stored and stored.new_rows:
+        await _add_to_study(work, stored, studies, owner, [new], completes=False)
+    return {"id": work.id, "missing": unanswered}
+
+
+async def _add_to_study(
+    work: Tell,
+    stored: StoredAsk,
+    studies: Studies,
+    owner: str,
+    parts: list[ToldRows],
+    *,
+    completes: bool,
+) -> None:
+    """Partial tells as they were stored, and the other rows of a tell that `completes` the ask.
+
+    That one offers every part again, in case a crash kept one from the study.
+    """
+    assert stored.new_rows is not None
+    told = [(part.rows, part.rewards) for part in parts]
+    if completes:
+        last = _rows_told(work, stored)
+        rows, firsts = np.unique(last.rows, return_index=True)
+        new = ~np.isin(rows, np.concatenate([rows[:0], *(part.rows for part in parts)]))
+        told.append((rows[new], last.rewards[firsts[new]]))
+    samples = stored.new_rows.samples
+    batches = {f"ask {work.id} {r.min()}": (samples[r], rewards) for r, rewards in told if len(r)}
+    await StudyLink(studies, owner, stored.estimate).add(batches)
 
 
 def _whole_answer(work: Tell, record: Record, stored: StoredAsk) -> tuple[Answer, Array | float]:
@@ -132,6 +180,8 @@ async def _estimate(
     estimate, answer = stored.estimate, filled(answer, fills)
     if stored.earlier_missing or np.isnan(answer.rewards).any():
         estimate = replace(estimate, reward=replace(estimate.reward, on_missing="drop"))
+    if stored.new_rows:
+        answer = Answer(stored.new_rows.all_rewards(answer.rewards))
     answered, first = list(stored.earlier), 0
     for question in stored.questions:
         rows = slice(first, first := first + len(question.problems))

@@ -7,6 +7,7 @@ import time
 import uuid
 from concurrent.futures import Executor
 from contextlib import suppress
+from typing import Never
 
 import numpy as np
 from tqdm import tqdm
@@ -98,7 +99,7 @@ class _Search:
         self._evaluation_s = self._trip_s = 0.0
 
     def run(
-        self, total: int, seed: int | None, bar: "tqdm[None]", interrupts: Interrupts
+        self, total: int, seed: int | None, bar: "tqdm[Never]", interrupts: Interrupts
     ) -> Flow[None]:
         shown_at = 0.0
         while True:
@@ -128,7 +129,7 @@ class _Search:
         if self._unstored:
             self._give_up()
 
-    def wind_up(self, cause: BaseException, bar: "tqdm[None]") -> Flow[None]:
+    def wind_up(self, cause: BaseException, bar: "tqdm[Never]") -> Flow[None]:
         """Store what has been paid for, and give back the other rows."""
         unused = self._running.stop()
         try:
@@ -200,7 +201,7 @@ class _Search:
         ) from last
 
 
-def _show_best(study: StudySession, bar: "tqdm[None]") -> Flow[BestRow | None]:
+def _show_best(study: StudySession, bar: "tqdm[Never]") -> Flow[BestRow | None]:
     found = yield from calls.describe(study)
     if found.best is not None:
         bar.set_postfix_str(f"best {found.best.reward:.6g}, {found.failed} failed", refresh=False)

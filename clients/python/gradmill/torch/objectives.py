@@ -79,6 +79,12 @@ def expected_reward(
     ask, results = _as_one_round(rounds)
     value = _value_of(logits, reply)
     if (rewards := trainable_rewards(results, len(ask.problems), value)) is not None:
+        if ask.weights is None:
+            raise InvalidRequest(
+                "The reward has parameters of its own, which a deterministic study cannot train: "
+                "it leaves known rows out, and their rewards would change. Leave study= out, or "
+                "detach the rewards."
+            )
         own = _through_rewards(rewards, ask, reply, fields, value.numel())
         # The value stays the reply's; only the gradient is added.
         value = value + (own - own.detach()).reshape(value.shape)

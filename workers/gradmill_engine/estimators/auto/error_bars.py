@@ -20,17 +20,26 @@ _PAIRED_ROWS = 16
 
 
 def summarise(
-    draws: Draws, rewards: Tensor, fit: Fit, *, independent: bool, paired: bool, remembered: bool
+    draws: Draws,
+    rewards: Tensor,
+    fit: Fit,
+    *,
+    independent: bool,
+    paired: bool,
+    remembered: bool,
+    also_seen: Tensor | None = None,
 ) -> Summary:
     """`paired` adds the covariance of rows that predict each other. `remembered` says that the
-    surrogate rests on earlier rows whose reward may have changed since."""
+    surrogate rests on earlier rows whose reward may have changed since. `also_seen` are the
+    rewards of earlier rows that are certain."""
     sampled = draws.others * fit.held_out
     corrections = draws.own * fit.residuals + sampled
     risks = draws.risk * fit.held_out.square()
     expected = fit.expectation.value + corrections.sum(1)
     # A close fit proves nothing about outcomes that were never drawn. One of them may miss it by as
     # much as any reward strays from the mean.
-    reach, stretch = _reach(rewards - expected[:, None])
+    seen = rewards if also_seen is None else torch.cat([rewards, also_seen], 1)
+    reach, stretch = _reach(seen - expected[:, None])
     # No other row predicts anything about the categories of a lone variable, however likely.
     one_draw = reach * (stretch if fit.design.variables == 1 else 1) / draws.effort
     weights = torch.stack([corrections, risks, *([torch.ones_like(risks)] * remembered)], 1)

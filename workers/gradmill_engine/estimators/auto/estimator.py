@@ -14,6 +14,7 @@ from gradmill_engine.diagnostics.observations import ENOUGH_DISTINCT
 from gradmill_engine.estimators.auto import history
 from gradmill_engine.estimators.auto.draws import Choices, Draws, as_rows
 from gradmill_engine.estimators.auto.error_bars import Replicates, summarise
+from gradmill_engine.estimators.auto.from_study import stored_past
 from gradmill_engine.estimators.auto.race import race
 from gradmill_engine.estimators.auto.tilted import tilted
 from gradmill_engine.interface import Answers, Context, Estimator, Findings, Plan, Rows, Summary
@@ -31,14 +32,20 @@ _NEARLY_ENUMERATED = 0.02
 
 
 def build_estimator(recipe: Recipe) -> Estimator:
-    learner = history.LEARNER if recipe.past_rows else None
+    learner = history.LEARNER if recipe.remembers else None
     steps = partial(_ask, recipe), partial(_tell, recipe), partial(_plan, recipe)
     return Estimator(*steps, learner, label=recipe.label)
 
 
 def estimate_from_draws(
-    recipe: Recipe, policy: Choices, draws: Draws, rewards: Tensor, past: Past | None = None
+    recipe: Recipe,
+    policy: Choices,
+    draws: Draws,
+    rewards: Tensor,
+    past: Past | None = None,
+    certain: bool = False,
 ) -> tuple[Summary, Fit]:
+    """`certain` says that the past's rewards are as sure as those of the draws."""
     rows, is_race = rewards.shape[1], recipe.draws == "race"
     priors, omitted = recipe.priors(policy.layout, rows), draws.omitted_among(recipe.fitted_rows)
     precise = is_race and bool(draws.others.sum(1).min() < _NEARLY_ENUMERATED)
@@ -51,7 +58,8 @@ def estimate_from_draws(
         independent=not is_race,
         # One broad prior fits too loosely for rows to predict each other.
         paired=sum(map(len, priors)) > 1,
-        remembered=past is not None,
+        remembered=past is not None and not certain,
+        also_seen=past.rewards if past and certain else None,
     )
     if precise:
         _enumerate_where_complete(summary, policy, draws, rewards)
@@ -72,7 +80,7 @@ def _plan(recipe: Recipe, estimate: Estimate) -> Plan:
 def _ask(recipe: Recipe, context: Context, noise: Noise) -> Rows:
     assert context.replicates == 1
     draw = race if recipe.draws == "race" else tilted
-    count = _rows_worth_spending(recipe, context) if recipe.past_rows else context.plan.rows
+    count = _rows_worth_spending(recipe, context) if recipe.remembers else context.plan.rows
     rows = as_rows(draw(context.choices, noise, count), distinct=draw is race)
     rows.weights = rows.weights / recipe.replicates
     return rows
@@ -95,9 +103,11 @@ def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Fin
     draws, rewards = Draws(rows.samples, **rows.memo), answers.rewards
     if rows.live is not None:
         rewards = torch.where(rows.live, rewards, rewards[:, :1])
-    memory = history.recall(context, recipe.past_rows) if recipe.past_rows else None
+    memory = history.recall(context, recipe.past_rows) if recipe.remembers else None
     past = memory.past if memory and memory.past.known.numel() else None
-    summary, fit = estimate_from_draws(recipe, context.choices, draws, rewards, past)
+    past = stored_past(context) if recipe.from_study else past
+    certain = recipe.from_study and context.deterministic
+    summary, fit = estimate_from_draws(recipe, context.choices, draws, rewards, past, certain)
     lessons = history.lessons(context, memory, draws, rewards, fit) if memory else {}
     return Findings(summary if recipe.replicates == 1 else Replicates(summary), lessons)
 

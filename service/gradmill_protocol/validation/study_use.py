@@ -1,0 +1,92 @@
+"""What `study` requires of an estimate, a job or an ask."""
+
+import math
+from typing import Any
+
+from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.requests.estimates import SamplingFields
+from gradmill_protocol.studies.gradients import sizes_of
+from gradmill_protocol.studies.rows import Definition
+from gradmill_protocol.studies.study import Study
+from gradmill_protocol.validation.studies import check_room, check_sizes, difference, read_name
+from gradmill_protocol.wire.errors import Conflict, InvalidRequest
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.work.estimates import Estimate, ExternalReward, StudyUse, Tables
+from gradmill_protocol.work.layout import Policy
+
+
+def read_study(
+    request: SamplingFields,
+    estimator: str,
+    policy: Policy,
+    reward: Tables | ExternalReward,
+    limits: Limits,
+) -> StudyUse | None:
+    if request.samples == 0 and (request.study is None or estimator != "auto" or request.precision):
+        raise InvalidRequest(
+            "samples must be at least 1. 0 gives a gradient from the rows of a `study` alone, "
+            "with the estimator `auto` and without `precision`."
+        )
+    if request.study is None:
+        return None
+    layout = policy.layout
+    if request.batched:
+        raise InvalidRequest("A study holds one reward function, so it cannot go with `batched`.")
+    if not layout.family.is_choice:
+        raise InvalidRequest(
+            f"A study holds categorical or bernoulli variables, not {layout.distribution} ones."
+        )
+    if isinstance(reward, Tables):
+        raise InvalidRequest(
+            "A table needs no evaluations, so there is nothing for a study to keep. "
+            "Leave `study` out, or use a callback or an ask."
+        )
+    if layout.distribution in CATALOG[estimator].needs_gradients:
+        raise InvalidRequest(
+            f"estimator {estimator} needs the reward's gradients, which a study does not keep. "
+            "Use `auto`, or leave `study` out.",
+            code="unsuitable_estimator",
+        )
+    limits.check("max_study_variables", layout.variables, "Variables of a study", "Use fewer.")
+    check_sizes(sizes_of(layout), limits)
+    return StudyUse(read_name(request.study))
+
+
+def study_named_in(document: object) -> str | None:
+    name = document.get("study") if isinstance(document, dict) else None
+    return read_name(name) if isinstance(name, str) else None
+
+
+def as_deterministic(document: dict[str, Any]) -> dict[str, Any]:
+    """The request of a deterministic study need not say again that its reward is."""
+    if (reward := document.get("reward")) is None:
+        reward = {}
+    if not isinstance(reward, dict):
+        return document
+    if reward.get("per_example") is True:
+        raise Conflict("This study is deterministic, and a `per_example` reward is not.")
+    return document | {"reward": reward | {"deterministic": True}}
+
+
+def definition_for(estimate: Estimate) -> Definition:
+    sizes = sizes_of(estimate.policy.layout)
+    return Definition(sizes, estimate.reward.deterministic, (False,) * len(sizes))
+
+
+def check_suits(study: Study, estimate: Estimate, limits: Limits) -> None:
+    stored, needed = study.definition, definition_for(estimate)
+    if stored.sizes != needed.sizes:
+        raise Conflict(
+            "The study's sizes are not those of `logits`: "
+            f"{difference(stored.sizes, needed.sizes)}. Use another study."
+        )
+    if stored.deterministic != needed.deterministic:
+        raise Conflict(
+            f"The study is {'' if stored.deterministic else 'not '}deterministic, and the reward "
+            "says otherwise. Change reward.deterministic, or use another study."
+        )
+    new_rows = estimate.samples
+    if stored.deterministic:
+        new_rows = min(new_rows, math.prod(stored.sizes) - study.evaluations)
+    if new_rows:
+        check_room(study, new_rows, limits)

@@ -1,0 +1,25 @@
+"""A study's rows as the past of `auto`'s surrogate."""
+
+import torch
+
+from gradmill_engine.backend.devices import to_device
+from gradmill_engine.distributions.base import Quantity
+from gradmill_engine.interface import Context
+from gradmill_engine.surrogates.fit import expectation_from_past, past_of
+from gradmill_engine.surrogates.past import Past
+
+
+def stored_past(context: Context) -> Past:
+    study, policy = context.study, context.choices
+    assert study is not None and study.samples is not None and study.rewards is not None
+    problems = len(policy.logits)
+    samples = policy.from_indices(to_device(study.samples, policy.device).long())
+    rewards = to_device(study.rewards, policy.device)
+    return past_of(policy, samples.expand(problems, -1, -1), rewards.expand(problems, -1))
+
+
+def expectation_without_draws(context: Context) -> Quantity:
+    """Of the surrogate alone. Nothing corrects its errors, so it is biased."""
+    past = stored_past(context)
+    value, gradient = expectation_from_past(context.choices, past)
+    return Quantity(torch.clamp(value, past.rewards.amin(1), past.rewards.amax(1)), gradient)
