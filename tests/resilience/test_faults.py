@@ -89,6 +89,24 @@ def test_sigterm_finishes_what_it_can_and_hands_back_the_rest(api, worker, callb
     assert len(worker.events("job redelivered")) == redelivered
 
 
+def test_a_worker_killed_late_repeats_only_the_call_in_flight(api, worker, callback):
+    answer = rewards_from(lambda samples: samples + 1.0)
+
+    async def hang_once(call):
+        if len(callback.calls) == 15:
+            await asyncio.sleep(300)
+        return await answer(call)
+
+    callback.handler = hang_once
+    job = submit(api, callback, max_rows=16)
+    wait_until(lambda: len(callback.calls) == 15)
+    worker.kill()
+    worker.start()
+    assert_has_the_seeded_result(api, look(api, job))
+    assert sum(call.rows for call in callback.calls) == 256 + 16
+    assert callback.calls[14].raw == callback.calls[15].raw
+
+
 def test_a_job_that_kills_its_worker_fails_alone_after_three_deliveries(api, worker, callback):
     poison = submit(api, callback, context=1)
     neighbours = [submit(api, callback, context=0) for _ in range(3)]

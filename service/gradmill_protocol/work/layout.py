@@ -1,6 +1,7 @@
 """How a problem's logits and samples are shaped: as the caller sends them, and in the engine."""
 
 import math
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -53,9 +54,10 @@ class Layout(Struct, frozen=True, dict=True, omit_defaults=True):
     def family(self) -> Family:
         return FAMILIES[self.distribution]
 
-    @property
+    @cached_property
     def parts(self) -> tuple[Part, ...]:
-        return self._joined_parts if self.members else _end_to_end((self,))
+        # A copy, or the layout would refer to itself and wait for the garbage collector.
+        return _end_to_end(self.members or (copy(self),))
 
     @property
     def discrete(self) -> bool:
@@ -167,10 +169,6 @@ class Layout(Struct, frozen=True, dict=True, omit_defaults=True):
         if self.sizes is not None:
             array = array.reshape(-1, len(self.sizes), self.categories)[:, self._unpadded()]
         return array.reshape(-1, *self.shape)
-
-    @cached_property
-    def _joined_parts(self) -> tuple[Part, ...]:
-        return _end_to_end(self.members)
 
     @property
     def _families(self) -> list[Family]:
