@@ -20,7 +20,7 @@ from gradmill_engine.distributions import Bernoulli, Categorical, Distribution, 
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.distributions.mixed import join
 from gradmill_engine.estimators.auto.draws import Choices, Draws
-from gradmill_engine.estimators.auto.error_bars import Replicates
+from gradmill_engine.estimators.auto.error_bars import Replicates, reach_of
 from gradmill_engine.estimators.auto.estimator import estimate_from_draws
 from gradmill_engine.estimators.auto.pooling import LEAST_ROWS
 from gradmill_engine.estimators.parts.rows import draw_groups
@@ -40,8 +40,6 @@ from gradmill_protocol.catalog.compound_costs import choices_of, choose_compound
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout
 
-# As in the intervals of RLOO: an undrawn reward may lie this many times further out than any seen.
-_MOST_STRETCH = 2
 # Log odds whose probability is 0 or 1 in float64.
 _CERTAIN = 800.0
 
@@ -97,6 +95,7 @@ def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Fin
     else:
         assert isinstance(distribution, Subset)
         summary = _estimate_subset(recipe, distribution, samples, rewards)
+    summary.allowance = _allowance(distribution, rewards)
     return Findings(summary if recipe.replicates == 1 else Replicates(summary))
 
 
@@ -123,17 +122,17 @@ def _estimate_mixed(recipe: Recipe, mixed: Mixed, samples: Tensor, rewards: Tens
     chosen = [own for part, own in parts if isinstance(part, Choices)]
     draws = _plain(torch.cat([choices.as_samples(own) for own in chosen], 2))
     summary, fit = estimate_from_draws(recipe, choices, draws, rewards)
-    assert summary.variance is not None and summary.allowance is not None
-    fitted, first = (summary.gradient, summary.variance, summary.allowance), 0
+    assert summary.variance is not None
+    fitted, first = (summary.gradient, summary.variance), 0
     figures = []
     for part, own in parts:
         if isinstance(part, Choices):
             variables = slice(first, first := first + part.layout.variables)
             figures.append([_share_of(part, table[:, variables]) for table in fitted])
         else:
-            figures.append(_from_errors(part, own, fit.held_out, rewards))
-    gradient, variance, allowance = map(join, zip(*figures, strict=True))
-    return replace(summary, gradient=gradient, variance=variance, allowance=allowance)
+            figures.append(_from_errors(part, own, fit.held_out))
+    gradient, variance = map(join, zip(*figures, strict=True))
+    return replace(summary, gradient=gradient, variance=variance)
 
 
 def _join_choices(mixed: Mixed) -> Choices:
@@ -156,15 +155,15 @@ def _share_of(part: Choices, joined: Tensor) -> Tensor:
     return part.from_categorical(joined[..., : part.layout.categories])
 
 
-def _from_errors(
-    part: Distribution, samples: Tensor, errors: Tensor, rewards: Tensor
-) -> list[Tensor]:
-    """The gradient, variance and allowance of a part that the surrogate does not see."""
+def _from_errors(part: Distribution, samples: Tensor, errors: Tensor) -> list[Tensor]:
+    """The gradient and variance of a part that the surrogate does not see."""
     rows = errors.shape[1]
     gradient, squares = part.replicate_sums(samples[:, :, None], errors[..., None] / rows)
-    variance = (squares * rows - gradient.square()).clamp_(min=0) / (rows - 1)
-    deviations = (rewards - rewards.mean(1, keepdim=True)).square()
-    largest = deviations.amax(1)
-    reach = largest.sqrt() * (1 + _MOST_STRETCH * (largest / deviations.sum(1)).nan_to_num_(0.0))
-    unseen = part.unseen_score(torch.full_like(reach, 1 / rows))
-    return [gradient, variance, (unseen * per_entry(reach, unseen)).square()]
+    return [gradient, (squares * rows - gradient.square()).clamp_(min=0) / (rows - 1)]
+
+
+def _allowance(distribution: Distribution, rewards: Tensor) -> Tensor:
+    """RLOO's, since these draws are as likely as its own to miss a rare outcome."""
+    reach, stretch = reach_of(rewards - rewards.mean(1, keepdim=True))
+    unseen = distribution.unseen_score(torch.full_like(reach, 1 / rewards.shape[1]))
+    return (unseen * per_entry(reach * stretch, unseen)).square()

@@ -39,7 +39,7 @@ def summarise(
     # A close fit proves nothing about outcomes that were never drawn. One of them may miss it by as
     # much as any reward strays from the mean.
     seen = rewards if also_seen is None else torch.cat([rewards, also_seen], 1)
-    reach, stretch = _reach(seen - expected[:, None])
+    reach, stretch = reach_of(seen - expected[:, None])
     # No other row predicts anything about the categories of a lone variable, however likely.
     one_draw = reach * (stretch if fit.design.variables == 1 else 1) / draws.effort
     weights = torch.stack([corrections, risks, *([torch.ones_like(risks)] * remembered)], 1)
@@ -76,7 +76,7 @@ def summarise(
     )
 
 
-def _reach(deviations: Tensor) -> tuple[Tensor, Tensor]:
+def reach_of(deviations: Tensor) -> tuple[Tensor, Tensor]:
     """[B] each: the largest deviation, and how many times larger that of a rare category may be.
     Where the largest holds most of the variance, the next may well be larger still."""
     largest = deviations.abs().amax(1)
