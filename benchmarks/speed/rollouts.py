@@ -36,17 +36,32 @@ def buffer(form: str, time_major: bool, ending: float, longer: int = 1) -> dict:
     return request | {"terminated": ended}
 
 
+def tokens(baseline: str, tool_calls: bool) -> dict:
+    """verl's layout: a score on each completion's last token, and a mask that may have gaps."""
+    rng, (rows, steps) = np.random.default_rng(0), SHAPE
+    lengths = rng.integers(1, steps + 1, rows)
+    mask = np.arange(steps) < lengths[:, None]
+    if tool_calls:
+        mask &= np.repeat(rng.random((rows, steps // 64)) < 0.7, 64, 1)
+    rewards = np.zeros(SHAPE, np.float32)
+    mask[range(rows), lengths - 1], rewards[range(rows), lengths - 1] = True, rng.random(rows)
+    return {"rewards": rewards, "mask": mask, "groups": np.arange(rows) // 8, "baseline": baseline}
+
+
 def main() -> None:
     keep_freed_memory()
     with Yardstick() as yardstick, Api() as api:
-        service, echoing = Connection(api.port), Connection(yardstick.port)
 
         def against_echo(name: str, request: dict, media_type: str, most: float | None) -> None:
             body = encode(request, media_type)
-            ours = partial(service.send, ROLLOUTS, body, media_type)
-            echo = partial(echoing.send, "/echo", body, media_type)
+            ours = partial(Connection(api.port).send, ROLLOUTS, body, media_type)
+            echo = partial(Connection(yardstick.port).send, "/echo", body, media_type)
             report(name, *ratio(*interleave(ours, echo, seconds=SECONDS)), most=most)
 
+        heading("128 completions of up to 3,072 tokens in msgpack: the round trip over an echo")
+        for baseline in ("grpo", "rloo"):
+            against_echo(baseline, tokens(baseline, False), MSGPACK, 5)
+            against_echo(f"{baseline}, with gaps in the mask", tokens(baseline, True), MSGPACK, 5)
         for time_major in (False, True):
             layout = "128 steps x 3,072 rows" if time_major else "128 rows x 3,072 steps"
             heading(f"GAE on {layout} in msgpack: the round trip over an echo of its body")
@@ -56,7 +71,7 @@ def main() -> None:
                     against_echo(name, buffer(form, time_major, ending), MSGPACK, 5)
             against_echo("next_values in JSON", buffer("next_values", time_major, 0.01), JSON, None)
             bodies = (encode(buffer("last_values", time_major, 0.01, n), MSGPACK) for n in (10, 1))
-            calls = [partial(service.send, ROLLOUTS, body) for body in bodies]
+            calls = [partial(Connection(api.port).send, ROLLOUTS, body) for body in bodies]
             report(
                 "ten times the steps / as above", *ratio(*interleave(*calls, seconds=4)), most=12
             )
