@@ -56,7 +56,7 @@ def compare(
         cost = f"This calls back for up to {work.most_evaluations():,} evaluations."
         print(cost, file=sys.stderr if as_json else sys.stdout, flush=True)
     with documents.connect(url) as client:
-        job = client.resume(resume) if resume else client.submit_compare(**document)
+        job = _take_up(client, resume) if resume else client.submit_compare(**document)
         reply = _follow(client, job, [name for name, _ in work.contenders])
     _report(reply, work.repeats, as_json=as_json)
     if plot:
@@ -65,6 +65,12 @@ def compare(
 
 def _read(document: dict[str, Any]) -> Compare:
     return read_compare(document, _NO_LIMITS, background=True)
+
+
+def _take_up(client: Client, job_id: str) -> Job:
+    """It may have ended well after the command lost touch with it."""
+    job = client.job(job_id)
+    return job if job.status == "succeeded" else client.resume(job)
 
 
 def _follow(client: Client, job: Job, names: list[str]) -> CompareReply:

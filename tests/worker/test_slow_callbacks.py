@@ -35,8 +35,8 @@ async def in_background(queue, request):
     return await ended(queue, await queue.submit(make_job(request)))
 
 
-def sizes_of_calls(rows, seconds_for):
-    sizes, calls = CallSizes(rows), []
+def sizes_of_calls(rows, seconds_for, timeout_s=None):
+    sizes, calls = CallSizes(rows, timeout_s), []
     while left := rows - sum(calls):
         calls.append(min(sizes.rows, left))
         sizes.record(calls[-1], seconds_for(calls[-1]))
@@ -53,6 +53,10 @@ def test_a_call_is_a_small_part_of_a_job_that_pays_by_the_row(row_s):
 @pytest.mark.parametrize("rows", [256, 5120])
 def test_a_server_that_pays_by_the_call_gets_few(rows):
     assert len(sizes_of_calls(rows, lambda rows: 10.0)) <= 5
+
+
+def test_calls_do_not_grow_into_their_timeout():
+    assert max(sizes_of_calls(5120, lambda rows: rows * 0.1, timeout_s=3)) == 15
 
 
 async def test_slow_rows_have_no_timeout_but_the_deadline(queue, callback, monkeypatch):

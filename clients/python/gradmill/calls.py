@@ -76,7 +76,8 @@ def asks(session: Session, *, limit: int | None = None) -> Flow[list[AskSummary]
 
 
 def open_ask(session: Session, logits: Tensor, fields: Mapping[str, Any]) -> Flow[Ask]:
-    document = _COMPACT | sampling_document(logits, None, fields) | {"compact_samples": True}
+    document = _COMPACT | sampling_document(logits, None, fields)
+    document["compact_samples"] = True
     if misplaced := document["reward"].keys() & _NOT_FOR_FUNCTIONS:
         raise InvalidRequest(
             f"{min(misplaced)}= does not go with rewards that you compute yourself. Leave it out."

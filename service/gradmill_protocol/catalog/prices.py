@@ -15,7 +15,7 @@ from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.catalog.workload import Workload, answers_in_closed_form, workload_of
 from gradmill_protocol.work.compare import Compare
-from gradmill_protocol.work.estimates import Ask, Estimate, Tables, Tell
+from gradmill_protocol.work.estimates import Ask, BlackBox, Estimate, Tables, Tell
 from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.layout import Layout, Policy
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
@@ -157,8 +157,10 @@ def _of_one_pass(estimate: Estimate, with_fit: bool) -> Price:
     working = _working_bytes(spec.name, load, problems, parameters)
     # The logits, and a reply that is held as arrays, stored, and encoded.
     held = policy.logits.nbytes * (12 if estimate.full_diagnostics else 6)
+    if isinstance(tables := reward.tables if isinstance(reward, BlackBox) else reward, Tables):
+        held += sum(group.tables.nbytes for group in tables.groups)
     if isinstance(reward, Tables):
-        return Price(seconds, working, held + sum(group.tables.nbytes for group in reward.groups))
+        return Price(seconds, working, held)
     values = load.rows * policy.layout.variables
     seconds += problems * (load.rows * _SECONDS_PER_LISTED_ROW + values * _SECONDS_PER_LISTED_VALUE)
     if estimate.estimator == "auto" and load.method == "sampling":

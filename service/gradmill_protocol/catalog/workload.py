@@ -6,7 +6,7 @@ from typing import Literal
 
 from gradmill_protocol.catalog.costs import Options
 from gradmill_protocol.catalog.estimators import EstimatorSpec
-from gradmill_protocol.work.estimates import ExternalReward, Tables
+from gradmill_protocol.work.estimates import BlackBox, ExternalReward, Tables
 from gradmill_protocol.work.layout import Policy
 
 _SECONDS_PER_ENUMERATED_VALUE = 30e-9
@@ -71,6 +71,8 @@ def answers_in_closed_form(estimator: str, reward: Tables | ExternalReward) -> b
 
 def row_cost(reward: Tables | ExternalReward, with_gradients: bool) -> int:
     """Numbers read to evaluate one row. A point touches every entry of a table."""
+    if isinstance(reward, BlackBox):
+        reward = reward.tables
     if not isinstance(reward, Tables):
         return 0
     if with_gradients:

@@ -25,21 +25,24 @@ class _Call(NamedTuple):
 
 
 class CallSizes:
-    def __init__(self, job_rows: int, rows: int = FIRST_ROWS) -> None:
-        self.rows = rows
+    def __init__(self, job_rows: int, timeout_s: float | None = None) -> None:
+        self.rows = FIRST_ROWS
         """For the next call."""
         self._largest = min(max(int(job_rows * _LARGEST_SHARE), FIRST_ROWS), DEFAULT_MAX_ROWS)
+        self._timeout_s = timeout_s
         self._previous: _Call | None = None
         self._calls = 0
 
     def record(self, rows: int, seconds: float) -> None:
         call, previous = _Call(rows, seconds), self._previous
-        in_target = int(rows * TARGET_S / max(seconds, 1e-6))
-        wanted = max(min(in_target, self._largest, _GROWTH * rows), FIRST_ROWS)
+        rate = rows / max(seconds, 1e-6)
+        wanted = max(min(int(rate * TARGET_S), self._largest, _GROWTH * rows), FIRST_ROWS)
         if previous and _fixed_cost_dominates(*sorted((previous, call))):
             wanted = _GROWTH * max(rows, previous.rows)
         elif seconds > _NEGLIGIBLE_SHARE * TARGET_S and self._calls % _PROBE_EVERY == 0:
             wanted = max(wanted, _PROBE_GROWTH * min(rows, wanted))
+        if self._timeout_s is not None:
+            wanted = min(wanted, max(int(rate * self._timeout_s / 2), min(rows, FIRST_ROWS)))
         self.rows = min(wanted, DEFAULT_MAX_ROWS)
         self._previous = call
         self._calls += 1

@@ -52,7 +52,7 @@ class JobCalls:
         self._handle = handle
         self._flat = flat
         self._run = -1
-        self._sizes = CallSizes(rows)
+        self._sizes = CallSizes(rows, callback.timeout_s)
         self._calls_made = 0
         self._has_answered = stored.latest is not None
         self._no_rows = stored.latest.rewards[:0] if stored.latest else np.empty(0)
