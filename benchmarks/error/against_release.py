@@ -18,7 +18,7 @@ if __name__ == "__main__":
     benchmarks.__path__.append(str(Path(__file__).parents[1]))
     benchmarks.error.__path__.append(str(Path(__file__).parent))
 
-from benchmarks.error.cells import Cell, cells
+from benchmarks.error.cells import GROUPS, Cell, cells
 from benchmarks.error.driver import gathered, repeats
 from benchmarks.release import output_on_release
 
@@ -27,14 +27,21 @@ _ROWS_TOGETHER = 8192
 # A reward that is rarely paid has an error that hangs on a few rows, so it needs more trials.
 _RARELY_PAID = "sparse12x4 flat"
 _RARE_REWARD_TRIALS = 4
+# Groups of few cells get more estimates of each.
+_USUAL_TRIALS = ((16, 256), (64, 96), (256, 32))
+_TRIALS = dict.fromkeys(("core", "wine", "digits"), ((16, 256), (64, 96), (256, 96)))
 
 Settings = dict[str, Any]
 """`instance`, `groups`, and `trials`: pairs of a budget and the estimates of each cell at it."""
 
 
-def measure(settings: Settings) -> list[dict[str, Any]]:
-    then = json.loads(output_on_release(Path(__file__), json.dumps(settings)))
-    return compare(settings, measure_spreads(settings), then)
+def measure() -> list[dict[str, Any]]:
+    records = []
+    for group in GROUPS:
+        settings = {"instance": 0, "groups": [group], "trials": _TRIALS.get(group, _USUAL_TRIALS)}
+        then = json.loads(output_on_release(Path(__file__), json.dumps(settings)))
+        records += compare(settings, measure_spreads(settings), then)
+    return records
 
 
 def compare(

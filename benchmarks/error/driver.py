@@ -44,10 +44,7 @@ def estimate(
 def repeats(
     problem: Problem, count: int, seed: int, together: int = 1, **fields: Any
 ) -> Iterator[dict[str, Any]]:
-    """Batched replies that hold `count` independent estimates in all, `together` in each.
-
-    `auto` spends less on each problem of a large batch, so it is measured on small ones.
-    """
+    """Batched replies that hold `count` independent estimates in all, `together` in each."""
     for start in range(0, count, together):
         logits = np.stack([problem.logits] * min(together, count - start))
         yield estimate(problem, logits, batched=True, seed=seed * 2**20 + start, **fields)
@@ -58,7 +55,10 @@ def gathered(replies: list[dict[str, Any]], name: str) -> Floats:
 
 
 def squared_error(problem: Problem, replies: list[dict[str, Any]]) -> float:
-    """The mean over estimates, summed over entries."""
+    """The mean over estimates, summed over entries. Digits has no exact gradient, so there it is
+    their variance, which is the same for an unbiased estimator."""
+    if problem.name == "digits":
+        return float(gathered(replies, "gradient").var(0, ddof=1).sum())
     errors = gathered(replies, "gradient") - problem.gradient()
     return float(np.square(errors).sum() / len(errors))
 

@@ -1,45 +1,50 @@
 """The stored measurements as Markdown."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from benchmarks.error.driver import geometric_mean
+from benchmarks.error.sizes import REAL
 
 Records = list[dict[str, Any]]
 
 # A surrogate that fits exactly leaves only rounding, a ratio that would swamp any mean.
 LARGEST_RATIO = 1e4
-_ERROR_BARS = "Coverage | Width | Unresolved"
 
 
 def render(stored: dict[str, Records]) -> str:
-    sections = []
-    if "cells" in stored and "rivals" in stored:
-        paired = [a | b for a, b in zip(stored["cells"], stored["rivals"], strict=True)]
-        sections.append(_cells(_merged(paired, "budget")))
-    if "others" in stored:
-        sections.append("## Other problems\n\n" + _comparison(_merged(stored["others"], "budget")))
-    writers = {"noise": _noise, "additive": _additive, "time": _time, "training": _training}
-    writers["control"] = _control
-    sections += [write(stored[name]) for name, write in writers.items() if name in stored]
-    return "\n\n".join(sections)
+    sections = {
+        "cells": ("Squared error: RLOO's over auto's (the best rival's over auto's)", _cells),
+        "noise": ("Noisy rewards: RLOO's squared error over auto's", _noise),
+        "others": ("Other problems", _others),
+        "additive": ("Additive rewards", _additive),
+        "state": ("Squared error without state over that with it (evaluations spent)", _state),
+        "training": ("Evaluations of tuned RLOO over those of auto with state", _training),
+        "scale": ("Size", _scale),
+        "release": ("Squared error over that of release 0.1.0", _release),
+    }
+    return "\n\n".join(
+        f"## {title}\n\n{write(stored[name])}"
+        for name, (title, write) in sections.items()
+        if name in stored
+    )
+
+
+def _grouped(records: Records, *keys: str) -> dict[tuple[Any, ...], Records]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[tuple(record[key] for key in keys)].append(record)
+    return groups
 
 
 def _merged(records: Records, axis: str) -> Records:
     """One record for each cell. Over its instances, errors take a geometric mean."""
-    groups = defaultdict(list)
-    for record in sorted(records, key=lambda record: record[axis]):
-        groups[record[axis], record["regime"], record["problem"]].append(record)
     cells = []
-    for group in groups.values():
-        cell = dict(group[0])
-        cell |= {
-            key: np.mean([r[key] for r in group]) for key in ("coverage", "width", "unresolved")
-        }
-        error = geometric_mean([r["error"] for r in group])
+    for group in _grouped(records, axis, "regime", "problem").values():
+        cell, error = dict(group[0]), geometric_mean([r["error"] for r in group])
         cell["over_rloo"] = geometric_mean([r["plain"] for r in group]) / error
         if "rivals" in cell:
             rivals = {n: geometric_mean([r["rivals"][n] for r in group]) for n in cell["rivals"]}
@@ -54,7 +59,7 @@ def _mean(cells: Records, key: str) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= value < 1e5 else f"{value:.3g}"
+    return f"{value:,.0f}" if 10 <= value < 1e5 else f"{value:#.2g}"
 
 
 def _table(header: str, rows: Iterable[Sequence[object]]) -> str:
@@ -63,97 +68,83 @@ def _table(header: str, rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {line} |" for line in lines)
 
 
-def _error_bars(cell: dict[str, Any]) -> list[str]:
-    return [f"{cell['coverage']:.1%}", f"{cell['width']:.1f}", f"{cell['unresolved']:.0%}"]
-
-
-def _comparison(cells: Records) -> str:
-    return _table(
-        "Budget | Logits | Problem | RLOO / auto | Best / auto | Best | " + _ERROR_BARS,
-        (
-            [
-                *(cell[key] for key in ("budget", "regime", "problem")),
-                *(_number(cell[key]) for key in ("over_rloo", "over_best")),
-                f"`{cell['best']}`",
-                *_error_bars(cell),
-            ]
-            for cell in cells
-        ),
+def _grid(cells: Records, down: str, across: str, entry: Callable[[Records], str]) -> str:
+    columns = [value for (value,) in _grouped(cells, across)]
+    rows = (
+        [label, *(entry([c for c in row if c[across] == column]) for column in columns)]
+        for (label,), row in _grouped(cells, down).items()
     )
+    return _table(" | ".join([down.capitalize(), *map(str, columns)]), rows)
 
 
-def _cells(cells: Records) -> str:
-    budgets = sorted({cell["budget"] for cell in cells})
-    groups = {str(budget): [c for c in cells if c["budget"] == budget] for budget in budgets}
-    groups["all but the smallest"] = [cell for cell in cells if cell["budget"] > budgets[0]]
-    summary = _table(
-        "Budget | RLOO / auto | Best / auto | Best / auto, worst cell",
-        (
-            [
-                name,
-                _mean(g, "over_rloo"),
-                _mean(g, "over_best"),
-                f"{min(c['over_best'] for c in g):.2f}",
-            ]
-            for name, g in groups.items()
-        ),
-    )
-    note = f"Geometric means, with no cell counted above {LARGEST_RATIO:,.0f}:"
-    return "\n\n".join(["## Squared error", _comparison(cells), note, summary])
+def _cells(records: Records) -> str:
+    def entry(cells: Records) -> str:
+        return f"{_mean(cells, 'over_rloo')} ({_mean(cells, 'over_best')})"
+
+    cells = [
+        cell | {"kind": "real" if cell["problem"] in REAL else "synthetic"}
+        for cell in _merged(records, "budget")
+    ]
+    tables = [f"Geometric means, with no cell counted above {LARGEST_RATIO:,.0f}:"]
+    tables += [_grid(cells, down, "budget", entry) for down in ("kind", "problem")]
+    for group in _grouped(cells, "budget").values():
+        worst = min(group, key=lambda cell: cell["over_best"])
+        note = "At {budget} samples. The worst cell is {problem} {regime}, against `{best}`:"
+        tables += [note.format(**worst), _grid(group, "problem", "regime", entry)]
+    return "\n\n".join(tables)
 
 
 def _noise(records: Records) -> str:
-    cells = _merged(records, "noise")
-    table = _table(
-        "Noise | Logits | Problem | RLOO / auto | " + _ERROR_BARS,
-        (
-            [c["noise"], c["regime"], c["problem"], _number(c["over_rloo"]), *_error_bars(c)]
-            for c in cells
-        ),
+    return _grid(_merged(records, "noise"), "noise", "regime", lambda c: _mean(c, "over_rloo"))
+
+
+def _others(records: Records) -> str:
+    rows = (
+        [
+            c["problem"],
+            c["regime"],
+            c["budget"],
+            _number(c["over_rloo"]),
+            _number(c["over_best"]),
+            f"`{c['best']}`",
+        ]
+        for c in _merged(records, "budget")
     )
-    means = [
-        f"{_mean([cell for cell in cells if cell['noise'] == level], 'over_rloo')} at noise {level}"
-        for level in sorted({cell["noise"] for cell in cells})
-    ]
-    overall = f"Geometric mean {_mean(cells, 'over_rloo')}: {', '.join(means)}."
-    return "\n\n".join(["## Noisy rewards", table, overall])
+    return _table("Problem | Logits | Samples | RLOO / auto | Best / auto | Best", rows)
 
 
 def _additive(records: Records) -> str:
     rows = ([r["shape"], f"{r['error']:.0e}", ", ".join(r["statuses"])] for r in records)
-    return "## Additive rewards\n\n" + _table("Logits | Worst relative error | Status", rows)
+    return _table("Logits | Worst relative error | Status", rows)
 
 
-def _time(records: Records) -> str:
-    seconds, ratios = ([r[key] for r in records] for key in ("seconds", "ratio"))
-    return (
-        f"## Time\n\nA request takes {1e3 * min(seconds):.0f} to {1e3 * max(seconds):.0f}"
-        f" ms, as long as {min(ratios):.0f} to {max(ratios):.0f} `rloo` requests."
-    )
+def _state(records: Records) -> str:
+    def entry(cells: Records) -> str:
+        return f"{_mean(cells, 'gain')} ({np.mean([cell['spent'] for cell in cells]):.0f})"
+
+    return _grid(records, "problem", "regime", entry)
 
 
 def _training(records: Records) -> str:
-    rows = [
+    rows = (
         [
-            record["problem"],
-            "{auto}, {rloo}".format(**record["rates"]),
-            "{:.2f} ({:.2f} to {:.2f})".format(record["savings"][0], *record["range"]),
-            *(f"{saving:.2f}" for saving in record["savings"][1:]),
+            r["problem"],
+            r["budgets"],
+            ", ".join(f"{s:.2f}" for s in r["savings"]),
+            f"{geometric_mean(r['savings']):.2f}",
         ]
-        for record in records
-    ]
-    header = "Problem | Rates (auto, RLOO) | Evaluations (90% range) | Repeats merged | Steps"
-    return "## Training: how many times fewer\n\n" + _table(header, [*rows, _mean_savings(records)])
-
-
-def _control(records: Records) -> str:
-    rows = [[r["problem"], r["rate"], *(f"{s:.2f}" for s in r["savings"])] for r in records]
-    table = _table(
-        "Problem | Rate | Evaluations | Repeats merged | Steps", [*rows, _mean_savings(records)]
+        for r in records
     )
-    return "## Control: how many times fewer RLOO needs at half the samples\n\n" + table
+    return _table("Problem | RLOO's evaluations | Saving at each | Geometric mean", rows)
 
 
-def _mean_savings(records: Records) -> list[str]:
-    means = np.prod([record["savings"] for record in records], 0) ** (1 / len(records))
-    return ["geometric mean", "", *(f"{mean:.2f}" for mean in means)]
+def _scale(records: Records) -> str:
+    return _table("What | Figure", ([r["what"], f"{r['figure']:.2f}"] for r in records))
+
+
+def _release(records: Records) -> str:
+    def entry(cells: Records) -> str:
+        ratios = [cell["now"] / cell["then"] for cell in cells]
+        return f"{geometric_mean(ratios):.2f} (worst {max(ratios):.2f})"
+
+    return _grid(records, "group", "budget", entry)

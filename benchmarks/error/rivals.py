@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.error.driver import repeats, squared_error, validated
-from benchmarks.error.sizes import Size, core_problems
+from benchmarks.error.sizes import Size
 from benchmarks.problems import Problem
 from gradmill_engine import Run
 from gradmill_engine.backend.devices import CPU
@@ -60,7 +60,7 @@ def draws_needed(
     while draw := run.ask():
         rows = np.reshape(pose(draw, request).samples, (-1, len(multipliers)))
         hashes = np.concatenate([hashes, rows @ multipliers])
-        # Counting is the dear part, so it is done ever more rarely.
+        # Counting is the slow part, so it is done ever more rarely.
         if draw.index.bit_count() <= 1 or not run.can_ask:
             firsts = np.sort(np.unique(hashes, return_index=True)[1])
             if len(firsts) > max(budgets):
@@ -128,12 +128,4 @@ def errors_of_all(problem: Problem, size: Size, budgets: list[int]) -> list[dict
         {"budget": budget, "plain": plain / budget}
         | {"rivals": {label: by_budget[budget] for label, by_budget in errors.items()}}
         for budget in budgets
-    ]
-
-
-def measure(size: Size) -> list[dict[str, Any]]:
-    return [
-        place | record
-        for problem, place in core_problems(size)
-        for record in errors_of_all(problem, size, list(size.trials))
     ]

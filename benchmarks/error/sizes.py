@@ -7,9 +7,11 @@ from typing import Any
 
 from tqdm import tqdm
 
+from benchmarks.error.cells import REGIMES
 from benchmarks.problems import CORE, Problem, make
+from benchmarks.real import policy_problem
 
-REGIMES = ("flat", "mid", "peaked")
+REAL = ("wine", "digits")
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,18 @@ class Size:
     """Evaluations from which an estimator that averages replicates has its variance measured."""
     most_draws: int
     """Past this many draws, the growth in distinct samples is extrapolated."""
-    training_instances: tuple[int, ...]
     runs: int
-    """Training runs on each instance."""
+    """Training runs, each on an instance of its own."""
 
 
-FULL = Size((0, 1, 2), {16: 160, 256: 32, 4096: 4}, 2**18, 2**19, (0, 1, 2, 3, 4), 20)
-QUICK = Size((0,), {16: 16, 256: 4}, 2**11, 2**13, (0,), 2)
+STANDARD = Size((0,), {16: 160, 256: 32, 1024: 6}, 2**15, 2**15, 12)
+FULL = Size((0, 1, 2), {16: 160, 256: 32, 1024: 12, 4096: 4}, 2**18, 2**19, 48)
 
 
-def core_problems(size: Size) -> Iterator[tuple[Problem, dict[str, Any]]]:
+def problems_of(
+    size: Size, names: tuple[str, ...] = CORE
+) -> Iterator[tuple[Problem, dict[str, Any]]]:
     """Each with the fields that place it in a table."""
-    for regime, name, instance in tqdm(list(product(REGIMES, CORE, size.instances)), disable=None):
-        yield make(name, regime, instance), {"problem": name, "regime": regime}
+    for regime, name, instance in tqdm(list(product(REGIMES, names, size.instances)), disable=None):
+        build = policy_problem if name in REAL else make
+        yield build(name, regime, instance), {"problem": name, "regime": regime}

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from benchmarks.error import rivals, training
-from benchmarks.error.sizes import QUICK
+from benchmarks.error.cells import nearly_additive
+from benchmarks.error.driver import gathered, repeats
+from benchmarks.error.sizes import STANDARD
 from benchmarks.problems import NAMES, make
-from tests.conformance.checks import assert_unbiased
+from benchmarks.real import policy_problem, wine_table
+from tests.conformance.checks import LIMIT, assert_unbiased, standard_errors_off
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -21,22 +24,26 @@ def test_the_exact_value_is_the_mean_reward_and_the_gradient_its_slope(name):
 
 def test_a_rival_that_reuses_repeats_gets_more_draws():
     flat, peaked = (
-        rivals.draws_needed(make("nk30", regime), "rloo", QUICK, [64])[64]
+        rivals.draws_needed(make("nk30", regime), "rloo", STANDARD, [64])[64]
         for regime in ("flat", "peaked")
     )
     assert flat == 64
     assert peaked > 3 * 64
 
 
-def test_savings_are_counted_where_the_mean_reward_first_reaches_the_target():
-    steps = np.arange(1.0, training.STEPS + 1)[None]
-    rloo = training.Curves(rewards=steps, spent=12 * steps)
-    assert training.savings(training.Curves(2 * steps, 8 * steps), rloo).tolist() == [4, 3, 2]
-    assert not training.savings(training.Curves(steps / 2, 8 * steps), rloo).any()
+@pytest.mark.parametrize(
+    "problem",
+    [policy_problem("wine", "mid"), nearly_additive(make("nk30", "mid"), 0.3)],
+    ids=["wine", "nearly additive"],
+)
+def test_sampling_agrees_with_the_exact_gradient(problem):
+    replies = list(repeats(problem, 100, 1, 100, estimator="rloo", samples=128))
+    assert_unbiased(gathered(replies, "gradient"), problem.gradient())
+    assert standard_errors_off(gathered(replies, "gradient"), 0.5 * problem.gradient()) > LIMIT
 
 
-def test_the_control_has_the_same_budget_and_pays_for_its_repeats():
-    curves = training.Curves.of("maxcut50", "rloo", 0.01, QUICK, 1, training.HALF_BUDGET)
-    assert curves.spent.tolist() == [list(range(8, 1601, 8))]
-    best = training.best_control({0.2: [1.6, 1.2, 0.625], 0.4: [2.0, 1.5, 0.5]})
-    assert best == {"rate": 0.2, "savings": [1.25, 1.2, 0.625]}
+def test_a_training_run_is_scored_by_its_best_row_so_far():
+    scores = training.best_so_far("wine", range(2), 40)
+    assert scores.shape == (len(training.RATES), 2, 40)
+    assert (np.diff(scores) >= 0).all() and np.isin(scores, wine_table()).all()
+    assert scores[..., -1].mean() > scores[..., 7].mean()
