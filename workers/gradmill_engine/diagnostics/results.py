@@ -76,9 +76,12 @@ class Results:
             self._error_figures[row, problems] = part
         self._error_figures[-1, problems] = quantile
         if self._estimate.full_diagnostics:
-            sqrt = self._backend.xp.sqrt
-            self._write("stderr", problems, sqrt(measured))
-            self._write("interval", problems, sqrt(allowed) * quantile)
+            # In place, and one at a time: each may take hundreds of megabytes.
+            allowed **= 0.5
+            allowed *= quantile
+            self._write("interval", problems, allowed)
+            del allowed
+            self._write("stderr", problems, self._backend.xp.sqrt(measured))
 
     @np.errstate(all="ignore")
     def finish(self) -> dict[str, Array]:
