@@ -58,7 +58,8 @@ _QUADRATIC = Prior((0.5, 0.5, 0.0, 0.0, 0.0), _NO_PENALTY, 0.0, (_SMOOTH,), _CLO
 _TABLE = Prior(_GENERAL.variances, _NO_PENALTY)
 
 _SEQUENCE = Prior((0.5, 0.03, 0.0, 0.47, 0.0), 0.02)
-_SMOOTH_SEQUENCE = Prior(_SEQUENCE.variances, 0.003, 0.0, (_SEQUENCE,), _CLOSE)
+_SMOOTH_SEQUENCE = Prior((0.5, 0.01, 0.0, 0.49, 0.0), 0.003, 0.0, (_SEQUENCE,), _CLOSE)
+_WEAK_SEQUENCE = Prior((0.96, 0.005, 0.0, 0.035, 0.0), 0.001, 0.0, (_SEQUENCE,), _CLOSE)
 _CHAIN = Prior((0.5, 0.0, 0.0, 0.5, 0.0), _NO_PENALTY, 0.0, (_SMOOTH_SEQUENCE,), _CLOSE)
 
 _BROAD = Prior((0.75, 0.15, 0.08, 0.0, 0.02), 0.1, -2.0)
@@ -88,7 +89,7 @@ def choose_priors(rows: int, variables: int, categories: int, effects: float) ->
         (_NEARLY_ADDITIVE,),
         (_ADDITIVE,),
         interactions,
-        (_ALL_BUT_ADDITIVE, _MOSTLY_ADDITIVE, _SMOOTH, _NOISY, _SMOOTH_SEQUENCE),
+        (_ALL_BUT_ADDITIVE, _MOSTLY_ADDITIVE, _SMOOTH, _NOISY, _SMOOTH_SEQUENCE, _WEAK_SEQUENCE),
         (*[_QUADRATIC] * (rows > effects + pairs), *[_CHAIN] * (rows > (effects + links) / 2)),
     )
 
