@@ -48,6 +48,19 @@ ASKS: Examples = {
         "distribution": {"name": "ranking", "k": 2},
         "samples": 8,
     },
+    "Any two of four": {
+        "logits": [1, 0, 0.5, -1],
+        "distribution": {"name": "subset", "k": 2},
+        "samples": 8,
+    },
+    "A choice of three, and a real number": {
+        "logits": [0, 1, 0.5, 2, -1],
+        "distribution": {
+            "name": "mixed",
+            "parts": [{"name": "categorical", "sizes": [3]}, {"name": "normal", "count": 1}],
+        },
+        "samples": 8,
+    },
 }
 TELLS: Examples = {
     "The rewards of four rows": {"id": "the id of your ask", "rewards": [1, 3, 2, 2]},

@@ -45,6 +45,18 @@ def _with_state(client):
     return reply
 
 
+def _with_a_study(client):
+    study = client.study("gpu", sizes=[2] * 12, deterministic=True)
+    rows = np.random.default_rng(0).integers(2, size=(40, 12))
+    study.add(rows, _reward(rows))
+    replies = {
+        "from the study alone": client.estimate(study=study, **_BITS | {"samples": 0}).model_dump(),
+        "with new rows": _estimate(_BITS, _reward, client, study=study),
+    }
+    study.delete()
+    return replies
+
+
 def _job_with_a_callback(client):
     with CallbackServer(rewards_from(_reward)) as callback:
         return client.wait(client.submit(url=callback.url, **_BITS)).model_dump()
@@ -94,6 +106,7 @@ def calls_for(url):
         yield f"minibatch, {name}", partial(_estimate, request, _on_minibatch, per_example=True)
         yield f"precision, {name}", partial(_estimate, request, _reward, precision=0.01, samples=96)
     yield "state", _with_state
+    yield "a study", _with_a_study
     yield "a job with a callback", _job_with_a_callback
     for problem in ALL_PROBLEMS:
         yield f"rollouts and PPO, {problem.name}", partial(_played, problem)

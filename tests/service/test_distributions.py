@@ -145,3 +145,48 @@ COUNT = mixed({"name": "bernoulli", "count": 6}, {"name": "poisson"})
 def test_a_mistake_is_named(client, logits, fields, words):
     with pytest.raises(gradmill.InvalidRequest, match=words):
         client.ask(logits, **{"distribution": mixed(*ACTION)} | fields)
+
+
+@pytest.mark.parametrize(
+    ("distribution", "logits", "action", "words"),
+    [
+        (SUBSET, [0, 0, 0], [1, 1, 1], "has 3 ones, but `k` is 2"),
+        (SUBSET, [0, 0, 0], [0, 2, 0], "variable 1 is out of range"),
+        (SUBSET, [0, -1e9, 0], [1, 1, 0], "is masked"),
+        ("bernoulli", [0, -np.inf], [0, 1], "variable 1 is masked"),
+        (mixed(*ACTION), [0] * 7, [0, 3, 0.5], "action 3 of variable 1 is out of range"),
+        (mixed(*ACTION[::-1]), [0] * 7, [0.5, 0.5, 0], "variable 1 is not a whole number"),
+    ],
+)
+def test_an_action_that_could_not_have_been_drawn_is_named(
+    client, distribution, logits, action, words
+):
+    with pytest.raises(gradmill.InvalidRequest, match=words):
+        client.ppo(np.array([logits], float), [action], [1.0], distribution=distribution)
+
+
+@pytest.mark.parametrize(
+    ("distribution", "action", "reference"),
+    [
+        ("categorical", 0, [0, 0, -np.inf]),
+        ("bernoulli", [1, 1, 0], [0, np.inf, 0]),
+        (SUBSET, [1, 1, 0], [0, 0, -1e9]),
+        (SUBSET, [1, 1, 0], [1e9, 0, 0]),
+    ],
+)
+def test_an_infinite_kl_is_refused(client, distribution, action, reference):
+    fields = {"distribution": distribution, "kl": 1, "reference_logits": np.array([reference])}
+    with pytest.raises(gradmill.InvalidRequest, match="KL is infinite"):
+        client.ppo(np.zeros((1, 3)), [action], [1.0], **fields)
+
+
+def test_rounds_never_pay_twice_for_one_subset(client):
+    seen = []
+
+    def reward(subsets):
+        seen.extend(map(tuple, subsets))
+        return np.sin(subsets @ np.arange(12.0) ** 2)
+
+    fields = {"distribution": {"name": "subset", "k": 4}, "deterministic": True, "seed": 0}
+    reply = client.estimate(np.arange(12) / 3, reward=reward, precision=0.01, samples=300, **fields)
+    assert 32 < len(set(seen)) == len(seen) == reply.diagnostics.evaluations < 300

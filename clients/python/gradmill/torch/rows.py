@@ -12,6 +12,7 @@ from gradmill.state import Ask
 from gradmill.tensors import plain
 from gradmill_protocol.catalog.options import DISTRIBUTION_OPTIONS
 from gradmill_protocol.wire.fields import parse_named
+from gradmill_protocol.work.families import FAMILIES
 
 
 def row_arguments(
@@ -31,10 +32,10 @@ def _rows(ask: Ask, logits: torch.Tensor, fields: Mapping[str, Any]) -> torch.Te
         return torch.tensor(ask.points, dtype=dtype, device=device, requires_grad=True)
     choice = plain(fields.get("distribution")) or "categorical"
     name, _ = parse_named(choice, DISTRIBUTION_OPTIONS, "distribution")
-    if name not in ("categorical", "ranking"):
+    if not (family := FAMILIES[name]).is_index:
         return torch.tensor(ask.samples, dtype=dtype, device=device)
     indices = torch.tensor(ask.samples, dtype=torch.long, device=device)
-    if name == "ranking" or not fields.get("differentiable"):
+    if family.coupled or not fields.get("differentiable"):
         return indices
     if (sizes := plain(fields.get("sizes"))) is None:
         columns = indices.unsqueeze(-1)
