@@ -70,6 +70,24 @@ def test_a_tell_follows_its_rewards_or_its_ask(server, asked, told):
     assert nested(replies[0]) == replies[1]
 
 
+def test_the_next_round_of_a_flat_ask_is_flat(embedded):
+    request = batch(flat) | {"samples": 4096, "precision": 1e-3}
+    ask = nested(reply(post(embedded, "/v1/ask", request)))
+    told = post(embedded, "/v1/tell", {"id": ask["id"], "rewards": ask["samples"]})
+    assert nested(reply(told, 202))["ask"]["samples"] and "_flat" not in told.text
+
+
+def test_a_study_answers_flat_when_the_query_asks(embedded):
+    path = "/v1/studies/flat-tensors"
+    assert embedded.http.put(path, json={"sizes": [2, 3]}).is_success
+    rows = {"samples": flat([[1, 2]]), "rewards": flat([0.5])}
+    assert post(embedded, f"{path}/rows", rows).is_success
+    assert reply(embedded.http.get(f"{path}/rows?tensors=flat")).items() >= rows.items()
+    suggested = reply(post(embedded, f"{path}/suggest?tensors=flat", {"count": 3}))
+    assert suggested["samples"]["shape"] == [3, 2]
+    embedded.http.delete(path)
+
+
 def test_a_jobs_result_follows_its_request_or_the_query(server):
     expected = reply(post(server, "/v1/estimate", table(list)))
     for form, query in ((list, "&tensors=flat"), (flat, "")):
