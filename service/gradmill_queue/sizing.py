@@ -14,6 +14,8 @@ from gradmill_queue.quotas import Quota
 
 # Moving and decoding this much takes a CPU core some tenths of a second.
 _LONG_BYTES = 2**25
+# Short jobs are outside a worker's memory budget, so none may take this much.
+_BUDGETED_BYTES = 2**28
 # About what Python spends on holding one small object.
 _OBJECT_BYTES = 32
 
@@ -41,7 +43,8 @@ def weigh(value: object) -> int:
 
 
 def lane_of(work: Work, size: int) -> Lane:
-    long = size >= _LONG_BYTES or price_of(work).long
+    price = price_of(work)
+    long = price.long or size >= _LONG_BYTES or price.peak_bytes >= _BUDGETED_BYTES
     if calls_back(work):
         return "long_calls" if long else "short_calls"
     return "long" if long else "short"

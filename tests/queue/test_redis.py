@@ -96,8 +96,8 @@ async def test_every_key_expires_but_the_job_streams(open_redis, new_feed, redis
 async def test_a_job_whose_upload_expired_is_not_accepted(open_redis, monkeypatch):
     queue, command = await open_redis(), Client.command
 
-    async def lose_chunks(client, *words):
-        answer = await command(client, *words)
+    async def lose_chunks(client, *words, **options):
+        answer = await command(client, *words, **options)
         if words[0] == "SET":
             assert await command(client, "DEL", words[1]) == 1
         return answer
@@ -174,7 +174,7 @@ async def test_a_waiter_gets_503_when_redis_loses_its_job(open_both):
 
 
 async def test_a_redis_that_hangs_gives_503_and_then_serves_again(open_both, monkeypatch):
-    monkeypatch.setattr("gradmill_queue.redis.client._PATIENCE_S", 1)
+    monkeypatch.setattr("gradmill_queue.redis.link._PATIENCE_S", 1)
     with RedisServer() as redis:
         queue, _ = await open_both(redis.url)
         redis.signal(signal.SIGSTOP)

@@ -128,3 +128,19 @@ async def test_holders_come_to_equal_shares_and_a_cancelled_wait_costs_nothing()
         task.cancel()
     await asyncio.sleep(0.01)
     assert (shares.total, shares.has_room("a")) == (0, True)
+
+
+async def test_a_key_takes_half_of_the_connections_and_waiting_for_one_is_no_timeout(
+    start_worker, stuck, callback, monkeypatch
+):
+    monkeypatch.setattr("gradmill_worker.callbacks.client.MAX_CONNECTIONS", 8)
+    queue = await start_worker()
+    many_calls = calling(stuck.url, request=BITS, concurrency=256, max_rows=1)
+    job_id = (await queue.submit(make_job(many_calls, **A))).id
+    await eventually(lambda: stuck.in_flight == 4)
+    assert "gradient" in await reply_to(queue, calling(callback.url), **B)
+    waiting = asyncio.create_task(reply_to(queue, calling(callback.url, timeout_s=1), **A))
+    await asyncio.sleep(1.2)
+    assert (stuck.most_in_flight, waiting.done()) == (4, False)
+    await queue.cancel(job_id, "aa")
+    assert "gradient" in await waiting

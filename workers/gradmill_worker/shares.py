@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
@@ -13,13 +13,13 @@ class Shares:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.total = 0
-        self.held: Counter[Hashable] = Counter()
-        self._waiting: dict[Hashable, deque[tuple[int, asyncio.Future[None]]]] = {}
+        self.held: Counter[str] = Counter()
+        self._waiting: dict[str, deque[tuple[int, asyncio.Future[None]]]] = {}
 
-    def has_room(self, holder: Hashable, amount: int = 1) -> bool:
+    def has_room(self, holder: str, amount: int = 1) -> bool:
         return holder not in self._waiting and self._fits(holder, amount)
 
-    def add(self, holder: Hashable, amount: int) -> None:
+    def add(self, holder: str, amount: int) -> None:
         """Count a part whether or not it fits, or give one back with a negative amount."""
         self.total += amount
         self.held[holder] += amount
@@ -29,7 +29,7 @@ class Shares:
             self._admit_waiting()
 
     @asynccontextmanager
-    async def hold(self, holder: Hashable, amount: int = 1) -> AsyncIterator[None]:
+    async def hold(self, holder: str, amount: int = 1) -> AsyncIterator[None]:
         """Wait until the part fits, behind this holder's earlier ones."""
         if self.has_room(holder, amount):
             self.add(holder, amount)
@@ -49,7 +49,7 @@ class Shares:
         finally:
             self.add(holder, -amount)
 
-    def _fits(self, holder: Hashable, amount: int) -> bool:
+    def _fits(self, holder: str, amount: int) -> bool:
         left, own = self.capacity - self.total - amount, self.held[holder]
         return left >= (own + amount if own and holder != "" else 0)
 

@@ -1,6 +1,8 @@
 """Runs the Lua operations, moves large values in chunks, and turns Redis's errors into ours."""
 
 import asyncio
+import hashlib
+from collections import defaultdict
 from collections.abc import Awaitable
 from contextlib import suppress
 from importlib.resources import files
@@ -10,7 +12,6 @@ from typing import Any
 import structlog
 from msgspec import json
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.connection import AbstractConnection
 
 from gradmill_protocol.wire.errors import GradmillError
@@ -19,6 +20,7 @@ from gradmill_queue.interface import UnfitRedis
 from gradmill_queue.jobs import LANES, MAX_DELIVERIES, new_id
 from gradmill_queue.quotas import bounds_of
 from gradmill_queue.records import NEVER
+from gradmill_queue.redis.link import Argument, Link
 from gradmill_queue.settings import QueueSettings
 
 log = structlog.get_logger()
@@ -31,15 +33,11 @@ _CHUNK_BYTES = 4 * 2**20 - 64
 _ORPHAN_TTL_S = 120
 # A blocking read returns this often, which shows that the connection is alive.
 BLOCK_MS = 500
-# Redis counts as gone after this many seconds without an answer that is due.
-_PATIENCE_S = 5
 # An older one serves jobs, but its scripts hide that it is full or has become a replica.
 _OLDEST_REDIS = 7
 # Error replies that pass by themselves. Any other would come again if the call were repeated.
 _TRANSIENT = ("BUSY", "EXPIRED", "MISCONF", "NOGROUP", "NOREPLICAS", "UNBLOCKED")
 _NOT_NOW = (exceptions.ReadOnlyError, exceptions.MasterDownError, exceptions.OutOfMemoryError)
-
-Argument = bytes | str | int | float
 
 
 class Client:
@@ -47,20 +45,11 @@ class Client:
         assert settings.redis_url is not None
         self.settings = settings
         self.durable = settings.redis_durable
-        self._pool = BlockingConnectionPool.from_url(
-            settings.redis_url.get_secret_value(),
-            max_connections=32,
-            timeout=None,
-            socket_connect_timeout=2,
-            socket_read_size=2**20,
-            redis_connect_func=self._on_connect,
-        )
-        # Whatever the URL says, replies are RESP2 bytes. We time them ourselves, because with a
-        # socket timeout redis-py can swallow a task's cancellation on Python 3.11.
-        self._pool.connection_kwargs.update(protocol=2, decode_responses=False, socket_timeout=None)
-        self._redis = Redis(connection_pool=self._pool)
-        self._redis.response_callbacks.clear()
-        self._script = self._redis.register_script(_script_for(settings))
+        self._script = _script_for(settings)
+        self._sha = hashlib.sha1(self._script.encode(), usedforsecurity=False).hexdigest()
+        url = settings.redis_url.get_secret_value()
+        self.links: dict[str, Link] = defaultdict(lambda: Link(url, self._on_connect))
+        """By use. Scripts must not wait behind large values, nor behind a blocking read."""
         self._fault: str | None = None
 
     def key(self, name: str) -> str:
@@ -69,9 +58,8 @@ class Client:
     async def check(self) -> None:
         """Raise for a Redis that must not be used. One that is down may yet come up."""
         try:
-            async with asyncio.timeout(_PATIENCE_S):
-                await self._script(args=["stats"])
-        except (exceptions.RedisError, TimeoutError) as error:
+            await self._evaluate("stats")
+        except exceptions.RedisError as error:
             if isinstance(error.__cause__, SSLError):
                 raise UnfitRedis(
                     f"TLS with Redis failed ({error.__cause__}). For a private authority, add "
@@ -86,13 +74,13 @@ class Client:
             self._report(error)
 
     async def close(self) -> None:
-        await self._pool.aclose()
+        await asyncio.gather(*(link.close() for link in self.links.values()))
 
     async def run(self, operation: str, *arguments: Argument) -> Any:
-        return await self._answer(self._script(args=[operation, *arguments]))
+        return await self._answer(self._evaluate(operation, *arguments))
 
-    async def command(self, *words: Argument) -> Any:
-        return await self._answer(self._redis.execute_command(*words))  # type: ignore[no-untyped-call]
+    async def command(self, *words: Argument, link: str = "values") -> Any:
+        return await self._answer(self.links[link].call(*words))
 
     async def run_with(self, value: bytes, operation: str, *arguments: Argument) -> Any:
         """Run an operation whose last two arguments are a value: its bytes, or its chunks."""
@@ -124,20 +112,25 @@ class Client:
         name, count = blob.decode().split()
         return [self.key(f"blob:{name}:{index + 1}") for index in range(int(count))]
 
+    async def _evaluate(self, *arguments: Argument) -> Any:
+        try:
+            return await self.links["scripts"].call("EVALSHA", self._sha, 0, *arguments)
+        except exceptions.NoScriptError:
+            return await self.links["scripts"].call("EVAL", self._script, 0, *arguments)
+
     async def _answer(self, call: Awaitable[Any]) -> Any:
         try:
-            async with asyncio.timeout(_PATIENCE_S):
-                answer = await call
+            answer = await call
         except exceptions.OutOfMemoryError:
             raise refusals.redis_full() from None
-        except (exceptions.RedisError, TimeoutError, UnfitRedis) as error:
+        except (exceptions.RedisError, UnfitRedis) as error:
             if not _is_transient(error):
                 log.error("redis script failed", reason=str(error))
                 raise refusals.script_failed() from None
             self._report(error)
             if isinstance(error, exceptions.ReadOnlyError):
                 # After a failover, the same address leads to the new primary.
-                await self._pool.disconnect()
+                await self.close()
             raise refusals.no_queue() from None
         if self._fault:
             self._fault = None
@@ -145,18 +138,16 @@ class Client:
         return answer
 
     def _report(self, error: Exception) -> None:
-        if (reason := str(error) or "no answer") != self._fault:
-            self._fault = reason
+        if str(error) != self._fault:
+            self._fault = str(error)
             log.warning("redis is unavailable", reason=self._fault)
 
     async def _on_connect(self, connection: AbstractConnection) -> None:
-        await connection.on_connect()
         # INFO, because hosted Redis often disables CONFIG.
         await connection.send_command("INFO")
         lines = (await connection.read_response()).decode().splitlines()
         info = dict(line.partition(":")[::2] for line in lines)
         if objection := _objection_to(info):
-            await connection.disconnect()
             raise UnfitRedis(objection)
         self.durable = self.settings.redis_durable or info.get("aof_enabled") == "1"
 
@@ -174,9 +165,8 @@ def _objection_to(info: dict[str, str]) -> str | None:
 
 
 def _is_transient(error: Exception) -> bool:
-    if isinstance(error, _NOT_NOW):
-        return True
-    return not isinstance(error, exceptions.ResponseError) or str(error).startswith(_TRANSIENT)
+    refused = isinstance(error, exceptions.ResponseError) and not isinstance(error, _NOT_NOW)
+    return not refused or str(error).startswith(_TRANSIENT)
 
 
 def _script_for(settings: QueueSettings) -> str:

@@ -47,14 +47,11 @@ class RedisFeed(Feed):
             for stream in self._streams
             if stream.partition(":")[0] == lane and stream.partition(":")[2] not in skip
         }
-        found = await self._client.command(
-            *("XREADGROUP", "GROUP", "workers", self._name, "COUNT", limit),
-            *(("BLOCK", _SKIPPING_BLOCK_MS if skip else BLOCK_MS) if wait else ()),
-            "STREAMS",
-            *streams,
-            *">" * len(streams),
-        )
-        return await self._open([(streams[key], 1, m) for key, read in found or () for m in read])
+        block = ("BLOCK", str(_SKIPPING_BLOCK_MS if skip else BLOCK_MS)) if wait else ()
+        read = ("XREADGROUP", "GROUP", "workers", self._name, "COUNT", str(limit), *block)
+        unread = [">"] * len(streams)
+        found = await self._client.command(*read, "STREAMS", *streams, *unread, link=lane)
+        return await self._open([(streams[key], 1, m) for key, new in found or () for m in new])
 
     async def reclaim(self, limit: int) -> list[Delivery]:
         worst = max((lease.count for lease in self._leases.values()), default=1)
@@ -69,9 +66,7 @@ class RedisFeed(Feed):
         )
         lost, streams = await self._client.run("renew", self._name, int(self._available), held)
         self._streams = [stream.decode() for stream in streams]
-        return [
-            job_id for job_id in map(bytes.decode, lost) if self._forget(job_id, leases[job_id])
-        ]
+        return [job for job in map(bytes.decode, lost) if self._forget(job, leases[job])]
 
     async def finish(self, delivery: Delivery, outcome: Outcome) -> None:
         if (lease := self._leases.get(delivery.job.id)) and lease.delivery is delivery:
@@ -82,6 +77,9 @@ class RedisFeed(Feed):
         self._available = False
 
     async def leave(self) -> None:
+        # The readers go first, or one could still be handed a job that nobody would release.
+        for lane in LANES:
+            await self._client.links[lane].close()
         with suppress(GradmillError):  # Without Redis, the leases run out by themselves.
             await self._client.run("leave", self._name)
 
@@ -105,18 +103,13 @@ class RedisFeed(Feed):
             if not held or (held.stream, held.entry) != (stream, entry):
                 self._leases[job_id] = _Lease(stream, entry, count)
                 fresh[job_id] = (self._leases[job_id], body, blob)
-        deliveries = []
-        try:
-            for job_id, (lease, body, blob) in fresh.items():
-                with suppress(GradmillError):  # The lease lapses, and the job is delivered again.
-                    lease.delivery = await self._decode(job_id, lease, body, blob)
-        finally:
-            for job_id, (lease, _, _) in fresh.items():
-                if lease.delivery is None:
-                    self._forget(job_id, lease)
-                elif self._leases.get(job_id) is lease:
-                    deliveries.append(lease.delivery)
-        return deliveries
+        for job_id, (lease, body, blob) in fresh.items():
+            with suppress(GradmillError):  # The lease lapses, and the job is delivered again.
+                lease.delivery = await self._decode(job_id, lease, body, blob)
+            if lease.delivery is None:
+                self._forget(job_id, lease)
+        kept = [lease for job, (lease, _, _) in fresh.items() if self._leases.get(job) is lease]
+        return [lease.delivery for lease in kept if lease.delivery]
 
     async def _decode(
         self, job_id: str, lease: _Lease, body: bytes, blob: bytes

@@ -50,11 +50,10 @@ class Replies:
 
     async def _read(self) -> None:
         stream = self._client.key(f"replies:{self._name}")
+        read = ("XREAD", "COUNT", 256, "BLOCK", BLOCK_MS, "STREAMS", stream)
         while True:
             try:
-                found = await self._client.command(
-                    "XREAD", "COUNT", 256, "BLOCK", BLOCK_MS, "STREAMS", stream, self._read_up_to
-                )
+                found = await self._client.command(*read, self._read_up_to, link="replies")
             except GradmillError:
                 # The next Redis may have another clock. Reading a notice twice does no harm.
                 self._read_up_to = b"0"
