@@ -131,7 +131,7 @@ def test_a_job_that_kills_its_worker_fails_alone_after_three_deliveries(api, wor
 
 
 def test_an_outage_of_redis_longer_than_the_lease_repeats_no_work(faulty, api, callback):
-    ends_meanwhile, outlasts = submit(api, callback, context=0), submit(api, callback, context=1)
+    ends_meanwhile, outlasts = (submit(api, callback, context=n, max_rows=1024) for n in (0, 1))
     wait_until(lambda: callback.in_flight == 2)
     faulty.redis.kill()
     callback.gates[0].set()
