@@ -46,8 +46,8 @@ def _search(cumulative: Tensor, levels: Tensor) -> Tensor:
 def _bisect(cumulative: Array, levels: Array) -> Array:
     """All the searches in step. One at a time, they spend most of it on mispredicted branches.
 
-    With `searchsorted`, an HTTP call on 32 x 20 variables of 100 categories takes 1.3 times as long
-    (`python -m benchmarks.speed draws`).
+    With `searchsorted`, an HTTP call on 64 problems x 1,000 categories x 1,024 samples takes about
+    1.4 times as long (`python -m benchmarks.speed draws`).
     """
     remaining, edges = cumulative.shape[-1], cumulative.reshape(-1)
     targets = np.multiply(levels, cumulative[..., -1:], order="C")
