@@ -6,7 +6,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ENGINE ?= docker
 BASE ?= python:3.11-slim
 
-.PHONY: images kubernetes installs clients grpo
+.PHONY: images kubernetes installs clients grpo prompts bench-studies
 .PHONY: serve test lint bench bench-error bench-coverage limits chaos soak overload neighbours redis example-tools
 
 serve: .venv/.server .venv/.plot
@@ -27,6 +27,9 @@ bench: .venv/.bench redis
 
 bench-error: .venv/.bench
 	$(BIN)/python -m benchmarks.error $(ARGS)
+
+bench-studies: .venv/.bench
+	$(BIN)/python -m benchmarks.studies $(ARGS)
 
 bench-coverage: .venv/.bench
 	$(BIN)/python -m benchmarks.coverage $(ARGS)
@@ -64,6 +67,9 @@ clients: .venv/.dev example-tools
 
 grpo: .venv/.dev .venv/.grpo
 	$(BIN)/pytest -rP --timeout 1800 tests/examples/check_grpo.py
+
+prompts: .venv/.dev .venv/.grpo
+	$(BIN)/pytest -rP --timeout 1800 tests/examples/check_prompts.py
 
 # The tests and benchmarks start their own servers, on free loopback ports.
 redis:

@@ -4,11 +4,16 @@ A method's score at N is the mean true reward of the row that it recommends afte
 A saving is N over the evaluations that a study needs for the rival's score at N.
 """
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 from numpy.random import Generator
 
 from benchmarks.landscapes import Floats
 from benchmarks.studies import ours, rivals, tasks
+
+Method = Callable[[tasks.Task, Generator], Iterator[float]]
+"""One run of ours: its score after each evaluation."""
 
 RIVALS = {"rloo": rivals.rloo, "tpe": rivals.tpe, "annealing": rivals.annealing}
 # A noisy study's score may fall again, so it must stay at a rival's for this many evaluations.
@@ -26,9 +31,11 @@ def rival_scores(name: str, rival: str, instances: range, budgets: tuple[int, ..
     return np.array([method(tasks.load(name, i), budgets, _rng(name, rival, i)) for i in instances])
 
 
-def study_scores(name: str, instances: range, rivals: list[Floats], workers: int = 1) -> Floats:
+def study_scores(
+    name: str, instances: range, rivals: list[Floats], method: Method = ours.search
+) -> Floats:
     """[runs, evaluations], until all `rivals` are passed or twice the last budget is spent."""
-    runs = [ours.search(tasks.load(name, i), _rng(name, "study", i), workers) for i in instances]
+    runs = [method(tasks.load(name, i), _rng(name, "study", i)) for i in instances]
     targets = [(len(scores), scores.mean(0).max() - _ROUNDING) for scores in rivals]
     scores: list[list[float]] = []
     passed = 0

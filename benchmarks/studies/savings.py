@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.landscapes import Floats
-from benchmarks.studies import measuring, tasks
+from benchmarks.studies import measuring, ours, tasks
+from benchmarks.studies.gradient import train
 
 WORKERS = 8
 _HEADINGS = {"rloo": "tuned RLOO", "tpe": "TPE", "annealing": "annealing"}
@@ -39,8 +40,9 @@ def _table(
     figures = []
     for name in names:
         scores = [_rival(folder, name, rival, instances) for rival in rivals]
-        study = measuring.study_scores(name, instances, scores, workers)
-        np.save(folder / f"{name} study {workers}.npy", study)
+        study = measuring.study_scores(
+            name, instances, scores, partial(ours.search, workers=workers)
+        )
         figures.append([_saving(name, study, rival) for rival in scores])
         print(f"| {name} |", " | ".join(f"{saving:.2f}" for saving in figures[-1]), "|", flush=True)
     means = (f"{measuring.geometric_mean(column):.2f}" for column in np.transpose(figures))
@@ -58,3 +60,16 @@ def noisy(folder: Path, instances: range) -> None:
 
 def parallel(folder: Path, instances: range) -> None:
     _table(folder, tasks.DETERMINISTIC, tuple(_HEADINGS), instances, WORKERS)
+
+
+def gradient(folder: Path, instances: range) -> None:
+    """A policy may settle under the rival's score, so each budget is shown by itself."""
+    print("\n| auto with a study | Evaluations | Its score | Tuned RLOO's | Saving |")
+    print("|---" * 5 + "|")
+    for name in ("wine", "digits"):
+        budgets, rloo = tasks.budgets(name), _rival(folder, name, "rloo", instances)
+        trained = measuring.study_scores(name, instances, [rloo], train)
+        figures = budgets, rloo.mean(0).max(0), measuring.savings(trained, rloo, budgets)
+        for budget, rival, saving in zip(*figures, strict=True):
+            ours_then = f"{trained[:, budget - 1].mean():.4f}" if budget <= trained.shape[1] else ""
+            print(f"| {name} | {budget} | {ours_then} | {rival:.4f} | {saving:.2f} |", flush=True)

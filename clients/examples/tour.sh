@@ -30,6 +30,12 @@ call POST /v1/estimate --data '{"logits": [0, 1, 0.5], "reward": {"table": [1, 2
 call POST /v1/ask --data '{"logits": [0, 1, 0.5], "reward": {"deterministic": true}}'
 call POST /v1/tell --data "$(pick '{id, rewards: [.samples[] + 1]}')"
 
+# An ask that will not be told.
+call POST /v1/ask --data '{"logits": [0, 0], "samples": 4}'
+ask=$(pick .id)
+call GET /v1/asks
+call DELETE "/v1/asks/$ask"
+
 # Two episodes, of two steps and of one.
 call POST /v1/rollouts --data '{
     "rewards": [[1, 1], [1, 0]], "lengths": [2, 1],
@@ -51,5 +57,27 @@ job=$(pick .id)
 call GET "/v1/jobs/$job?wait=30"
 # This job has ended, so it stays as it is.
 call DELETE "/v1/jobs/$job"
+
+# A job that is cancelled in time can be resumed. This one has enough work to be.
+call POST /v1/compare/jobs --data '{
+    "logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]},
+    "estimators": ["rloo"], "samples": 1000000, "repeats": 1000}'
+job=$(pick .id)
+call DELETE "/v1/jobs/$job"
+call POST "/v1/jobs/$job/resume"
+call DELETE "/v1/jobs/$job"
+call GET /v1/jobs
+
+# A search. Of three suggested rows, two earn the sum of their values, and one is given back.
+study=/v1/studies/tour-$$
+call PUT "$study" --data '{"sizes": [2, 3], "deterministic": true}'
+call POST "$study/suggest" --data '{"count": 3}'
+spare=$(pick '{samples: .samples[2:]}')
+call POST "$study/rows" --data "$(pick '{samples: .samples[:2], rewards: [.samples[:2][] | add]}')"
+call POST "$study/release" --data "$spare"
+call GET "$study"
+call GET "$study/rows"
+call GET /v1/studies
+call DELETE "$study"
 
 call GET /metrics

@@ -15,3 +15,11 @@ def test_the_pages_python_runs_and_trains_its_networks(embedded, monkeypatch, pa
     for block in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
         exec(block, names)
     assert all(names[network].weight.grad.any() for network in trained)
+
+
+def test_the_search_on_the_page_of_studies_runs(embedded, monkeypatch):
+    monkeypatch.setenv("GRADMILL_URL", embedded.url)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (DOCS / "studies.md").read_text(), re.DOTALL)[1], names)
+    assert names["study"].describe().evaluations == 80
+    assert names["best"].reward == names["study"].rows()[1].max()

@@ -1,0 +1,42 @@
+"""Measure the parts that are asked for. The savings take about 20 minutes of one core."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from benchmarks.studies import savings, timing
+
+SAVINGS = {
+    "deterministic": savings.deterministic,
+    "parallel": savings.parallel,
+    "noisy": savings.noisy,
+    "gradient": savings.gradient,
+}
+TIMINGS = {"suggestions": timing.suggestions, "workers": timing.workers}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.studies", description=__doc__)
+    parts = [*SAVINGS, *TIMINGS]
+    parser.add_argument("--parts", nargs="*", choices=parts, default=parts, help="default: all")
+    parser.add_argument("--runs", type=int, default=20, help="each on an instance of its own")
+    parser.add_argument(
+        "--first", type=int, default=1000, help="instance; the search was tuned on those under 100"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/bench-studies"), help="keeps the rivals' scores"
+    )
+    arguments = parser.parse_args()
+    folder = arguments.out / f"{arguments.first}-{arguments.runs}"
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    for name in arguments.parts:
+        if name in TIMINGS:
+            TIMINGS[name]()
+        else:
+            SAVINGS[name](folder, range(arguments.first, arguments.first + arguments.runs))
+
+
+if __name__ == "__main__":
+    main()
