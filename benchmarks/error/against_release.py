@@ -68,7 +68,7 @@ def _cells(settings: Settings) -> list[Cell]:
 
 
 def _spread(cell: Cell, budget: int, trials: int) -> dict[str, Any]:
-    trials *= _RARE_REWARD_TRIALS if cell.name.startswith(_RARELY_PAID) else 1
+    trials *= _RARE_REWARD_TRIALS if cell.name.startswith(_RARELY_PAID) and budget <= 256 else 1
     fields = {"samples": budget, "deterministic": cell.deterministic, "reward": cell.observer()}
     together = max(1, _ROWS_TOGETHER // budget)
     replies = list(repeats(cell.problem, trials, 5, together, diagnostics="summary", **fields))

@@ -55,6 +55,7 @@ _GENERAL = Prior((0.45, 0.33, 0.18, 0.0, 0.04), 0.2, -2.0)
 _SMOOTH = Prior(_GENERAL.variances, 0.01, 0.0, (_GENERAL,), (0.0, 0.4))
 _NOISY = Prior(_GENERAL.variances, 1.5, -2.0, (_GENERAL, CONSTANT), (0.7, math.inf))
 _QUADRATIC = Prior((0.5, 0.5, 0.0, 0.0, 0.0), _NO_PENALTY, 0.0, (_SMOOTH,), _CLOSE)
+_INTERPOLATING = Prior(_GENERAL.variances, _NO_PENALTY, 0.0, (_SMOOTH,), (0.0, 0.3))
 _TABLE = Prior(_GENERAL.variances, _NO_PENALTY)
 
 _SEQUENCE = Prior((0.5, 0.03, 0.0, 0.47, 0.0), 0.02)
@@ -90,7 +91,11 @@ def choose_priors(rows: int, variables: int, categories: int, effects: float) ->
         (_ADDITIVE,),
         interactions,
         (_ALL_BUT_ADDITIVE, _MOSTLY_ADDITIVE, _SMOOTH, _NOISY, _SMOOTH_SEQUENCE, _WEAK_SEQUENCE),
-        (*[_QUADRATIC] * (rows > effects + pairs), *[_CHAIN] * (rows > (effects + links) / 2)),
+        (
+            _INTERPOLATING,
+            *[_QUADRATIC] * (rows > effects + pairs),
+            *[_CHAIN] * (rows > (effects + links) / 2),
+        ),
     )
 
 
