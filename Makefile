@@ -7,7 +7,7 @@ ENGINE ?= docker
 BASE ?= python:3.11-slim
 
 .PHONY: images kubernetes installs clients grpo prompts bench-studies
-.PHONY: serve test lint bench bench-error bench-coverage limits chaos soak overload neighbours redis example-tools
+.PHONY: serve test lint bench bench-error bench-coverage bench-precision limits chaos soak overload neighbours redis example-tools
 
 serve: .venv/.server .venv/.plot
 	$(BIN)/gradmill serve $(ARGS)
@@ -30,6 +30,9 @@ bench-error: .venv/.bench
 
 bench-studies: .venv/.bench
 	$(BIN)/python -m benchmarks.studies $(ARGS)
+
+bench-precision: .venv/.bench
+	$(BIN)/python -m benchmarks.precision $(ARGS)
 
 bench-coverage: .venv/.bench
 	$(BIN)/python -m benchmarks.coverage $(ARGS)

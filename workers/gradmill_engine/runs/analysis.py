@@ -17,12 +17,12 @@ from gradmill_engine.diagnostics.replies import build_reply
 from gradmill_engine.diagnostics.results import Results
 from gradmill_engine.distributions import open_distribution
 from gradmill_engine.interface import Answers, Estimator, Summary, Tensors
+from gradmill_engine.runs.accumulator import Accumulator
 from gradmill_engine.runs.contexts import Contexts
 from gradmill_engine.runs.dropping import Group, without_missing
 from gradmill_engine.runs.learning import add_lessons
 from gradmill_engine.runs.pieces import Piece, as_one_estimate
 from gradmill_engine.runs.questions import Answered
-from gradmill_engine.runs.tally import Tally
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Tables
 
@@ -50,9 +50,9 @@ def analyse(contexts: Contexts, estimator: Estimator, pieces: list[Piece]) -> It
         if group.pieces[0].context.plan.divisible:
             if not estimator.enumerates:
                 group = group._replace(pieces=as_one_estimate(group.pieces))
-            summary, observed = _tally(estimator, group.pieces, lessons)
+            summary, observed = _accumulate(estimator, group.pieces, lessons)
         else:
-            rounds = [_tally(estimator, [piece], lessons) for piece in group.pieces]
+            rounds = [_accumulate(estimator, [piece], lessons) for piece in group.pieces]
             summary = _blend([each for each, _ in rounds], group.pieces)
             observed, group = rounds[-1][1], group._replace(pieces=group.pieces[-1:])
         context = group.pieces[0].context
@@ -60,13 +60,13 @@ def analyse(contexts: Contexts, estimator: Estimator, pieces: list[Piece]) -> It
         yield Figures(group, results.finish(), results.details(), lessons)
 
 
-def _tally(
+def _accumulate(
     estimator: Estimator, pieces: list[Piece], lessons: Tensors
 ) -> tuple[Summary, Observations]:
-    tally = Tally(estimator)
+    accumulator = Accumulator(estimator)
     for piece in pieces:
-        add_lessons(lessons, tally.add(piece.context, piece.rows, piece.answers))
-    return tally.finish()
+        add_lessons(lessons, accumulator.add(piece.context, piece.rows, piece.answers))
+    return accumulator.finish()
 
 
 def _blend(summaries: list[Summary], pieces: list[Piece]) -> Summary:

@@ -8,12 +8,12 @@ from gradmill_engine.diagnostics.observations import Observations
 from gradmill_engine.diagnostics.replies import build_reply
 from gradmill_engine.diagnostics.results import Results
 from gradmill_engine.interface import Estimator
+from gradmill_engine.runs.accumulator import Accumulator
 from gradmill_engine.runs.analysis import Assembly, analyse
 from gradmill_engine.runs.contexts import Contexts
 from gradmill_engine.runs.pieces import Piece
 from gradmill_engine.runs.questions import Answered, Draw, Question, Solution, pose
 from gradmill_engine.runs.schedule import FusedSchedule, Schedule, blocks_that_fit
-from gradmill_engine.runs.tally import Tally
 from gradmill_protocol.catalog.workload import answers_in_closed_form
 from gradmill_protocol.work.estimates import Estimate, Tables
 from gradmill_protocol.work.plans import RunPlan
@@ -35,7 +35,7 @@ class SinglePass:
         self._schedule = self._make_schedule(blocks_per_chunk)
         self._asked = self._told = 0
         self._results = Results(self._estimate, contexts.backend)
-        self._tally = Tally(estimator)
+        self._accumulator = Accumulator(estimator)
         reward = self._estimate.reward
         dropping = not isinstance(reward, Tables) and reward.on_missing == "drop"
         # A row's weight depends on how many are dropped, so a problem's chunks are then kept.
@@ -86,11 +86,13 @@ class SinglePass:
                 self._pieces = []
         else:
             assert draw.rows is not None
-            lessons = self._tally.add(draw.context, draw.rows, answers, answered.evaluations)
+            lessons = self._accumulator.add(draw.context, draw.rows, answers, answered.evaluations)
             self._contexts.learning.take(lessons)
             if last_of_its_problems:
-                self._results.add(chunk.problems, *self._tally.finish(), distribution, replicates)
-                self._tally = Tally(self._estimator)
+                self._results.add(
+                    chunk.problems, *self._accumulator.finish(), distribution, replicates
+                )
+                self._accumulator = Accumulator(self._estimator)
 
     def replies(self) -> list[dict[str, Any]]:
         if self._assembly:

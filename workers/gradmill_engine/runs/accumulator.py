@@ -11,7 +11,7 @@ from gradmill_engine.diagnostics.observations import Observations
 from gradmill_engine.interface import Answers, Context, Estimator, Moments, Rows, Summary, Tensors
 
 
-class Tally:
+class Accumulator:
     """Chunks are merged as they come, so none has to be kept."""
 
     def __init__(self, estimator: Estimator) -> None:
