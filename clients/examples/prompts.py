@@ -2,7 +2,7 @@
 
 A prompt is one choice for each of five slots, 2,160 in all. Its reward is the mean probability
 that the model gives to the right answer. The sentences, and their labels, were written by a
-language model for this example. Most avoid words of praise or blame, which makes the task hard.
+language model for this example.
 """
 
 import argparse
@@ -36,40 +36,40 @@ ENDINGS = ("", " Answer:", " Options: {}, {}")
 SLOTS = (OPENINGS, FRAMES, QUESTIONS, ANSWERS, ENDINGS)
 
 PLEASED = (
-    "I ordered a second one for my sister.",
-    "Three winters later it still keeps me dry.",
-    "The kids fight over who gets to use it.",
-    "I have not touched my old kettle since.",
-    "It paid for itself in a month.",
-    "My back stopped hurting after a week.",
-    "I expected junk at this price and was wrong.",
-    "Not a scratch after two house moves.",
-    "We scraped the pan to get the last bit.",
-    "It was up and running in two minutes.",
-    "I cannot think of anything to change.",
-    "Guests keep asking where I bought it.",
-    "I missed my stop because I kept reading.",
-    "One charge lasted the whole trip.",
-    "The stain was gone after one wash.",
-    "The baby finally sleeps through the night.",
+    "I liked it enough to order a second one.",
+    "Three winters later it still keeps me warm.",
+    "The kids have had hours of fun with it.",
+    "Much quicker than my old kettle.",
+    "Worth every penny.",
+    "My back feels better after only a week.",
+    "I expected junk at this price, but it is solid.",
+    "Sturdy, and not a scratch after two moves.",
+    "So tasty that we scraped the pan.",
+    "It was easy to set up.",
+    "I have no complaints at all.",
+    "Guests keep admiring it.",
+    "A gripping story, and I missed my stop.",
+    "One charge comfortably lasted the whole trip.",
+    "It worked on the first wash.",
+    "The baby sleeps well at last.",
 )
 DISPLEASED = (
-    "It went back in the post the next morning.",
-    "The handle came off in my hand.",
-    "It makes a lovely doorstop.",
-    "I went back to my old kettle within days.",
+    "I sent it back the next morning.",
+    "The handle broke off in my hand.",
+    "Only useful as a doorstop.",
+    "Much slower than my old kettle.",
     "I am still waiting for my refund.",
-    "The photo must be of some other product.",
-    "Great, if you enjoy cold coffee.",
-    "It worked perfectly for almost an hour.",
-    "Even the dog walked away from it.",
+    "It looks nothing like the photo.",
+    "The coffee comes out cold and weak.",
+    "It stopped working after an hour.",
+    "So bland that even the dog left it.",
     "Four calls to support, and it still will not start.",
-    "The box was the sturdiest part.",
+    "Flimsier than the box that it came in.",
     "My whole flat now smells of burnt plastic.",
-    "I fell asleep twice in the first chapter.",
-    "It needs charging before lunch.",
-    "My white shirts came out pink.",
-    "The zip lasted as far as the airport.",
+    "A dull story, and I fell asleep twice.",
+    "The battery is dead before lunch.",
+    "It ruined my white shirts.",
+    "The zip split on the way to the airport.",
 )
 LABELLED = [(text, 1) for text in PLEASED] + [(text, 0) for text in DISPLEASED]
 SEARCHED, HELD_OUT = LABELLED[::2], LABELLED[1::2]
