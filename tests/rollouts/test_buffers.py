@@ -50,13 +50,16 @@ def test_rows_of_several_episodes(masked, tile, bootstrap, logged, time_major, m
     log_probs = -np.logaddexp(0, (1 - 2 * actions) * logits)
 
     advantages, returns, finished, weights = np.zeros(shape), np.zeros(shape), [], []
+    opened = set()
     for row, steps in episodes_of(live, terminated | truncated):
         terms, last = rewards[row, steps], steps[-1]
         if np.isnan(terms).any():
             continue
         ratios = np.exp(np.cumsum(log_probs[row, steps] - behavior[row, steps]) * logged)
         weights.append(ratios[-1])
-        if terminated[row, last] or truncated[row, last]:
+        is_first = row not in opened
+        opened.add(row)
+        if not is_first and (terminated[row, last] or truncated[row, last]):
             finished.append(terms @ ratios)
         discount, base = GAMMA, 0
         if bootstrap:
@@ -163,6 +166,40 @@ def test_an_episode_that_began_before_the_buffer_has_no_return():
     request = {"rewards": [[1, 2, 3, 4]], "episode_starts": [[0, 1, 0, 1]], "baseline": "none"}
     assert rollouts(**request, last_dones=[0])["diagnostics"]["expected_return"] == 5
     assert rollouts(**request, last_dones=[1])["diagnostics"]["expected_return"] == 4.5
+
+
+def test_a_first_episode_counts_only_in_a_buffer_of_whole_episodes():
+    def expected_return(terminated):
+        reply = rollouts(rewards=[[1, 2, 3, 4]], terminated=[terminated], baseline="none")
+        return reply["diagnostics"]["expected_return"]
+
+    assert expected_return([1, 0, 1, 0]) == 5
+    assert expected_return([0, 1, 0, 0]) is None
+    assert expected_return([0, 1, 0, 1]) == 5
+    assert expected_return([1, 1, 0, 1]) == pytest.approx(10 / 3)
+
+
+def draw_running_environments(rng):
+    """Episodes last 40 steps on average, so many do not fit."""
+    ended = rng.random((64, 128)) < 1 / 40
+    return {"rewards": np.ones(ended.shape), "terminated": ended, "baseline": "none"}, 40
+
+
+def draw_time_limits(rng):
+    """Every episode lasts 50 steps, and the environments are in step."""
+    ended = np.tile((np.arange(128) + rng.integers(1, 20)) % 50 == 0, (16, 1))
+    return {"rewards": rng.normal(1, 1, ended.shape), "truncated": ended, "baseline": "none"}, 50
+
+
+@pytest.mark.parametrize("draw", [draw_running_environments, draw_time_limits])
+def test_the_interval_covers_where_the_buffer_cuts_episodes(draw):
+    rng, covered = np.random.default_rng(3), []
+    for _ in range(100):
+        request, truth = draw(rng)
+        found = rollouts(**request)["diagnostics"]
+        covered.append(abs(found["expected_return"] - truth) <= found["expected_return_interval"])
+        assert found["expected_return_interval"] < 0.75 * truth
+    assert np.mean(covered) >= 0.9
 
 
 def draw_skewed(rng):

@@ -65,7 +65,8 @@ class Episodes:
         groups = Groups(numbers, len(returns))
         mean_weight, effective = 1.0, float(self.count)
         if weights is not None and self.count:
-            estimates = yield from self._totals(weigh(rewards, np.exp(weights.logs)), whole)
+            rewards = weigh(rewards, np.exp(weights.logs))
+            estimates = yield from self._totals(rewards, whole)
             logs = self._final(weights.logs)
             relative = np.exp(logs - logs.max())
             mean_weight = np.exp(logs.max() + np.log(relative.mean()))
@@ -75,6 +76,11 @@ class Episodes:
         if len(returns):
             figures["no_signal_share"] = groups.all_equal(returns, magnitudes).mean()
             mean, variance, interval = _mean_with_interval(estimates, groups)
+            if interval and len(returns) < self.count:
+                # Short episodes fit into a buffer more often than long ones. All of its reward over
+                # all of its ends has no such bias, but needs environments that are out of step.
+                ends = self.count - len(self.unfinished)
+                interval += abs(rewards.sum(dtype=np.float64) / ends - mean)
             if weights is not None:
                 # Weights average 1 over all episodes, so a shortfall belongs to those not seen.
                 interval = math.hypot(interval, max(0, 1 - mean_weight) * np.abs(returns).max())
@@ -90,12 +96,17 @@ class Episodes:
         return {name: defined(figure) for name, figure in figures.items()}
 
     def _whole_episodes(self) -> Array | None:
-        """Where rows hold several: the last steps of those not known to have begun earlier."""
+        """Where rows hold several: the last steps of those that lie wholly in the buffer."""
         if (ends := self._rollouts.ends) is None:
             return None
-        if ends.began_earlier is None:
+        if ends.began_earlier is not None:
+            rows = np.flatnonzero(ends.began_earlier)
+        elif len(self.unfinished):
+            # It was cut from running environments, so it may have opened in mid-episode too.
+            rows = self.rows
+        else:
             return ends.ended
-        whole, rows = ends.ended.copy(order="K"), np.flatnonzero(ends.began_earlier)
+        whole = ends.ended.copy(order="K")
         whole[rows, ends.ended.argmax(1)[rows]] = False
         return whole
 
