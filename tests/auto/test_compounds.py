@@ -1,6 +1,7 @@
 """`auto` on subsets and mixed problems, against exact gradients and against RLOO."""
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -51,7 +52,7 @@ def test_the_surrogate_of_the_choices_serves_the_other_parts_too():
 def test_a_subset_whose_items_add_up_is_answered_almost_exactly():
     problem = replace(problem_named("subset"), pairs=np.diag(WORTH[:10]))
     reply = from_function(problem.with_function(samples=60, seed=0), problem.answer)
-    assert method_of(reply) == "plain+linear"
+    assert method_of(reply) == "race+linear"
     np.testing.assert_allclose(reply["gradient"], problem.gradient, atol=1e-5)
     assert reply["expected_reward"] == pytest.approx(problem.value, abs=1e-5)
 
@@ -76,7 +77,55 @@ def test_no_subset_is_paid_for_twice_however_small_the_chunks(samples, monkeypat
     }
     request |= {"distribution": {"name": "subset", "k": 2}, "reward": {"deterministic": True}}
     asked = np.concatenate([question.samples for question in questions_of(request)[1]])
-    assert len(np.unique(asked, axis=0)) == len(asked) < samples
+    # A race spends all of its budget on new subsets, and a few plain draws are all the mode.
+    assert len(np.unique(asked, axis=0)) == len(asked) == (samples if samples > 5 else 1)
+
+
+def paired_worth(subsets):
+    return subsets @ WORTH[:10] + np.square(subsets @ WORTH[10:20])
+
+
+def subset_gradient(logits, k):
+    subsets = np.eye(10)[list(combinations(range(10), k))].sum(1)
+    chances = np.exp(np.where(subsets > 0, logits, 0).sum(1))
+    chances /= chances.sum()
+    rewards = paired_worth(subsets)
+    return chances * (rewards - chances @ rewards) @ subsets
+
+
+def raced(logits, k, answer=paired_worth, **fields):
+    request = {"logits": logits, "batched": True, "distribution": {"name": "subset", "k": k}}
+    request |= {"samples": 32, "seed": 0, "reward": {"deterministic": True}}
+    reply = from_function(request | fields, lambda question: answer(question.samples))
+    assert method_of(reply) == "race+linear"
+    return reply
+
+
+@pytest.mark.parametrize("k", [3, 7])
+@pytest.mark.parametrize("gap", [0, 3, 12])
+def test_a_race_of_subsets_resolves_saturated_logits(gap, k):
+    logits = gap * (np.arange(10) < k) + WORTH[20:] / 2
+    reply, truth = raced(np.tile(logits, (500, 1)), k), subset_gradient(logits, k)
+    assert_unbiased(reply["gradient"], truth)
+    intervals = reply["diagnostics"]["interval"]
+    assert (np.abs(reply["gradient"] - truth) <= intervals).mean() > 0.95
+    assert gap < 12 or intervals.max() < np.abs(truth).max() / 100
+
+
+def test_a_race_of_subsets_keeps_to_the_mask_and_is_exact_where_they_run_out():
+    allowed = np.stack([np.arange(10) >= 5, np.arange(10) != 0])
+    logits, asked = np.tile(WORTH[20:] * 5, (2, 1)), []
+
+    def answer(subsets):
+        asked.append(subsets)
+        return paired_worth(subsets)
+
+    reply = raced(logits, 3, answer, action_mask=allowed)
+    asked = np.concatenate(asked)
+    assert len(asked) == 10 + 32 and not asked[:, 0].any() and not asked[:10, :5].any()
+    assert list(reply["diagnostics"]["status"]) == ["exact", "ok"]
+    truth = subset_gradient(np.where(allowed[0], logits[0], -np.inf), 3)
+    np.testing.assert_allclose(reply["gradient"][0], truth, atol=1e-12)
 
 
 def test_too_many_subsets_to_compare_are_refused():

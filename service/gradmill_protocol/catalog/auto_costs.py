@@ -135,6 +135,18 @@ def auto_cost(estimate: Estimate) -> AutoCost:
     return AutoCost(draws, fits, _bytes(recipe, layout, rows))
 
 
+def longest_race_seconds(estimate: Estimate) -> float | None:
+    """Of racing all its rows at once, whatever the logits. None where that is too much."""
+    layout, problems, rows = estimate.policy.layout, estimate.policy.problems, estimate.samples
+    outlook, values = _Outlook(1.0, 0.0), rows * layout.variables
+    if not (_has_room(estimate) and values <= _MOST_VALUES and _race_pays(estimate, rows, outlook)):
+        return None
+    chunks = min(problems, math.ceil(2 * problems * values / 2**19))
+    return (
+        problems * _draw_seconds("race", layout, rows, outlook) + 3e-4 * layout.variables * chunks
+    )
+
+
 def study_cost(layout: Layout, past_rows: int) -> AutoCost:
     """Of fitting a prior to a study's rows, and of the gradient from those alone."""
     tuning = 6 * _past_seconds(layout, min(past_rows, MOST_REMEMBERED_ROWS), 0)

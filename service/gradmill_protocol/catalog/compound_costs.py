@@ -4,7 +4,7 @@ choices, so their sizes and prices are those of a request that has only such var
 import numpy as np
 from msgspec import structs
 
-from gradmill_protocol.catalog.auto_costs import Recipe, choose_recipe
+from gradmill_protocol.catalog.auto_costs import Recipe, choose_recipe, longest_race_seconds
 from gradmill_protocol.wire.errors import LimitExceeded
 from gradmill_protocol.work.estimates import Estimate, ExternalReward
 from gradmill_protocol.work.layout import Layout, Policy
@@ -26,13 +26,22 @@ def choose_compound_recipe(estimate: Estimate) -> Recipe | None:
     if recipe is not None and layout.family.is_subset:
         recipe = structs.replace(recipe, surrogate="linear")
     if layout.family.is_subset and estimate.reward.deterministic:
-        return structs.replace(recipe or Recipe("plain", "constant"), draws="plain", replicates=1)
+        recipe = structs.replace(recipe or Recipe("plain", "constant"), replicates=1)
+        return structs.replace(recipe, draws="race" if subset_race_seconds(estimate) else "plain")
     if recipe is None:
         return None
     replicates = max(recipe.replicates, -(-samples * layout.row_size // _MOST_VALUES_AT_ONCE))
     if samples // replicates < _LEAST_ROWS:
         return None
     return structs.replace(recipe, draws="plain", replicates=replicates)
+
+
+def subset_race_seconds(estimate: Estimate) -> float:
+    """0 where there is no race. Its beam goes through the items as if they were bits."""
+    if not estimate.policy.layout.family.is_subset:
+        return 0.0
+    bits = structs.replace(fitted_request(estimate), reward=estimate.reward)
+    return longest_race_seconds(bits) or 0.0
 
 
 def check_subsets_fit(layout: Layout, samples: int) -> None:

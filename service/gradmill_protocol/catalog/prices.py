@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from gradmill_protocol.catalog.auto_costs import auto_cost, study_cost
-from gradmill_protocol.catalog.compound_costs import fitted_request
+from gradmill_protocol.catalog.compound_costs import fitted_request, subset_race_seconds
 from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.catalog.workload import Workload, answers_in_closed_form, workload_of
@@ -165,7 +165,7 @@ def _of_one_pass(estimate: Estimate, with_fit: bool) -> Price:
     seconds += problems * (load.rows * _SECONDS_PER_LISTED_ROW + values * _SECONDS_PER_LISTED_VALUE)
     if estimate.estimator == "auto" and load.method == "sampling":
         extra = auto_cost(fitted_request(estimate))
-        seconds += extra.draw_seconds + with_fit * extra.fit_seconds
+        seconds += extra.draw_seconds + subset_race_seconds(estimate) + with_fit * extra.fit_seconds
         working += extra.problem_bytes
     listed = problems * max(load.row_elements, values + 2 * load.rows)
     return Price(seconds, working, held, listed * _BYTES_PER_LISTED_ELEMENT)

@@ -58,6 +58,25 @@ class Subset(Bits):
             positions.append(start - 1)
         return self._as_samples(torch.stack(positions, -1))
 
+    def branches(self, position: int, picked: Tensor) -> Tensor:
+        """[B, N, 2]: the log chances of passing over and of picking the item at `position` of the
+        K + 1 in sorted order, after `picked` [B, N] of those before it."""
+        left = (self._picks - picked).clamp_(min=0)
+        here, beyond = self._after[:, :, position], self._after[:, :, position + 1]
+        margin, logit = self._margins[:, position, None], self._pick_logits[:, position, None]
+        passing = beyond.masked_fill(margin >= NEGLIGIBLE_GAP, -torch.inf)
+        picking = pad(beyond[:, :-1] + logit, (1, 0), value=-torch.inf)
+        picking.masked_fill_(margin <= -NEGLIGIBLE_GAP, -torch.inf)
+        chances = torch.stack([(each - here).gather(1, left) for each in (passing, picking)], 2)
+        # Where too few items are left, both are 0 / 0.
+        return chances.masked_fill_(chances.isnan(), -torch.inf)
+
+    def from_branches(self, taken: Tensor) -> Tensor:
+        """From the `branches` taken [B, N, K + 1], to samples."""
+        chosen = (taken if self._sign > 0 else 1 - taken).double()
+        order = self._order[:, None].expand_as(taken)
+        return torch.empty_like(chosen).scatter_(2, order, chosen)[..., :-1].contiguous()
+
     def log_prob(self, samples: Tensor) -> Tensor:
         axes = samples.ndim - 2
         changes = (samples - per_row(self.mode, axes)) * per_row(self.logits, axes)
@@ -94,9 +113,14 @@ class Subset(Bits):
         return self._by_item(self._sign * uncertain * gain)
 
     @cached_property
-    def support(self) -> Tensor:
+    def count(self) -> Tensor:
+        """[B]: how many subsets there are, as a float, which does not wrap around."""
         forced, free = self._forced_and_free
-        return self._binomials[self._picks - forced[:, 0], free[:, 0]].long()
+        return self._binomials[self._picks - forced[:, 0], free[:, 0]]
+
+    @cached_property
+    def support(self) -> Tensor:
+        return self.count.long()
 
     def outcomes(self, numbers: Tensor) -> Outcomes:
         """By the combinatorial number system: a number is Σ_j C(c_j, j), with c_j the j-th pick."""

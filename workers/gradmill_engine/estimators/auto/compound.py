@@ -1,4 +1,4 @@
-"""`auto` for subsets and mixed problems: plain draws, and a surrogate h of some of the variables.
+"""`auto` for subsets and mixed problems: a surrogate h of some of the variables.
 
 A subset's h gives each item a value. A mixed problem's h is the usual one, of its categorical and
 Bernoulli parts x. With e_i the error at row i of the h that was fitted without that row,
@@ -6,6 +6,8 @@ Bernoulli parts x. With e_i the error at row i of the h that was fitted without 
     gradient for x = ∇E[h] + mean e_i score(x_i),    for another part z = mean e_i score(z_i).
 
 That h(x_i) is independent of z_i, so for z it is a baseline, and takes out the noise of x.
+
+That is for plain draws. A deterministic reward's subsets come from a race, with its `Draws`.
 """
 
 from dataclasses import replace
@@ -19,10 +21,11 @@ from torch.nn.functional import pad
 from gradmill_engine.distributions import Bernoulli, Categorical, Distribution, Mixed, Subset
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.distributions.mixed import join
-from gradmill_engine.estimators.auto.draws import Choices, Draws
+from gradmill_engine.estimators.auto import pooling
+from gradmill_engine.estimators.auto.draws import Choices, Draws, as_rows, draws_of
 from gradmill_engine.estimators.auto.error_bars import Replicates, reach_of
-from gradmill_engine.estimators.auto.estimator import estimate_from_draws
-from gradmill_engine.estimators.auto.pooling import LEAST_ROWS
+from gradmill_engine.estimators.auto.estimator import enumerate_where_complete, estimate_from_draws
+from gradmill_engine.estimators.auto.race import continue_race, race
 from gradmill_engine.estimators.parts.rows import draw_groups
 from gradmill_engine.interface import (
     Answers,
@@ -45,14 +48,16 @@ _CERTAIN = 800.0
 
 
 def build_compound(recipe: Recipe) -> Estimator:
-    subset, refit = partial(_subset, recipe), partial(_refit, recipe)
+    is_race = recipe.draws == "race"
+    extend, subset = (_extend_race, pooling.subset) if is_race else (_extend, _subset)
+    refit = partial(_refit, recipe)
     return Estimator(
-        _ask,
-        partial(_tell, recipe),
+        _ask_race if is_race else _ask,
+        partial(_tell_race if is_race else _tell, recipe),
         partial(_plan, recipe),
         label=recipe.label,
         recipe={"method": "compound", **msgspec.to_builtins(recipe)},
-        pooling=Pooling(_extend, subset, refit, independent=True, least_rows=LEAST_ROWS),
+        pooling=Pooling(extend, partial(subset, recipe), refit, not is_race, pooling.LEAST_ROWS),
     )
 
 
@@ -84,7 +89,7 @@ def _subset(recipe: Recipe, context: Context, rows: Rows, places: Tensor) -> Row
 
 def _refit(earlier: Recipe, estimate: Estimate) -> Estimator:
     recipe = choose_compound_recipe(estimate) or earlier
-    return build_compound(msgspec.structs.replace(recipe, replicates=1))
+    return build_compound(msgspec.structs.replace(recipe, draws=earlier.draws, replicates=1))
 
 
 def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Findings:
@@ -94,9 +99,32 @@ def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Fin
         summary = _estimate_mixed(recipe, distribution, samples, rewards)
     else:
         assert isinstance(distribution, Subset)
-        summary = _estimate_subset(recipe, distribution, samples, rewards)
+        summary = _estimate_subset(recipe, distribution, _plain(samples), rewards)
     summary.allowance = _allowance(distribution, rewards)
     return Findings(summary if recipe.replicates == 1 else Replicates(summary))
+
+
+def _ask_race(context: Context, noise: Noise) -> Rows:
+    return as_rows(race(_subset_of(context), noise, context.plan.rows), distinct=True)
+
+
+def _extend_race(context: Context, noise: Noise, earlier: Rows) -> Rows:
+    draws = continue_race(_subset_of(context), noise, draws_of(earlier), context.samples)
+    return as_rows(draws, distinct=True)
+
+
+def _tell_race(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Findings:
+    subset, draws, rewards = _subset_of(context), draws_of(rows), answers.rewards
+    if rows.live is not None:
+        rewards = torch.where(rows.live, rewards, rewards[:, :1])
+    summary = _estimate_subset(recipe, subset, draws, rewards)
+    enumerate_where_complete(summary, subset, draws, rewards)
+    return Findings(summary)
+
+
+def _subset_of(context: Context) -> Subset:
+    assert isinstance(context.distribution, Subset)
+    return context.distribution
 
 
 def _plain(samples: Tensor) -> Draws:
@@ -105,13 +133,14 @@ def _plain(samples: Tensor) -> Draws:
     return Draws(samples, torch.zeros_like(share), share, share, share.square(), 1 / share[:, 0])
 
 
-def _estimate_subset(recipe: Recipe, subset: Subset, samples: Tensor, rewards: Tensor) -> Summary:
+def _estimate_subset(recipe: Recipe, subset: Subset, draws: Draws, rewards: Tensor) -> Summary:
     """Independent bits with the items' chances have the same scores, and give a linear h the same
     mean. Only its gradient differs: each value times a variance for them, a covariance here."""
     odds = (subset.probs.log() - subset.complements.log()).clamp_(-_CERTAIN, _CERTAIN)
-    bits, draws = Bernoulli(odds, Layout("bernoulli", subset.layout.shape)), _plain(samples)
+    bits = Bernoulli(odds, Layout("bernoulli", subset.layout.shape))
     summary, fit = estimate_from_draws(recipe, bits, draws, rewards)
-    correction = bits.weighted_score(samples, draws.others * fit.held_out)
+    errors = draws.own * fit.residuals + draws.others * fit.held_out
+    correction = bits.weighted_score(draws.samples, errors)
     values = ((summary.gradient - correction) / bits.unseen_mass).nan_to_num_(0.0, 0.0, 0.0)
     return replace(summary, gradient=subset.covariance_with(values) + correction)
 

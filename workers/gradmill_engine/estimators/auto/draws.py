@@ -55,6 +55,11 @@ def as_rows(draws: Draws, *, distinct: bool) -> Rows:
     return Rows(samples, torch.where(complete, draws.own, weights), live=live, memo=memo)
 
 
+def draws_of(rows: Rows) -> Draws:
+    assert rows.samples is not None
+    return Draws(rows.samples, **rows.memo)
+
+
 def reward_weights(draws: Draws) -> Tensor:
     """[B, N] weights that sum to 1 and give E[f] without bias, for any f.
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.diagnostics.observations import ENOUGH_DISTINCT
+from gradmill_engine.distributions import Subset
 from gradmill_engine.estimators.auto import history
-from gradmill_engine.estimators.auto.draws import Choices, Draws, as_rows
+from gradmill_engine.estimators.auto.draws import Choices, Draws, as_rows, draws_of
 from gradmill_engine.estimators.auto.error_bars import Replicates, summarise
 from gradmill_engine.estimators.auto.from_study import stored_past
 from gradmill_engine.estimators.auto.race import race
@@ -61,8 +62,6 @@ def estimate_from_draws(
         remembered=past is not None and not certain,
         also_seen=past.rewards if past and certain else None,
     )
-    if precise:
-        _enumerate_where_complete(summary, policy, draws, rewards)
     return summary, fit
 
 
@@ -99,8 +98,7 @@ def _rows_worth_spending(recipe: Recipe, context: Context) -> int:
 
 @torch.inference_mode()
 def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Findings:
-    assert rows.samples is not None
-    draws, rewards = Draws(rows.samples, **rows.memo), answers.rewards
+    draws, rewards = draws_of(rows), answers.rewards
     if rows.live is not None:
         rewards = torch.where(rows.live, rewards, rewards[:, :1])
     memory = history.recall(context, recipe.past_rows) if recipe.remembers else None
@@ -108,17 +106,22 @@ def _tell(recipe: Recipe, context: Context, rows: Rows, answers: Answers) -> Fin
     past = stored_past(context) if recipe.from_study else past
     certain = recipe.from_study and context.deterministic
     summary, fit = estimate_from_draws(recipe, context.choices, draws, rewards, past, certain)
+    if recipe.draws == "race":
+        enumerate_where_complete(summary, context.choices, draws, rewards)
     lessons = history.lessons(context, memory, draws, rewards, fit) if memory else {}
     return Findings(summary if recipe.replicates == 1 else Replicates(summary), lessons)
 
 
-def _enumerate_where_complete(
-    summary: Summary, policy: Choices, draws: Draws, rewards: Tensor
+def enumerate_where_complete(
+    summary: Summary, policy: Choices | Subset, draws: Draws, rewards: Tensor
 ) -> None:
     """A race that has run out of outcomes is an enumeration, which needs no surrogate."""
     if not bool(draws.effort.isinf().any()):
         return
-    outcomes = policy.as_categorical().allowed.sum(2).double().prod(1)
+    if isinstance(policy, Subset):
+        outcomes = policy.count
+    else:
+        outcomes = policy.as_categorical().allowed.sum(2).double().prod(1)
     summary.exact = exact = draws.effort.isinf() & (outcomes <= rewards.shape[1])
     centred = draws.own * (rewards - rewards[:, :1])
     summary.gradient[exact] = policy.weighted_score(draws.samples, centred)[exact]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradmill_engine.estimators.auto.draws import Choices, Draws, as_rows
+from gradmill_engine.estimators.auto.draws import Choices, Draws, as_rows, draws_of
 from gradmill_engine.estimators.auto.race import continue_race
 from gradmill_engine.estimators.auto.tilted import Tilt, tilted, weigh_tilted
 from gradmill_engine.interface import Context, Rows
@@ -17,12 +17,14 @@ LEAST_ROWS = 4
 def extend(recipe: Recipe, context: Context, noise: Noise, earlier: Rows) -> Rows:
     is_race = recipe.draws == "race"
     add = continue_race if is_race else _add_tilted
-    return as_rows(add(context.choices, noise, _draws(earlier), context.samples), distinct=is_race)
+    return as_rows(
+        add(context.choices, noise, draws_of(earlier), context.samples), distinct=is_race
+    )
 
 
 def subset(recipe: Recipe, context: Context, rows: Rows, places: Tensor) -> Rows:
     """The rows that are left stand in for as much as all did."""
-    draws = _draws(rows)
+    draws = draws_of(rows)
     own, others, omitted = (each.gather(1, places) for each in draws[1:4])
     share = (others > 0).sum(1, keepdim=True) / (draws.others > 0).sum(1, keepdim=True).double()
     share = torch.where(share > 0, share, 1.0)
@@ -50,8 +52,3 @@ def _add_tilted(policy: Choices, noise: Noise, earlier: Draws, total: int) -> Dr
     later = tilted(policy, noise, total - at_mode.shape[1], mode_rows)
     samples = torch.cat([earlier.samples, later.samples], 1)
     return weigh_tilted(tilt, samples, torch.cat([at_mode, later.own > 0], 1))
-
-
-def _draws(rows: Rows) -> Draws:
-    assert rows.samples is not None
-    return Draws(rows.samples, **rows.memo)

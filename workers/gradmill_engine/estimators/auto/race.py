@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradmill_engine.distributions import Bernoulli
+from gradmill_engine.distributions import Bernoulli, Subset
 from gradmill_engine.estimators.auto.draws import Choices, Draws
 from gradmill_engine.estimators.auto.repeats import first_occurrences, hash_rows
-from gradmill_engine.estimators.parts.race import run_race
+from gradmill_engine.estimators.parts.race import race_subsets, run_race
 from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.surrogates.designs.base import take_rows
 
@@ -32,12 +32,12 @@ class Arrivals(NamedTuple):
     log_times: Tensor
 
 
-def race(policy: Choices, noise: Noise, rows: int) -> Draws:
+def race(policy: Choices | Subset, noise: Noise, rows: int) -> Draws:
     samples, _, log_times = first_arrivals(policy, noise, rows + 1)
     return _weigh_arrivals(policy, samples, log_times)
 
 
-def continue_race(policy: Choices, noise: Noise, earlier: Draws, rows: int) -> Draws:
+def continue_race(policy: Choices | Subset, noise: Noise, earlier: Draws, rows: int) -> Draws:
     """The first `rows` of a race that began with `earlier`.
 
     Waits have no memory, so the other outcomes arrive as in a new race, shifted so that the first
@@ -56,7 +56,7 @@ def continue_race(policy: Choices, noise: Noise, earlier: Draws, rows: int) -> D
     return _weigh_arrivals(policy, samples, torch.cat([torch.zeros_like(earlier.own), later], 1))
 
 
-def _weigh_arrivals(policy: Choices, samples: Tensor, log_times: Tensor) -> Draws:
+def _weigh_arrivals(policy: Choices | Subset, samples: Tensor, log_times: Tensor) -> Draws:
     """The last arrival only sets the cutoff."""
     real = log_times[:, :-1] < torch.inf
     samples = torch.where(real[..., None], samples[:, :-1], samples[:, :1])
@@ -81,7 +81,7 @@ def weigh_race(samples: Tensor, log_probs: Tensor, log_cutoff: Tensor) -> Draws:
     return Draws(samples, own, others, omitted, others * (own + others), log_cutoff[:, 0].exp())
 
 
-def first_arrivals(policy: Choices, noise: Noise, wanted: int) -> Arrivals:
+def first_arrivals(policy: Choices | Subset, noise: Noise, wanted: int) -> Arrivals:
     variables, categories = policy.layout.variables, policy.layout.categories
     allowed = _DRAWS_PER_BEAM_ENTRY * categories * (wanted if variables > 1 else 1)
     largest = max(2 * wanted, _MOST_VALUES_AT_ONCE // (policy.problems * variables))
@@ -98,11 +98,17 @@ def first_arrivals(policy: Choices, noise: Noise, wanted: int) -> Arrivals:
             return found
         now, allowed = times[:, -1:], allowed - draws
         draws = min(max(round(2 * needed), wanted // 2), largest)
-    rest = run_race(policy.as_categorical().log_probs, noise, wanted)
-    samples = policy.from_indices(rest.samples[:, 0])
-    log_times = torch.where(rest.log_probs > -torch.inf, rest.log_times, torch.inf)[:, 0]
+    samples, log_times = _search(policy, noise, wanted)
     later = Arrivals(samples, hash_rows(samples), torch.logaddexp(now.log(), log_times))
     return _first_distinct(found, later, wanted)
+
+
+def _search(policy: Choices | Subset, noise: Noise, wanted: int) -> tuple[Tensor, Tensor]:
+    if isinstance(policy, Subset):
+        return race_subsets(policy, noise, wanted)
+    rest = run_race(policy.as_categorical().log_probs, noise, wanted)
+    log_times = torch.where(rest.log_probs > -torch.inf, rest.log_times, torch.inf)
+    return policy.from_indices(rest.samples[:, 0]), log_times[:, 0]
 
 
 def _first_distinct(earlier: Arrivals | None, later: Arrivals, wanted: int) -> Arrivals:
@@ -117,7 +123,9 @@ def _first_distinct(earlier: Arrivals | None, later: Arrivals, wanted: int) -> A
     return Arrivals(take_rows(samples, rows), hashes.gather(1, rows), log_times)
 
 
-def _log_probs(policy: Choices, samples: Tensor) -> Tensor:
+def _log_probs(policy: Choices | Subset, samples: Tensor) -> Tensor:
+    if isinstance(policy, Subset):
+        return policy.log_prob(samples)
     if not isinstance(policy, Bernoulli):
         return policy.lookup(policy.probs, samples).log_().sum(2)
     sizes = policy.logits.abs()

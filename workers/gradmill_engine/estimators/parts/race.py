@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradmill_engine.distributions import Subset
 from gradmill_engine.randomness.noise import Noise
 
 
@@ -58,6 +59,23 @@ def run_race(log_probs: Tensor, noise: Noise, k: int) -> Race:
         samples = torch.nn.functional.pad(samples, (0, 0, 0, missing))
     outside = torch.logaddexp(outside, prefixes[..., k])
     return Race(samples[:, :, :k], prefixes[..., :k], times[..., :k], times[..., k], outside)
+
+
+def race_subsets(subset: Subset, noise: Noise, k: int) -> tuple[Tensor, Tensor]:
+    """The first k subsets [B, k, K] of one replicate, and the logs of their times, which are inf
+    once the subsets run out. Here a variable's chances depend on the picks before it."""
+    times = noise.exponential(1)[:, 0].log_()
+    prefixes, picked = torch.zeros_like(times), torch.zeros_like(times, dtype=torch.int64)
+    picks = []
+    for position in range(subset.layout.variables + 1):
+        children = prefixes[..., None] + subset.branches(position, picked)
+        waits = noise.exponential(*children.shape[1:])[:, 0].log_().sub_(children)
+        arrivals = _arrivals(times[:, None], waits[:, None])[:, 0]
+        times, pick = arrivals.topk(min(k, arrivals.shape[1]), largest=False)
+        prefixes = children.flatten(1).gather(1, pick)
+        picked = picked.gather(1, pick // 2) + pick % 2
+        picks.append(pick)
+    return subset.from_branches(trace_back(picks, 2)), times
 
 
 def _arrivals(times: Tensor, waits: Tensor) -> Tensor:
