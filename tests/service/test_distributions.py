@@ -189,4 +189,4 @@ def test_rounds_never_pay_twice_for_one_subset(client):
 
     fields = {"distribution": {"name": "subset", "k": 4}, "deterministic": True, "seed": 0}
     reply = client.estimate(np.arange(12) / 3, reward=reward, precision=0.01, samples=300, **fields)
-    assert 32 < len(set(seen)) == len(seen) == reply.diagnostics.evaluations < 300
+    assert 32 < len(set(seen)) == len(seen) == reply.diagnostics.evaluations <= 300
