@@ -29,6 +29,8 @@ _LONG_SECONDS = 0.1
 _SECONDS_PER_REQUEST = 5e-4
 _SECONDS_PER_PARAMETER = 15e-9
 _SECONDS_PER_TABLE_ELEMENT = 5e-9
+# Whatever its size, a row has its reward weighed and summed.
+_SECONDS_PER_ROW = 25e-9
 # A subset's tables are sums of exponentials.
 _SECONDS_PER_SUBSET_ELEMENT = 150e-9
 # Listing rows for an outside reward, merging their repeats and reading the answers back.
@@ -152,6 +154,7 @@ def _of_one_pass(estimate: Estimate, with_fit: bool) -> Price:
         load.seconds
         + _distribution_seconds(policy.layout)
         + load.table_elements * _SECONDS_PER_TABLE_ELEMENT
+        + load.rows * _SECONDS_PER_ROW
     )
     seconds = _SECONDS_PER_REQUEST + load.shared_seconds + problems * each
     working = _working_bytes(spec.name, load, problems, parameters)
