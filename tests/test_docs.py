@@ -34,6 +34,11 @@ def test_the_python_example(embedded):
     assert output_of([sys.executable, "-c"], script, embedded).strip() == shown
 
 
+def test_the_guides_javascript_example(embedded):
+    script = re.search(r"```js\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.DOTALL)[1]
+    assert output_of(["node", "--input-type=module", "-e"], script, embedded).strip() == "true"
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

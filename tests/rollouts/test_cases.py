@@ -232,6 +232,12 @@ STEPS, ZEROS = BUFFER[:-1].tolist(), np.zeros((128, 8)).tolist()
         (TWO | gae([[0] * 2] * 2, last_values=[0, None]), ["last_values"]),
         (TWO | {"rewards": [[1, 1], [None, 0]]}, ["episode 1", "`on_missing`"]),
         (TWO | {"on_missing": "skip"}, ["on_missing", "drop"]),
+        ({"rewards": [1, 1, 1]} | gae([1, 2, 3], last_values=0), ["[1, steps]"]),
+        ({"rewards": [1, 1, 1]} | gae([1, 2, 3], next_values=[2, 3, 4]), ["[1, steps]"]),
+        (
+            {"rewards": [1, 0], "logits": [[0, None], [0, 0]], "actions": [0, 0]},
+            ["logits[0][1]", "JSON has no -Infinity"],
+        ),
         (TWO | {"max_weight": 2}, ["`behavior_log_probs`"]),
         ({"rewards": [1, 0], "lengths": [2**30, 1], "gamma": 0.9}, ["GRADMILL_MAX_ELEMENTS"]),
     ],
@@ -239,6 +245,19 @@ STEPS, ZEROS = BUFFER[:-1].tolist(), np.zeros((128, 8)).tolist()
 def test_refusals_lead_to_the_right_request(embedded, request_, words):
     detail = problem(post(embedded, "/v1/rollouts", request_), 422)
     assert all(word in detail for word in words), detail
+
+
+def test_a_bandit_may_have_a_critic(embedded):
+    baseline = {"name": "gae", "values": [1, 2, 3], "last_values": 0}
+    assert answer(embedded, rewards=[1, 1, 1], baseline=baseline)["advantages"] == [0, -1, -2]
+
+
+@pytest.mark.parametrize("distribution", ["bernoulli", {"name": "subset", "k": 1}])
+def test_bits_may_be_booleans(embedded, distribution):
+    request = {"logits": [[0, 1]], "advantages": [1], "distribution": distribution}
+    assert answer(embedded, "/v1/ppo", **request, actions=[[True, False]]) == answer(
+        embedded, "/v1/ppo", **request, actions=[[1, 0]]
+    )
 
 
 def test_a_buffer_of_128_by_3072_fits_in_json_even_with_an_axis_of_1(embedded):

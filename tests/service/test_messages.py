@@ -24,6 +24,7 @@ REQUESTS = {
         ("rollouts", {"behaviour_log_probs": [0]}, "Did you mean 'behavior_log_probs'", "ppo"),
         ("rollouts", {"baseline": "ppo"}, "/v1/ppo", "grpo"),
         ("rollouts", {"baseline": {"name": "gae", "lam": 1}}, "Did you mean 'lambda'", "values"),
+        ("rollouts", {"baseline": {"name": "gae", "gamma": 1}}, "beside `rewards`", "lambda"),
         ("ppo", {"ent_coef": 1}, "Did you mean 'entropy'", "Use one of"),
         ("ppo", {"ref_log_probs": [0]}, "reference_logits", "old_log_probs"),
         ("ppo", {"new_log_probs": [0]}, "Use one of", "Did you mean"),

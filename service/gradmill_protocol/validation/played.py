@@ -7,7 +7,7 @@ from gradmill_protocol.validation.actions import check_actions
 from gradmill_protocol.validation.policy import read_policy
 from gradmill_protocol.validation.steps import StepReader, cleared, shaped
 from gradmill_protocol.wire.errors import InvalidRequest
-from gradmill_protocol.wire.tensors import Array, first_place
+from gradmill_protocol.wire.tensors import Array, as_floats, first_place
 from gradmill_protocol.work.layout import Layout
 from gradmill_protocol.work.rollouts import Played
 
@@ -27,9 +27,12 @@ def read_played(
     """`logits` begins with the axes `shape`, which `live` has too."""
     with reader.naming("logits", "action_mask"):
         policy = read_policy(request, logits, len(shape), name_step, reader.limits, live)
-    taken = reader.floats(actions, "actions")
-    needed = (*shape, *policy.layout.sample_shape)
-    taken = cleared(shaped(taken, needed, "actions", "one sample for each step"), live)
+    family = policy.layout.family
+    taken = as_floats(reader.raw(actions, "actions", booleans=family.is_bit))
+    needed, reason = (*shape, *policy.layout.sample_shape), "one sample for each step"
+    if family.is_subset:
+        reason += ", with 1 for each item that was chosen and 0 for the others"
+    taken = cleared(shaped(taken, needed, "actions", reason), live)
     taken = reader.finite(taken, live, "actions").reshape(policy.problems, -1)
     return Played(policy, check_actions(taken, policy, live, name_step), shape)
 

@@ -25,6 +25,7 @@ from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Layout, Policy
 _LARGEST_LOGIT = 1e300
 # About ten float64 tables of this size are held at once, and cannot be cut into chunks.
 _LARGEST_SUBSET_TABLE = 2**24
+_FORBID_HINT = "JSON has no -Infinity: to forbid a category, use `action_mask`."
 _SIZES_HINT = "For variables of different sizes, join their logits and set `sizes`."
 _MASKABLE = "categorical, ranking and subset"
 
@@ -44,7 +45,7 @@ def read_logits(
             limits,
             nulls=nulls,
             ragged_hint=ragged_hint,
-            null_hint="JSON has no -Infinity: to forbid a category, use `action_mask`.",
+            null_hint=_FORBID_HINT,
         )
     )
 
@@ -163,7 +164,7 @@ def _check_values(logits: Array, layout: Layout, temperature: float, field: str)
         logits
     )
     if (faults := ~(np.isfinite(logits) | forbidden)).any():
-        hint = " To forbid a category, use -Infinity or `action_mask`." if maskable.any() else ""
+        hint = f" {_FORBID_HINT}" if maskable.any() else ""
         raise InvalidRequest(
             f"{first_place(field, faults)} is {describe(logits[faults][0])}. "
             f"Send a finite number.{hint}"

@@ -44,6 +44,7 @@ _HINTS = {
         "Steps and tokens are cut out by the `mask` of /v1/rollouts or /v1/ppo."
     ),
     "values last_values next_values lambda gae_lambda": _GAE,
+    "gamma": "It is a field of /v1/rollouts itself, beside `rewards`.",
     "next_value": "One value for each row is `last_values`, and one for each step `next_values`.",
     "gae grpo dr_grpo": "It is a `baseline` of /v1/rollouts.",
     "ref_log_probs ref_log_prob": "/v1/ppo takes the reference policy's `reference_logits`.",

@@ -22,7 +22,7 @@ from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse, parse_named
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import Array, as_floats
-from gradmill_protocol.work.rollouts import Ends, Played, Rollouts, last_live_steps
+from gradmill_protocol.work.rollouts import Critic, Ends, Played, Rollouts, last_live_steps
 
 _RAGGED_HINT = "Pad every episode to the same number of steps, and send `lengths`."
 _NEED_LOGITS = frozenset({"logits", "actions", "behavior_log_probs", "action_mask"})
@@ -88,6 +88,8 @@ class _Buffer:
         critic = None
         if self.gae and self.values is not None:
             critic = read_critic(self.gae, self.values, grid, live, self.lengths, ends, reader)
+            if self.whole and self.values.ndim == 1 and grid.one_axis and grid.rows > 1:
+                _check_not_one_trajectory(critic, request.gamma)
         played = self._read_played(live)
         return Rollouts(
             rewards=rewards,
@@ -216,6 +218,16 @@ class _Buffer:
         reason = "one for each step, summed over its variables"
         log_probs = shaped(log_probs, grid.shape, field, reason)
         return grid.by_row(check_log_probs(log_probs, live, layout, field, reader))
+
+
+def _check_not_one_trajectory(critic: Critic, gamma: float) -> None:
+    """Tensors of one axis are episodes of one step, which seldom need a discount or a bootstrap."""
+    if gamma < 1 or critic.last_values is None or critic.last_values.any():
+        raise InvalidRequest(
+            "`rewards` and `values` have one axis, which could count steps or episodes. For the "
+            "steps of one environment, send them as [1, steps], or add `terminated`. For episodes "
+            "of one step, send them as [episodes, 1]."
+        )
 
 
 def _ends_within(ends: Ends, live: Array) -> Ends:
