@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections import deque
 
 import numpy as np
 import pytest
@@ -195,3 +196,21 @@ async def test_a_worker_that_draws_other_rows_reuses_no_reward(queue, callback, 
     monkeypatch.setattr(pipeline, "Run", lambda _, *rest, **plan: run([other], *rest, **plan))
     resumed = await ended(queue, await queue.resume(job.id, ""))
     assert np.array_equal(resumed.reply["gradient"], expected)
+
+
+def test_jobs_that_take_turns_on_one_server_do_not_drive_up_each_others_calls():
+    sizes, left = [CallSizes(5120) for _ in range(8)], [5120] * 8
+    in_line, now, largest = deque((job, 8, 0.0) for job in range(8)), 0.0, 0
+    while in_line:
+        job, rows, sent = in_line.popleft()
+        now, largest = now + rows * 0.25, max(largest, rows)
+        sizes[job].record(rows, now - sent)
+        left[job] -= rows
+        if left[job]:
+            in_line.append((job, min(sizes[job].rows, left[job]), now))
+    assert largest < 5120 / 10
+
+
+def test_a_slow_first_call_is_not_taken_for_the_cost_of_every_call():
+    warm_up_s = iter([30])
+    assert max(sizes_of_calls(256, lambda rows: next(warm_up_s, 0) + rows * 0.25)) <= 64
