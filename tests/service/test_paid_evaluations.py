@@ -161,3 +161,22 @@ def test_calls_carry_the_callers_trace_and_request_id(server):
     assert untraced["X-Request-ID"] == response.headers["X-Request-ID"]
     assert [len(part) for part in untraced["traceparent"].split("-")] == [2, 32, 16, 2]
     assert own.getall("X-Request-ID") == ["own"]
+
+
+@pytest.mark.parametrize("on_missing", ["drop", 0])
+def test_a_comparison_measures_no_bias_against_a_reference_that_lost_rows(embedded, on_missing):
+    def handler(call):
+        return {
+            "rewards": [
+                None if ones == 2 else ones for ones in call.array("samples").sum(1).tolist()
+            ]
+        }
+
+    request = {"logits": [0] * 5, "distribution": "bernoulli", "samples": 16, "seed": 2}
+    request |= {"estimators": ["rloo"], "repeats": 3}
+    with CallbackServer(handler) as callback:
+        request["reward"] = {"url": callback.url, "deterministic": True, "on_missing": on_missing}
+        (result,) = reply(post(embedded, "/v1/compare", request))["results"]
+    dropped = on_missing == "drop"
+    assert (result["bias"] is None, result["mse"] is None) == (dropped, dropped)
+    assert result["unbiased"] is not dropped

@@ -30,6 +30,7 @@ class _Contender:
     evaluations: float = 0.0
     seconds: float = 0.0
     exact: bool = False
+    dropped_rows: bool = False
 
     def record(self, reply: dict[str, Any], seconds: float) -> None:
         self.count += 1
@@ -40,6 +41,10 @@ class _Contender:
         self.seconds += seconds
         self.state = reply.get("state", self.state)
         self.exact = bool(np.all(np.asarray(reply["diagnostics"]["status"]) == "exact"))
+        # A row that earned a number is `missing` too, but leaves the reply unbiased.
+        self.dropped_rows |= (
+            bool(np.any(reply["diagnostics"].get("missing"))) and not reply["unbiased"]
+        )
 
     def result(self, truth: Array | None, problems: int) -> dict[str, Any]:
         variance = self.squared_deviations / max(self.count - 1, 1) / problems
@@ -55,7 +60,7 @@ class _Contender:
             "estimator": self.name,
             "options": self.options,
             "samples": self.samples,
-            "unbiased": CATALOG[self.name].unbiased,
+            "unbiased": CATALOG[self.name].unbiased and not self.dropped_rows,
             "variance": variance,
             "bias": bias,
             "mse": mse,
@@ -122,7 +127,9 @@ class Comparison:
             self._waiting = [trial for trial in self._waiting if trial.name != "exact"]
 
     def reply(self) -> dict[str, Any]:
-        truth = self._reference.mean if self._reference else None
+        # An enumeration that lost rows is not the true gradient.
+        reference = self._reference
+        truth = reference.mean if reference and not reference.dropped_rows else None
         problems = self._estimate.policy.problems
         return {
             "results": sorted((c.result(truth, problems) for c in self._contenders), key=_rank),
@@ -135,4 +142,4 @@ class Comparison:
 def _rank(result: dict[str, Any]) -> tuple[int, float]:
     if result["mse"] is not None:
         return 0, result["mse"]
-    return (1 if result["unbiased"] else 2), result["variance"]
+    return (1 if CATALOG[result["estimator"]].unbiased else 2), result["variance"]
