@@ -83,9 +83,8 @@ class Queue(ABC):
                 ending, fetch = await arrival
             may_be_live = ending not in ("succeeded", "failed")
             outcome = await fetch() if fetch else Outcome(error=refusals.ENDINGS[ending]())
-            if ending in ("failed", "overdue") and calls_back(job.work):
-                with suppress(GradmillError):
-                    outcome.resumable = bool(await self._state(job.id, job.owner, end="overdue"))
+            if ending in ("failed", "overdue", "killed", "no_worker"):
+                outcome.resumable = await self.keep_for_resume(job)
             return outcome
         except (QueueFull, BodyTooLarge):
             may_be_live = False
@@ -94,6 +93,13 @@ class Queue(ABC):
             timer.cancel()
             if may_be_live:
                 self._abandon(job.id)
+
+    async def keep_for_resume(self, job: Job) -> bool:
+        """End a waiting request's job if it is still live. True if it has answers to go on from."""
+        if calls_back(job.work):
+            with suppress(GradmillError):
+                return bool(await self._state(job.id, job.owner, end="overdue"))
+        return False
 
     async def submit(self, job: Job, idempotency: Idempotency | None = None) -> JobView:
         """Queue a background job, or return the one that this owner's key already made.

@@ -22,6 +22,7 @@ from gradmill_protocol.work.kinds import Work
 from gradmill_queue import Idempotency, Job, JobView, Queue, QueueStats, refusals
 from gradmill_queue.sizing import weigh
 from gradmill_queue.studies import Studies
+from gradmill_service.errors import shutting_down
 from gradmill_service.exchange import Exchange
 from gradmill_service.metrics import exposition
 from gradmill_service.paging import page_of, read_page
@@ -150,7 +151,13 @@ class Endpoints:
 
     async def _outcome(self, exchange: Exchange, work: Work) -> dict[str, Any]:
         job = self._job(exchange, work)
-        outcome = await exchange.while_connected(self._queue.run(job))
+        try:
+            outcome = await exchange.while_connected(self._queue.run(job))
+        except asyncio.CancelledError:
+            # uvicorn cancels what outlasts the drain.
+            if await self._queue.keep_for_resume(job):
+                raise shutting_down(job.id) from None
+            raise
         exchange.report(outcome.timings)
         if outcome.error:
             outcome.error.job = job.id if outcome.resumable else None

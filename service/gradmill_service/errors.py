@@ -31,5 +31,8 @@ class ClientDisconnected(Exception):
     """The caller hung up, so there is nobody to answer."""
 
 
-def shutting_down() -> GradmillError:
-    return Unavailable("The server is shutting down. Send the request again.", code="shutting_down")
+def shutting_down(job: str | None = None) -> GradmillError:
+    hint = "Resume its `job`, which has the answers so far" if job else "Send the request again"
+    error = Unavailable(f"The server is shutting down. {hint}.", code="shutting_down")
+    error.job = job
+    return error

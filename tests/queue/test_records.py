@@ -203,6 +203,19 @@ async def test_a_waiting_request_is_kept_only_if_it_got_answers(open_ends, statu
         assert await is_empty(queue)
 
 
+async def test_a_waiting_request_that_loses_its_worker_can_be_resumed(open_redis):
+    queue, workers_queue = await open_redis(lease_s=1), await open_redis(lease_s=1)
+    job = make_job(calling("http://reward.test"))
+    async with workers_queue.feed() as feed:
+        await feed.renew()
+        waiting = asyncio.create_task(queue.run(job))
+        await take_one(feed, "short_calls")
+        await feed.records.append(key_of(job), b"paid")
+    outcome = await waiting
+    assert (outcome.error.code, outcome.resumable) == ("no_worker", True)
+    assert (await queue.resume(job.id, "")).status == "queued"
+
+
 async def test_a_busy_key_evicts_only_its_own_repeats(open_ends):
     queue, feed = await open_ends(max_results=8)
     jobs = {}
