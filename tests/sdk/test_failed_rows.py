@@ -1,9 +1,11 @@
 """A local reward that fails, is interrupted, or runs on an executor."""
 
 import asyncio
+import itertools
 import multiprocessing
 import sys
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import httpx
@@ -227,3 +229,31 @@ def test_a_served_function_that_exits_is_a_500_and_an_abandoned_call_is_not_eval
         assert first.result().status_code == 500
         assert http.post(server.url, json=call).status_code == 500
     assert len(begun) == 2
+
+
+def test_finishing_after_a_task_raised_uses_every_row_that_was_paid_for(client):
+    calls, second_began = itertools.count(), threading.Event()
+
+    def reward(samples):
+        if next(calls) == 0:
+            second_began.wait(60)
+            raise KeyError
+        second_began.set()
+        time.sleep(0.05)
+        return TABLE[samples]
+
+    with ThreadPoolExecutor(2) as threads, pytest.raises(KeyError) as raised:
+        client.estimate(LOGITS, reward, executor=threads, **SEEDED)
+    paid = next(calls) - 1
+    assert client.tell(raised.value.ask, on_missing="drop").diagnostics.missing == 16 - paid
+
+
+@pytest.mark.parametrize("format", ["json", "msgpack"])
+def test_a_served_infinity_is_an_error_that_names_its_row_and_is_never_dropped(client, format):
+    answers = iter([np.ones(8), [1, None, 1, -np.inf, 1, 1, 1, 1]])
+    request = SEEDED | {"max_rows": 8, "on_missing": "drop", "format": format}
+    with (
+        serve_reward(lambda samples: next(answers)) as callback,
+        pytest.raises(gradmill.CallbackFailed, match=r"In row 11, rewards\[3\] is -"),
+    ):
+        client.estimate(LOGITS, url=callback.url, **request)

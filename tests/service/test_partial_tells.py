@@ -131,3 +131,11 @@ def test_samples_are_bytes_only_on_request_and_where_they_fit(embedded, categori
         samples = client.ask(logits, seed=1).samples
     assert samples.dtype == np.int32
     assert samples.tolist() == unpacked(compact).tolist() == unpacked(plain).tolist()
+
+
+def test_errors_name_the_asks_row_and_say_when_it_is_late(embedded):
+    tell = opened(embedded)
+    assert "In row 6, rewards[1]" in problem(tell(rows=[2, 6], rewards=[1, 1e300]), 422)
+    reply(tell(rows=[2], rewards=[1]), 202)
+    reply(tell(on_missing="drop"))
+    assert "without a reward for row 6" in problem(tell(rows=[6], rewards=[1]), 409, "conflict")

@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import json
 import logging
 import os
 import socket
@@ -18,6 +19,7 @@ import numpy as np
 
 from gradmill.fields import RewardFunction
 from gradmill.functions import answer_from, arguments_for, require_gradients, with_minibatch_seeds
+from gradmill.tensors import plain
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import UnreadableBody
 from gradmill_protocol.wire.limits import Limits
@@ -115,7 +117,11 @@ class _Answers:
             try:
                 answer = self._evaluate(call)
                 complete = _is_complete(answer, call)
-                mine.set_result(encode(answer, media_type))
+                mine.set_result(
+                    encode(answer, media_type)
+                    if complete or media_type != JSON
+                    else _json_with_infinities(answer)
+                )
             except BaseException as fault:
                 mine.set_exception(fault)
             with self._lock:
@@ -138,6 +144,11 @@ def _is_complete(answer: dict[str, Any], call: RewardCall) -> bool:
         and np.isfinite(part).all()
         for part in answer.values()
     )
+
+
+def _json_with_infinities(answer: dict[str, Any]) -> bytes:
+    """`encode` would write them as null, which `on_missing` would then take for a failed row."""
+    return json.dumps(plain(answer)).replace("NaN", "null").encode()
 
 
 class _Listener(ThreadingHTTPServer):

@@ -97,8 +97,9 @@ class Evaluation:
             raise InvalidRequest("An executor cannot run an async function. Leave executor= out.")
         count, running = len(self.ask.problems), _Running()
         end, told, telling = time.monotonic() + tasks.timeout_s, 0, True
+        task_count = len(firsts := range(0, count, tasks.max_rows))
         try:
-            for first in range(0, count, tasks.max_rows):
+            for first in firsts:
                 rows = range(first, min(first + tasks.max_rows, count))
                 arguments = tuple(whole[first : rows.stop] for whole in self.arguments)
                 running.add(tasks.executor.submit(self.function, *arguments), rows, arguments)
@@ -115,6 +116,14 @@ class Evaluation:
                 yield Wait(running.some_ended, end - time.monotonic())
                 with suppress(Exception):
                     self._collect(running)
+            # So that finishing the ask as it stands leaves none of them out.
+            if (
+                telling
+                and len(self._answers) < task_count
+                and (new := _joined(self._answers[told:]))
+            ):
+                with suppress(NotFound):
+                    yield from self._tell_part(session, new)
             raise
         finally:
             running.cancel()

@@ -36,7 +36,7 @@ def read_tell(request: TellRequest, expected: Expected, limits: Limits) -> Tell:
     if not expected.rows and is_empty(request.rewards):
         return replace(tell, rows=rows)
     answer = {"rewards": request.rewards, "gradients": request.gradients}
-    rewards, gradients = read_answer(answer, expected, limits)
+    rewards, gradients = read_answer(answer, expected, limits, rows)
     return replace(tell, rewards=rewards, gradients=gradients, rows=rows)
 
 

@@ -23,11 +23,23 @@ class Expected(Struct, frozen=True):
     """Of an ask: its rewards also go into a study."""
 
 
-def read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Array, Array | None]:
+def read_answer(
+    document: Any, expected: Expected, limits: Limits, row_numbers: Array | None = None
+) -> tuple[Array, Array | None]:
     """Return float64 rewards and gradients. Raises InvalidRequest, which never quotes the body.
 
     A null reward becomes NaN, and its row's gradient 0. `on_missing` is applied later.
+    Where the answer is for some of the rows, an error names a row by its `row_numbers`.
     """
+    try:
+        return _read_answer(document, expected, limits)
+    except InvalidRequest as error:
+        for field in ("rewards", "gradients"):
+            error = with_first_index(error, field, "row", row_numbers)
+        raise error from None
+
+
+def _read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Array, Array | None]:
     if not isinstance(document, dict) or document.get("rewards") is None:
         raise InvalidRequest('The answer must be an object such as {"rewards": [0.3, 1.0]}.')
     read = _read_examples if expected.per_example else _read_rewards
@@ -96,10 +108,7 @@ def _read_gradients(
 
 
 def _read_rows(value: object, field: str, limits: Limits) -> Array:
-    try:
-        return read_tensor(value, field, limits, nulls=True).astype(np.float64, copy=False)
-    except InvalidRequest as error:
-        raise with_first_index(error, field, "row") from None
+    return read_tensor(value, field, limits, nulls=True).astype(np.float64, copy=False)
 
 
 def _require_finite(values: Array, missing: Array, field: str) -> Array:
@@ -107,15 +116,16 @@ def _require_finite(values: Array, missing: Array, field: str) -> Array:
     if missing.any():
         values = values.copy()
         values[missing] = 0.0
-    try:
-        return require_finite(values, field)
-    except InvalidRequest as error:
-        raise with_first_index(error, field, "row") from None
+    return require_finite(values, field)
 
 
-def with_first_index(error: InvalidRequest, field: str, noun: str) -> InvalidRequest:
+def with_first_index(
+    error: InvalidRequest, field: str, noun: str, numbers: Array | None = None
+) -> InvalidRequest:
     """Say in words what the first index of a faulty place counts: `In row 3, rewards[3] ...`."""
     if not error.detail.startswith(f"{field}["):
         return error
     index = error.detail[len(field) + 1 :].partition("]")[0]
+    if numbers is not None and index.isdecimal() and int(index) < len(numbers):
+        index = str(numbers[int(index)])
     return type(error)(f"In {noun} {index}, {error.detail}")

@@ -14,6 +14,7 @@ from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import CallbackFailed, InvalidRequest, UnreadableBody, quoted
 from gradmill_protocol.wire.flat import for_caller
 from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.wire.webhooks import TIMEOUT_HEADER, Signer
 from gradmill_protocol.work.estimates import Callback
 from gradmill_worker import metrics
@@ -55,6 +56,7 @@ class RewardClient:
         callback: Callback,
         call_id: str,
         rows: RowBatch,
+        row_numbers: Array,
         handle: JobHandle,
         waits_out_outages: Callable[[], bool],
         *,
@@ -72,7 +74,7 @@ class RewardClient:
         try:
             with handle.calling():
                 answer = await self._retrying(attempt, handle, waits_out_outages)
-            checked = _check(*answer, callback, rows, numbers)
+            checked = _check(*answer, callback, rows, row_numbers, numbers)
         except Exception:
             metrics.CALLBACK_CALLS.labels("failed").inc()
             raise
@@ -121,13 +123,19 @@ class RewardClient:
 
 
 def _check(
-    body: bytes, content_type: str, callback: Callback, rows: RowBatch, numbers: int
+    body: bytes,
+    content_type: str,
+    callback: Callback,
+    rows: RowBatch,
+    row_numbers: Array,
+    numbers: int,
 ) -> Answer:
     media_type = content_type if content_type in (JSON, MSGPACK) else callback.media_type
     # The limits on requests are not for answers, whose size the worker itself chose.
     limits = Limits(max_list_values=2**22 + 8 * numbers, max_elements=2**22 + numbers)
     try:
-        return Answer(*read_answer(decode(body, media_type, limits), rows.expected, limits))
+        document = decode(body, media_type, limits)
+        return Answer(*read_answer(document, rows.expected, limits, row_numbers))
     except UnreadableBody:
         name = "JSON" if media_type == JSON else "msgpack"
         raise CallbackFailed(

@@ -83,7 +83,13 @@ class JobCalls:
         started = time.monotonic()
         try:
             answer = await self._client.call(
-                self.callback, call_id, rows, self._handle, self._waits_out_outages, flat=self._flat
+                self.callback,
+                call_id,
+                rows,
+                numbers,
+                self._handle,
+                self._waits_out_outages,
+                flat=self._flat,
             )
         except CallbackFailed as error:
             if self._counts_as_missing(error):

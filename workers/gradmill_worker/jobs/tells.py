@@ -197,7 +197,13 @@ def _repeated(work: Tell, told: Told) -> Reply:
     if work.rows is None or told.rewards is None:
         same = told.digest == digest_of(work.rewards, work.gradients)
     else:
-        require_same(work.rows, work.rewards, told.rewards[work.rows])
+        earlier = told.rewards[work.rows]
+        if (late := missing_rows(earlier) & ~missing_rows(work.rewards)).any():
+            raise Conflict(
+                f"This ask was finished without a reward for row {work.rows[late.argmax()]}, "
+                "and its gradient stands. Make a new ask."
+            )
+        require_same(work.rows, work.rewards, earlier)
         same = True
     # Nulls mean other rewards under another `on_missing`.
     nulls = told.rewards if work.final and told.rewards is not None else work.rewards
