@@ -52,7 +52,7 @@ class Problem(BaseModel):
     code: str = Field(description="Stable, for programs.")
     detail: str = Field(description="The field, the place and the hint, for people.")
     job: str | None = Field(
-        default=None, description="With a 502 or 504 after some answers: the id to resume."
+        default=None, description="With a 5xx status after some answers: the id to resume."
     )
 
 
