@@ -124,10 +124,12 @@ def test_group_means_are_the_kernel_regression_on_one_variable():
     categories = torch.randint(6, (2, 15), generator=_generator)
     variances, targets = normal(2, 3).exp(), normal(2, 1, 4, 15)
     same = (categories[..., None] == categories[:, None])[:, None]
-    dense = KernelSmoother(same * variances[..., None, None] + torch.eye(15))
+    dense = KernelSmoother(inverse_cholesky(same * variances[..., None, None] + torch.eye(15)))
     quick = GroupSmoother(categories, variances)
     torch.testing.assert_close(quick.residuals(targets), dense.residuals(targets))
     torch.testing.assert_close((quick.diagonal, quick.volume), (dense.diagonal, dense.volume))
+    regressions, rows = torch.tensor([2, 1]), torch.tensor([[0, 9], [14, 3]])
+    torch.testing.assert_close(quick.columns(regressions, rows), dense.columns(regressions, rows))
 
 
 @pytest.mark.parametrize(("count", "rows"), [(1, 5), (1, 131), (30, 70)])
@@ -146,3 +148,23 @@ def test_stored_rows_alone_give_the_gradient_of_a_reward_that_they_pin_down(spac
     past = past_of(space.policy, space.outcomes[:, :40], rewards[:, :40])
     found = expectation_from_past(space.policy, past)
     torch.testing.assert_close(tuple(found), space.exactly(rewards), rtol=0, atol=0.01)
+
+
+def test_a_problem_is_fitted_alike_whichever_priors_its_neighbours_call_for():
+    """One reward is additive and the other is noise, so later stages serve only one of them."""
+    space, rows = SPACES["categories"], 40
+    samples = space.outcomes[:, :rows].expand(2, -1, -1)
+    rewards = torch.cat([samples[:1].sum(2) + 0.01 * normal(1, rows), normal(1, rows)])
+    omitted = torch.full_like(rewards, 1 / rows)
+    stages, layout = choose_priors(rows, 4, 3, 8), space.policy.layout
+    logits = normal(2, 4, 3)
+
+    def figures(part):
+        policy = Categorical(logits[part], layout)
+        arguments = samples[part], rewards[part], omitted[part], stages, None, torch.float64
+        fitted = fit_surrogate(policy, *arguments)
+        shared = fitted.blend.mutual_dependence(samples[part, 0])
+        return fitted.held_out, fitted.expectation.gradient, shared
+
+    alone = zip(figures(slice(0, 1)), figures(slice(1, 2)), strict=True)
+    torch.testing.assert_close(figures(slice(2)), tuple(map(torch.cat, alone)))

@@ -5,6 +5,7 @@ They were chosen on instances of the benchmark's problems that it never measures
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 # Only enough to keep a fit defined. It recovers a reward to about this relative error.
@@ -74,6 +75,8 @@ LINEAR: Stages = (
 """For a subset, where only the mean of single items is at hand."""
 
 
+# A request is priced several times, and each price asks for these again and again.
+@lru_cache
 def choose_priors(rows: int, variables: int, categories: int, effects: float) -> Stages:
     """`effects` is how many categories, besides each variable's likeliest, the rows will show."""
     if variables == 1:
@@ -99,11 +102,13 @@ def choose_priors(rows: int, variables: int, categories: int, effects: float) ->
     )
 
 
+@lru_cache
 def usual_factorisations(stages: Stages) -> int:
     """In float32, of which one in float64 is two. Most rewards call for one or two refinements."""
     always = [prior for stage in stages for prior in stage if not prior.after]
     return sum(1 + prior.exact for prior in always) + 2 * (len(stages) > 1)
 
 
+@lru_cache
 def most_factorisations(stages: Stages) -> int:
     return sum(1 + prior.exact for stage in stages for prior in stage)

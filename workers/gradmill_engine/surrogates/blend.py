@@ -89,14 +89,12 @@ class Blend:
     def mutual_dependence(self, rows: Tensor) -> Tensor:
         """[B, V, N] for rows [B, V]: Δ_ij Δ_ji in the leading candidate, where Δ_ij is the change
         in row i's held-out error when row j is left out as well."""
-        picks = self.held_out.new_zeros(*rows.shape, self.held_out.shape[1])
-        picks.scatter_(2, rows[..., None], 1.0)
-        problems, leaders = self._leaders
-        shared, first, leading = torch.zeros_like(picks), 0, set(leaders.tolist())
+        shared = self.held_out.new_zeros(*rows.shape, self.held_out.shape[1])
+        leaders = self._leaders[1]
+        first, leading = 0, set(leaders.tolist())
         for group, size in zip(self._groups, self._sizes, strict=True):
             if leading.intersection(range(first, first + size)):
-                columns = group.smoother.residuals(picks[:, None])
-                columns = columns[problems, (leaders - first).clamp(0, size - 1)]
+                columns = group.smoother.columns((leaders - first).clamp(0, size - 1), rows)
                 shared = torch.where(leaders[:, None, None] >= first, columns, shared)
             first += size
         diagonal, errors = self._leading_diagonal, self._errors[self._leaders]

@@ -1,7 +1,7 @@
 """The regressions under the fixed priors, tried stage by stage.
 
 Whether a prior is tried is decided for each row from the other rows alone, so it adds no bias. A
-prior that no row of the chunk asks for is never factorised.
+prior that no row of a problem asks for is never factorised.
 """
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradmill_engine.backend.devices import to_device, to_host
 from gradmill_engine.surrogates.blend import Candidates
+from gradmill_engine.surrogates.cholesky import inverse_cholesky
 from gradmill_engine.surrogates.designs import Design
 from gradmill_engine.surrogates.kernels import PARTS, Distances
 from gradmill_engine.surrogates.smoothers import (
@@ -73,18 +74,33 @@ class FixedFits:
         design, spread = self._design, self.spread[:, None, None]
         # In units of the penalty.
         weights = spread.new_tensor([[v / p.penalty for v in p.variances] for p in wanted]) / spread
+        handicaps = np.stack([h + p.handicap for p, h in wanted.items()], 1)
         smoother: Smoother
         if self._distances is None:
             effects = weights[..., 0] * (design.categories / (design.categories - 1))
             smoother = GroupSmoother(design.first_variable(), effects)
         else:
             used = [any(prior.variances[part] for prior in wanted) for part in range(len(PARTS))]
-            covariances = self._distances.centred_gram(weights, dtype, used)
-            covariances.diagonal(dim1=2, dim2=3).add_(1)
-            smoother = KernelSmoother(covariances)
-        handicaps = to_device(
-            np.stack([h + p.handicap for p, h in wanted.items()], 1), spread.device
+            asked = handicaps.min(2) < np.inf
+            smoother = KernelSmoother(_factorise(self._distances, weights, used, asked, dtype))
+        self.candidates.append(
+            Candidates(
+                smoother, self._targets, to_device(handicaps, spread.device), [True] * len(wanted)
+            )
         )
-        self.candidates.append(Candidates(smoother, self._targets, handicaps, [True] * len(wanted)))
         self._priors += wanted
         self._weights.append(weights)
+
+
+def _factorise(
+    distances: Distances, weights: Tensor, used: list[bool], asked: Array, dtype: torch.dtype
+) -> Tensor:
+    """[B, C, N, N]: inverse Cholesky factors. Where no row has `asked` [B, C], the identity."""
+    weights = weights * to_device(asked[..., None], weights.device)
+    roots = distances.centred_gram(weights, dtype, used)
+    roots.diagonal(dim1=2, dim2=3).add_(1)
+    if asked.all():
+        return inverse_cholesky(roots, overwrite=True)
+    flat, places = roots.flatten(0, 1), to_device(np.flatnonzero(asked), weights.device)
+    flat.index_copy_(0, places, inverse_cholesky(flat.index_select(0, places), overwrite=True))
+    return roots

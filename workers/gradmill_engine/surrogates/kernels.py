@@ -91,7 +91,7 @@ class Distances:
         _, first, second, third = (variances[..., :3] @ cubics).to(dtype)[..., None, None].unbind(2)
         distance = self.differing[:, None].to(dtype)
         if used[1] or used[2]:
-            gram = torch.addcmul(second, third, distance)
+            gram = (distance * third).add_(second)
             torch.addcmul(first, gram, distance, out=gram).mul_(distance)
         else:
             gram = first * distance

@@ -88,7 +88,9 @@ class Posterior:
         handicaps = torch.cat([_PERSISTENCE - density, torch.zeros_like(density)], 1)
         handicaps.masked_fill_(~self._has_rows[:, None], torch.inf)
         has_intercept = (False, True)
-        smoother = KernelSmoother(covariance[:, None], has_intercept)
+        smoother = KernelSmoother(
+            inverse_cholesky(covariance[:, None], overwrite=True), has_intercept
+        )
         return Candidates(smoother, targets, handicaps[..., None], has_intercept)
 
     def earlier_duals(self, share: Tensor, new_duals: Tensor) -> Tensor:

@@ -9,15 +9,13 @@ under the fit that leaves it out is (My)_i / M_ii, so no refit is needed.
 """
 
 import math
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
-from gradmill_engine.surrogates.cholesky import inverse_cholesky
 
-
-class Smoother(Protocol):
+class Smoother(ABC):
     """C regressions on the same N rows."""
 
     diagonal: Tensor
@@ -25,15 +23,21 @@ class Smoother(Protocol):
     volume: Tensor
     """[B, C]: log det(kernel + I) + log s, the price of flexibility in a marginal likelihood."""
 
+    @abstractmethod
     def residuals(self, targets: Tensor) -> Tensor:
         """M targets, for targets [B, C or 1, V, N]: [B, C, V, N] in float64."""
 
+    def columns(self, regressions: Tensor, rows: Tensor) -> Tensor:
+        """[B, V, N]: the columns `rows` [B, V] of M, in one regression [B] of each problem."""
+        picks = self.diagonal.new_zeros(*rows.shape, self.diagonal.shape[2])
+        picks.scatter_(2, rows[..., None], 1.0)
+        return _one_each(self.residuals(picks[:, None]), regressions)
 
-class KernelSmoother:
-    def __init__(self, covariances: Tensor, has_intercept: tuple[bool, ...] | None = None) -> None:
-        """`covariances` [B, C, N, N] is kernel + I, and is overwritten. With `has_intercept`, C is
-        1, and that one covariance gives a regression for each entry."""
-        root = inverse_cholesky(covariances, overwrite=True)
+
+class KernelSmoother(Smoother):
+    def __init__(self, root: Tensor, has_intercept: tuple[bool, ...] | None = None) -> None:
+        """`root` [B, C, N, N] is the inverse Cholesky factor of kernel + I. With `has_intercept`,
+        C is 1, and that one kernel gives a regression for each entry."""
         self._root, self._shape = root.flatten(0, 1), root.shape[:2]
         ones = self._root.sum(2)[:, None]
         norm = torch.linalg.vector_norm(ones, dim=2, keepdim=True)
@@ -55,8 +59,15 @@ class KernelSmoother:
         offsets = (targets * self._level).sum(3, keepdim=True)
         return torch.addcmul(solved.view(flat.shape), offsets, self._level, value=-1)
 
+    def columns(self, regressions: Tensor, rows: Tensor) -> Tensor:
+        root = _one_each(self._root.unflatten(0, self._shape), regressions)
+        level = _one_each(self._level, regressions)
+        picked = root.gather(2, rows[:, None].expand(-1, root.shape[1], -1))
+        at_rows = level.mT.gather(1, rows[..., None])
+        return torch.addcmul(torch.bmm(picked.mT, root), at_rows, level, value=-1)
 
-class GroupSmoother:
+
+class GroupSmoother(Smoother):
     """For one variable: each category's mean reward, shrunk towards the mean of all. Its cost is
     linear in the rows, whatever the number of categories."""
 
@@ -80,7 +91,7 @@ class GroupSmoother:
         return solved - (targets * level).sum(3, keepdim=True) * level
 
 
-class MeanSmoother:
+class MeanSmoother(Smoother):
     """The intercept alone."""
 
     def __init__(self, rewards: Tensor) -> None:
@@ -90,3 +101,11 @@ class MeanSmoother:
 
     def residuals(self, targets: Tensor) -> Tensor:
         return targets - targets.mean(3, keepdim=True)
+
+
+def _one_each(table: Tensor, regressions: Tensor) -> Tensor:
+    """[B, ...], of a table [B, C or 1, ...]."""
+    if table.shape[1] == 1:
+        return table[:, 0]
+    starts = torch.arange(len(table), device=table.device) * table.shape[1]
+    return table.flatten(0, 1).index_select(0, starts + regressions)

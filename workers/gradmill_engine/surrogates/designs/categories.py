@@ -16,7 +16,7 @@ from gradmill_engine.surrogates.kernels import Distances, interaction_parts
 
 # The most bytes of comparisons between rows, and the most logits, that are worked on at once.
 # A GPU takes more, because it needs fewer calls more than it needs a warm cache.
-_COMPARISONS = {"cpu": 2**19}
+_COMPARISONS = {"cpu": 2**21}
 _COMPARISONS_ON_A_GPU = 2**28
 _LOGITS = 2**20
 # So many matches can be counted in a byte.
