@@ -38,3 +38,21 @@ async def test_of_rival_tells_one_wins_and_only_it_can_be_repeated(queue):
             assert again.error.status == 409
         else:
             assert np.array_equal(again.reply["gradient"], before.reply["gradient"])
+
+
+async def test_a_row_that_comes_while_an_ask_is_being_finished_is_refused(queue, monkeypatch):
+    ask, late = await reply_to(queue, QUESTION, read=read_ask), []
+
+    def tell_rows(rows, **fields):
+        work = Tell(ask["id"], np.ones(len(rows)), None, 60, rows=np.array(rows, int), **fields)
+        return queue.run(Job(work=work, deadline_s=60))
+
+    async def settle_after_a_late_row(*arguments, settle=queue.asks.settle, **keywords):
+        late.append(await tell_rows([9]))
+        return await settle(*arguments, **keywords)
+
+    await tell_rows([0, 1])
+    monkeypatch.setattr(queue.asks, "settle", settle_after_a_late_row)
+    finished = await tell_rows([], on_missing="drop", final=True)
+    assert finished.reply["diagnostics"]["missing"] == 254
+    assert "without a reward for row 9" in late[0].error.detail

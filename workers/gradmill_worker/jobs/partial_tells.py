@@ -17,7 +17,10 @@ from gradmill_queue import formats
 
 
 class ToldRows(Struct):
-    """One tell. A null reward is NaN, and `fill` is what it earns: NaN again, to drop its row."""
+    """One tell. A null reward is NaN, and `fill` is what it earns: NaN again, to drop its row.
+
+    One with no rows says that the ask is being finished as it stands.
+    """
 
     upgrades: ClassVar[Upgrades] = ()
 
@@ -37,17 +40,21 @@ class Tally:
     def __init__(self, rows: int) -> None:
         self.lock = asyncio.Lock()
         self.entries = 0
+        self.finishing = False
         self.answered = np.zeros(rows, bool)
         self._rewards: Array | None = None
 
     def add(self, entries: list[bytes]) -> None:
         for entry in entries:
             told = formats.unpack(entry, ToldRows)
+            self.entries += 1
+            if not len(told.rows):
+                self.finishing = True
+                continue
             if self._rewards is None:
                 self._rewards = np.empty((len(self.answered), *told.rewards.shape[1:]))
             self._rewards, rewards = equally_wide([self._rewards, told.rewards])
             self._rewards[told.rows], self.answered[told.rows] = rewards, True
-            self.entries += 1
 
     def new_in(self, told: ToldRows) -> ToldRows:
         """Each row that had no reward yet, once. Raises 409 if a row is given two."""

@@ -1,5 +1,6 @@
 """A tell: whole, in part, or a repeat of one that has been answered."""
 
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from gradmill_engine import Answer, Run
 from gradmill_protocol.catalog.prices import Price, price_of
 from gradmill_protocol.wire.answers import Expected
-from gradmill_protocol.wire.errors import Conflict, InvalidRequest
+from gradmill_protocol.wire.errors import Conflict, InvalidRequest, QueueFull
 from gradmill_protocol.wire.flat import WANTS_FLAT
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import ExternalReward, OnMissing, Tell
@@ -39,6 +40,8 @@ async def tell(
         and (progress := await _add(work, asks, studies, owner))
     ):
         return progress
+    if work.final and work.on_missing != "refuse":
+        await _stop_partial_tells(work, asks, owner)
     record = await asks.read(work.id, owner, entries_from=0)
     if record.quota == "repeats":
         return _repeated(work, formats.unpack(record.body, Told))
@@ -98,11 +101,30 @@ async def _add(work: Tell, asks: Asks, studies: Studies, owner: str) -> Reply | 
             new = tally.new_in(told)
             if not (unanswered := shape.rows - int(tally.answered.sum()) - len(new.rows)):
                 return None
+            if len(new.rows) and tally.finishing:
+                raise _too_late(new.rows[0])
             if not len(new.rows) or await asks.append(record, owner, formats.pack(new)):
                 break
     if stored and stored.new_rows:
         await _add_to_study(work, stored, studies, owner, [new], completes=False)
     return {"id": work.id, "missing": unanswered}
+
+
+async def _stop_partial_tells(work: Tell, asks: Asks, owner: str) -> None:
+    """Otherwise a row that came while the gradient is computed would be accepted, and not used."""
+    mark = formats.pack(_rows_told(work, None))
+    # Finishing frees room, so a lack of room must not stop it.
+    with suppress(QueueFull):
+        while True:
+            record = await asks.read(work.id, owner, body=False)
+            if record.quota == "repeats" or await asks.append(record, owner, mark):
+                return
+
+
+def _too_late(row: int) -> Conflict:
+    return Conflict(
+        f"This ask was finished without a reward for row {row}, and takes no more. Make a new ask."
+    )
 
 
 async def _add_to_study(
@@ -199,10 +221,7 @@ def _repeated(work: Tell, told: Told) -> Reply:
     else:
         earlier = told.rewards[work.rows]
         if (late := missing_rows(earlier) & ~missing_rows(work.rewards)).any():
-            raise Conflict(
-                f"This ask was finished without a reward for row {work.rows[late.argmax()]}, "
-                "and its gradient stands. Make a new ask."
-            )
+            raise _too_late(work.rows[late.argmax()])
         require_same(work.rows, work.rewards, earlier)
         same = True
     # Nulls mean other rewards under another `on_missing`.
