@@ -46,7 +46,8 @@ def problem(response, status, code=None):
     assert response.headers["content-type"] == "application/problem+json"
     assert len(response.content) < 800
     document = response.json()
-    assert document.keys() == {"type", "title", "status", "code", "detail"}
+    resumable = {"job"} if status >= 500 else set()
+    assert document.keys() - resumable == {"type", "title", "status", "code", "detail"}
     assert (document["status"], document["code"]) == (status, code or document["code"])
     return document["detail"]
 

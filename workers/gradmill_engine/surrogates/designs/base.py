@@ -67,4 +67,5 @@ def take_rows(table: Tensor, rows: slice | Tensor) -> Tensor:
         return table[:, rows]
     # Whole rows are copied several times as fast as `gather` picks their entries.
     starts = torch.arange(len(table), device=table.device)[:, None] * table.shape[1]
-    return table.flatten(0, 1).index_select(0, (starts + rows).flatten()).unflatten(0, rows.shape)
+    taken = table.flatten(0, 1).index_select(0, (starts + rows).flatten())
+    return taken.view(*rows.shape, table.shape[2])
