@@ -21,6 +21,7 @@ from gradmill_protocol.work.plans import RoundChunk
 
 _ROW_FIELDS = ("samples", "weights", "points", "live")
 _MEMO_PREFIX = "memo."
+_ODD_MULTIPLIER = 0x9E3779B97F4A7C15
 
 
 @dataclass(slots=True)
@@ -190,8 +191,19 @@ def _find_repeats(problems: Array, values: Array, are_bits: bool) -> tuple[Array
     rows = values.reshape(len(values), -1)
     # In this byte order the keys come sorted by problem, so that sorting them is quicker.
     parts = (problems.astype(">u4")[:, None], np.packbits(rows, axis=1) if are_bits else rows)
-    keys = np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], axis=1)
+    columns = [np.ascontiguousarray(part).view(np.uint8) for part in parts]
+    padding = np.zeros((len(rows), -sum(each.shape[1] for each in columns) % 8), np.uint8)
+    keys = np.concatenate([*columns, padding], axis=1)
+    if _surely_distinct(keys.view(np.uint64)):
+        return np.arange(len(rows)), np.arange(len(rows))
     whole_rows = keys.view(f"V{keys.shape[1]}")[:, 0]
     _, firsts, sets = np.unique(whole_rows, return_index=True, return_inverse=True)
     order = firsts.argsort()
     return firsts[order], order.argsort()[sets]
+
+
+def _surely_distinct(words: Array) -> bool:
+    """Most requests have no repeats, and sorting their hashes is far quicker than sorting them."""
+    multipliers = np.full(words.shape[1], _ODD_MULTIPLIER, np.uint64).cumprod()
+    hashes = np.sort((words ^ (words >> 32)) @ multipliers)
+    return bool((hashes[1:] != hashes[:-1]).all())

@@ -6,7 +6,7 @@ refit. So choosing among them adds no bias.
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -35,16 +35,27 @@ class Candidates:
         errors, whole = residuals / self.diagonal, (targets * residuals).sum(2, keepdim=True)
         without = torch.addcmul(whole, residuals, errors, value=-1)
         self.misfits = torch.maximum(without, whole.abs() * _ROUNDING + _TINY)
-        # The scale of the rewards is integrated out, under a prior uniform in its logarithm.
-        freedoms = [targets.shape[2] - 1 - each for each in has_intercept]
-        constants = [n * math.log(math.pi) - 2 * math.lgamma(max(n, 1) / 2) for n in freedoms]
-        freedom, constant = targets.new_tensor([freedoms, constants])[..., None]
+        freedom, constant = _likelihood_terms(
+            targets.shape[2], tuple(has_intercept), targets.device
+        )
         scores = torch.addcmul(self.diagonal.log(), self.misfits.log(), freedom)
         scores += handicaps + (smoother.volume[..., None] + constant)
         # A fit that overflowed, or whose factorisation failed, gets no vote.
         self.scores = scores.nan_to_num_(torch.inf, torch.inf, torch.inf)
         """−2 log marginal likelihood."""
         self.errors = errors.nan_to_num_(0.0, 0.0, 0.0)
+
+
+@lru_cache
+def _likelihood_terms(
+    rows: int, has_intercept: tuple[bool, ...], device: torch.device
+) -> tuple[Tensor, ...]:
+    """[C, 1] each: the degrees of freedom without one row, and the constant that is left once the
+    scale of the rewards is integrated out, under a prior uniform in its logarithm."""
+    freedoms = [rows - 1 - each for each in has_intercept]
+    constants = [n * math.log(math.pi) - 2 * math.lgamma(max(n, 1) / 2) for n in freedoms]
+    terms = torch.tensor([freedoms, constants], dtype=torch.float64, device=device)
+    return terms[..., None].unbind()
 
 
 class Blend:

@@ -96,10 +96,11 @@ def _factorise(
     distances: Distances, weights: Tensor, used: list[bool], asked: Array, dtype: torch.dtype
 ) -> Tensor:
     """[B, C, N, N]: inverse Cholesky factors. Where no row has `asked` [B, C], the identity."""
-    weights = weights * to_device(asked[..., None], weights.device)
+    if not (everywhere := asked.all()):
+        weights = weights * to_device(asked[..., None], weights.device)
     roots = distances.centred_gram(weights, dtype, used)
     roots.diagonal(dim1=2, dim2=3).add_(1)
-    if asked.all():
+    if everywhere:
         return inverse_cholesky(roots, overwrite=True)
     flat, places = roots.flatten(0, 1), to_device(np.flatnonzero(asked), weights.device)
     flat.index_copy_(0, places, inverse_cholesky(flat.index_select(0, places), overwrite=True))
