@@ -1,5 +1,6 @@
 """What the endpoints under /v1/studies do."""
 
+import time
 from functools import partial
 from urllib.parse import unquote
 
@@ -83,9 +84,11 @@ async def suggest(endpoints: Endpoints, exchange: Exchange) -> None:
 async def release_suggestions(endpoints: Endpoints, exchange: Exchange) -> None:
     study, address = await _open_to_change(endpoints, exchange)
     definition, limits = study.definition, endpoints.limits
-    released = await exchange.read(lambda body: validation.read_release(body, definition, limits))
+    pending = study.pending(time.time())
+    named = await exchange.read(lambda body: validation.read_release(body, definition, limits))
+    samples = pending if named is None else named
     study = await endpoints.studies.append(
-        address, lambda study: study.releasable(released), len(released.samples)
+        address, lambda study: study.releasable(samples), len(samples)
     )
     await exchange.reply(study.counts())
 

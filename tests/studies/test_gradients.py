@@ -293,3 +293,28 @@ def test_a_refused_request_creates_no_study(embedded, name, path, fields, messag
     request = {"logits": [0, 0], "study": name} | fields
     assert message in problem(post(embedded, f"/v1/{path}", request), 422)
     problem(embedded.http.get(f"/v1/studies/{name}"), 404)
+
+
+@pytest.mark.parametrize("through", ["ask", "callback"])
+@pytest.mark.parametrize(("on_missing", "status"), [("drop", "unresolved"), (0, "ok")])
+def test_dropping_new_rows_beside_known_ones_is_unresolved(
+    client, name, through, on_missing, status
+):
+    def failing(samples):
+        return np.where(np.arange(len(samples)) % 2, samples.sum(1), np.nan)
+
+    # So many outcomes that no two draws are merged.
+    logits, fields = np.zeros(30), BITS | {"estimator": "rloo", "study": name, "seed": 0}
+    fields |= {"samples": 32, "on_missing": on_missing}
+    # The draws depend on the study's row count, so the ask that shows them sees one row too.
+    client.study(name, sizes=[2] * 30, deterministic=True).add(np.zeros(30), 0)
+    known = client.ask(logits, **fields).samples[:1]
+    client.study(name).delete()
+    client.study(name, sizes=[2] * 30, deterministic=True).add(known, known.sum(1))
+    with CallbackServer(rewards_from(failing)) as server:
+        source = {"reward": failing} if through == "ask" else {"url": server.url}
+        done = client.estimate(logits, **source, **fields)
+    found = done.diagnostics
+    assert (found.evaluations, found.status) == (31, status)
+    assert (found.expected_reward_interval is None) == (status == "unresolved")
+    assert np.isnan(found.interval).all() == (status == "unresolved")

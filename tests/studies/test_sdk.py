@@ -168,3 +168,37 @@ async def test_the_async_client_maximizes_and_can_be_cancelled(embedded, name):
             await task
         found = await study.describe()
         assert (found.evaluations, found.failed, found.pending) == (15, 0, 0)
+
+
+def test_rows_that_failed_in_an_outage_are_tried_again(client, name):
+    study, calls = client.study(name, sizes=[2] * 5, deterministic=True), itertools.count()
+    with pytest.raises(GradmillError, match="10 rows in succession"):
+        study.maximize(lambda row: row.sum() if next(calls) < 6 else None, 32, max_failures=10)
+    assert study.maximize(np.sum, 32, workers=3).reward == 5
+    assert counts(study) == (32, 0, 0)
+
+
+def test_rows_that_fail_again_do_not_stop_the_search(study):
+    samples = study.suggest(40)
+    study.add(samples, [0.0] + [None] * 39)
+    failing = set(map(tuple, samples.tolist()))
+    study.maximize(lambda row: None if tuple(row) in failing else row @ SLOPES, 45)
+    assert counts(study) == (45, 39, 0)
+
+
+def test_a_noisy_study_counts_every_call_that_failed(client, name):
+    study, calls = client.study(name, sizes=[2]), itertools.count()
+    study.maximize(lambda row: None if next(calls) % 2 else row[0], 20)
+    assert (next(calls), *counts(study)) == (20, 20, 10, 0)
+    samples, rewards = study.rows()
+    assert study.add(samples[np.isnan(rewards)][0], 1.0).failed == 9
+
+
+def test_the_rows_of_a_killed_process_can_be_released(client, name, caplog):
+    study = client.study(name, sizes=[4], deterministic=True)
+    study.suggest(3)
+    study.maximize(np.sum, 4)
+    assert "3 suggested rows are pending" in caplog.text
+    assert study.release([]).pending == 3
+    assert study.release().pending == 0
+    assert study.maximize(np.sum, 4).reward == 3

@@ -23,10 +23,13 @@ class StudyRequest(Model):
 
 
 class ReleaseRequest(Model):
+    samples: WireTensor | None = Field(
+        default=None, description="`[rows, variables]`. By default, all that are pending."
+    )
+
+
+class StudyRowsRequest(Model):
     samples: WireTensor = Field(description="`[rows, variables]`, each value counted from 0.")
-
-
-class StudyRowsRequest(ReleaseRequest):
     rewards: WireWithNulls = Field(description="One for each row; `null` marks a failure.")
 
 

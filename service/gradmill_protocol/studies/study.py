@@ -143,15 +143,16 @@ class Study:
     def has_added(self, key: str) -> bool:
         return key in self._digests
 
-    def releasable(self, released: Released) -> Released | None:
+    def releasable(self, samples: Array) -> Released | None:
         """Those of the rows that are pending, or None."""
-        pending = [key in self._pending for key in self.definition.keys(released.samples)]
-        return Released(released.samples[pending]) if any(pending) else None
+        pending = [key in self._pending for key in self.definition.keys(samples)]
+        return Released(samples[pending]) if any(pending) else None
 
     def _add(self, added: Added, keys: list[bytes]) -> None:
         if added.key is not None:
             self._digests[added.key] = added.digest
         first, firsts = len(self._rewards.values), []
+        suggested_at = [self._end_pending(key) for key in keys]
         for row, (key, reward) in enumerate(zip(keys, added.rewards.tolist(), strict=True)):
             if key not in self._index:
                 self._index[key] = len(self._index)
@@ -161,11 +162,13 @@ class Study:
                 self._failures.setdefault(key, []).append(first + row)
             else:
                 self._latest[key] = reward
-                if self._failures.get(key):
+                # A noisy sample that was suggested again is a new evaluation, and no retry.
+                is_retry = self.definition.deterministic or suggested_at[row] < 0
+                if is_retry and self._failures.get(key):
                     self._replaced.append(self._failures[key].pop(0))
         self._outcomes.extend(added.samples[firsts])
         self._outcome_of.extend([self._index[key] for key in keys])
-        self._suggested.extend([self._end_pending(key) for key in keys])
+        self._suggested.extend(suggested_at)
         self._rewards.extend(added.rewards)
 
     def _end_pending(self, key: bytes) -> int:

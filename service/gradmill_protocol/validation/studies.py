@@ -13,7 +13,7 @@ from gradmill_protocol.requests.studies import (
     StudyRowsRequest,
     SuggestRequest,
 )
-from gradmill_protocol.studies.records import Added, Released
+from gradmill_protocol.studies.records import Added
 from gradmill_protocol.studies.rows import Definition
 from gradmill_protocol.studies.study import Study
 from gradmill_protocol.wire.errors import Conflict, InvalidRequest, quoted
@@ -112,8 +112,10 @@ def check_room(study: Study, rows: int, limits: Limits) -> None:
     limits.check("max_study_elements", elements, "Rows x variables of the study", hint)
 
 
-def read_release(document: object, definition: Definition, limits: Limits) -> Released:
-    return Released(_read_samples(parse(ReleaseRequest, document).samples, definition, limits))
+def read_release(document: object, definition: Definition, limits: Limits) -> Array | None:
+    """None for all pending rows."""
+    samples = parse(ReleaseRequest, document).samples
+    return None if samples is None else _read_samples(samples, definition, limits)
 
 
 def read_suggest(document: object, study: Study, limits: Limits) -> Suggest:

@@ -26,7 +26,7 @@ from gradmill_engine.runs.questions import Answered
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Tables
 
-_ERROR_COLUMNS = ("variance", "snr", "expected_reward_interval", "stderr", "interval", "precision")
+ERROR_COLUMNS = ("variance", "snr", "expected_reward_interval", "stderr", "interval", "precision")
 
 
 @dataclass(slots=True)
@@ -127,7 +127,7 @@ class Assembly:
                     name, np.where(exact, np.zeros_like(columns["gradient"]), np.nan)
                 )
         columns["status"][group.doubtful] = "unresolved"
-        for name in columns.keys() & _ERROR_COLUMNS:
+        for name in columns.keys() & ERROR_COLUMNS:
             columns[name][group.doubtful] = np.nan
         self._scatter(self._columns, columns, group.problems)
         self._scatter(self._details, figures.details, group.problems)

@@ -12,7 +12,7 @@ from gradmill_engine import Answer, Comparison, estimate_from_function, is_out_o
 from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
 from gradmill_protocol.work.compare import Compare
-from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
+from gradmill_protocol.work.estimates import Ask, Callback, Estimate, ExternalReward, Tell
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_protocol.work.studies import FindBest, Suggest
 from gradmill_queue import refusals
@@ -122,8 +122,10 @@ class JobExecutor:
         if calls:
             reply = await run_with_callback(estimate, calls, self.compute, handle)
             if calls.study:
-                wanted = reply["diagnostics"]["evaluations"]
-                report_evaluations(reply, estimate, wanted - calls.study.free_rows)
+                assert isinstance(estimate.reward, ExternalReward)
+                paid = reply["diagnostics"]["evaluations"] - calls.study.free_rows
+                dropped = estimate.reward.on_missing == "drop" and reply["diagnostics"]["missing"]
+                report_evaluations(reply, estimate, paid, bool(dropped))
         elif not estimate.samples:
             device = await self.compute.device_for(price_of(estimate))
             no_rows = partial(

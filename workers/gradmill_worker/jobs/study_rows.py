@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from msgspec import Struct
 
+from gradmill_engine.runs.analysis import ERROR_COLUMNS
 from gradmill_protocol.studies.gradients import known_rewards
 from gradmill_protocol.studies.records import Added
 from gradmill_protocol.studies.rows import StudyRows
@@ -75,8 +76,15 @@ class StudyLink:
                     await self._studies.add(self.address, Added(rows, means, key))
 
 
-def report_evaluations(reply: Reply, estimate: Estimate, evaluations: int) -> None:
+def report_evaluations(reply: Reply, estimate: Estimate, evaluations: int, dropped: bool) -> None:
     """The engine counts every row that it wanted, known or not."""
-    reply["diagnostics"]["evaluations"] = evaluations
+    diagnostics = reply["diagnostics"]
+    # Known rows never fail, so dropping the others tilts the estimate towards what is known.
+    if dropped and evaluations < diagnostics["evaluations"]:
+        diagnostics["status"] = "unresolved"
+        for name in diagnostics.keys() & ERROR_COLUMNS:
+            error = diagnostics[name]
+            diagnostics[name] = np.full_like(error, np.nan) if np.ndim(error) else None
+    diagnostics["evaluations"] = evaluations
     if estimate.reward.deterministic:
         reply.pop("weights", None)

@@ -64,10 +64,11 @@ async def tell(
         if next_round.pop(WANTS_FLAT, False):
             reply[WANTS_FLAT] = True
     else:
+        if stored.new_rows:
+            dropped = bool(reply["diagnostics"].get("missing"))
+            report_evaluations(reply, stored.estimate, evaluations, dropped)
         if on_missing != "refuse" or missing:
             report_missing(reply, stored.estimate, np.array(missing, np.int64))
-        if stored.new_rows:
-            report_evaluations(reply, stored.estimate, evaluations)
         metrics.count_evaluations(reply)
     told = Told(digest_of(*answer), reply, answer.rewards, on_missing)
     first = await asks.settle(work.id, owner, told, shared=handle.job.shared, known=record)

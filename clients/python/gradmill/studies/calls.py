@@ -77,9 +77,12 @@ def add(
     return study.session.post(f"{study.path}/rows", document, StudyCounts.model_validate, key)
 
 
-def release(study: StudySession, samples: Tensor) -> Flow[StudyCounts]:
-    """Give back suggested rows that will not be evaluated, so that they can be suggested again."""
-    document = {"samples": _samples(samples)}
+def release(study: StudySession, samples: Tensor = None) -> Flow[StudyCounts]:
+    """Give back suggested rows that will not be evaluated, so that they can be suggested again.
+
+    By default all pending rows, such as those of a process that was killed.
+    """
+    document = {} if samples is None else {"samples": _samples(samples)}
     return study.session.post(f"{study.path}/release", document, StudyCounts.model_validate)
 
 

@@ -27,6 +27,8 @@ _REFRESH_S = 1.0
 _SMOOTHING = 0.1
 # Rows are suggested ahead of need for this many round trips to the server.
 _TRIPS_AHEAD = 2
+# This many failures in succession more likely come from an outage than from their rows.
+_OUTAGE_ROWS = 5
 
 _log = logging.getLogger("gradmill")
 
@@ -59,12 +61,19 @@ def maximize(
     if study.awaits:
         running.await_on(asyncio.get_running_loop())
     found = yield from calls.describe(study)
+    if found.pending:
+        _log.warning(
+            "%d suggested rows are pending, and are skipped. If the process that took them has "
+            "ended, study.release() frees them.",
+            found.pending,
+        )
+    retries = yield from _lost_to_an_outage(study, found)
     hidden = None if progress is None else not progress
     with tqdm(total=int(evaluations), initial=found.evaluations, disable=hidden, unit="row") as bar:
         search = _Search(study, found, running, int(workers), int(max_failures))
         try:
             with Interrupts(defer=not study.awaits) as interrupts:
-                yield from search.run(int(evaluations), seed, bar, interrupts)
+                yield from search.run(int(evaluations), retries, seed, bar, interrupts)
         except GeneratorExit:
             running.stop()
             raise
@@ -99,7 +108,12 @@ class _Search:
         self._evaluation_s = self._trip_s = 0.0
 
     def run(
-        self, total: int, seed: int | None, bar: "tqdm[Never]", interrupts: Interrupts
+        self,
+        total: int,
+        retries: list[Array],
+        seed: int | None,
+        bar: "tqdm[Never]",
+        interrupts: Interrupts,
     ) -> Flow[None]:
         shown_at = 0.0
         while True:
@@ -111,7 +125,12 @@ class _Search:
             left = total - self._stored - len(self._unstored) - len(self._running)
             idle = self._workers + self._spare_rows() - len(self._running)
             if (count := min(left, idle, MOST_SUGGESTIONS)) > 0:
-                for sample in (yield from calls.suggest(self._study, count, seed=seed)):
+                if len(self._failures) >= _OUTAGE_ROWS:
+                    retries = []
+                samples, retries = retries[:count], retries[count:]
+                if new := count - len(samples):
+                    samples += list((yield from calls.suggest(self._study, new, seed=seed)))
+                for sample in samples:
                     self._running.start(sample)
                 self._trip_s = _smoothed(self._trip_s, time.perf_counter() - started)
             bar.update(self._stored + len(self._unstored) - bar.n)
@@ -199,6 +218,16 @@ class _Search:
             f"{'no reward' if last is None else repr(last)}. Mend it, or raise max_failures.",
             "function_failed",
         ) from last
+
+
+def _lost_to_an_outage(study: StudySession, found: StudyReply) -> Flow[list[Array]]:
+    """The failures that a deterministic study ends with, if they are many. They were its most
+    promising rows, and it would never suggest them again."""
+    if not found.deterministic or found.failed < _OUTAGE_ROWS:
+        return []
+    samples, rewards = yield from calls.rows(study)
+    last = samples[np.flatnonzero(~np.isnan(rewards)).max(initial=-1) + 1 :]
+    return list(last) if len(last) >= _OUTAGE_ROWS else []
 
 
 def _show_best(study: StudySession, bar: "tqdm[Never]") -> Flow[BestRow | None]:
