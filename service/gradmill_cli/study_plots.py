@@ -16,6 +16,8 @@ _SHOWN_VARIABLES = 24
 # A value's effect is shrunk as if it had this many more rows, with no effect.
 _PRIOR_ROWS = 1.0
 _SWEEPS = 40
+# An ordered variable's values are pooled into this many ranges: alone, each has too few rows.
+_RANGES = 5
 _MOST_ELEMENTS = 2**20
 
 
@@ -26,11 +28,25 @@ def draw(study: StudyReply, samples: Array, rewards: Array, path: Path) -> None:
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     _draw_progress(left, study, rewards)
     paid = ~np.isnan(rewards)
-    _draw_effects(right, study, value_effects(samples[paid], rewards[paid], study.sizes))
+    _draw_effects(
+        right, *variable_effects(samples[paid], rewards[paid], study.sizes, study.ordered)
+    )
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(study.name, x=0.01, ha="left", fontweight="bold", parse_math=False)
     save(figure, path)
+
+
+def variable_effects(
+    samples: Array, rewards: Array, sizes: list[int], ordered: list[bool]
+) -> tuple[Array, list[str]]:
+    """For each variable, the gain from its worst value to its best, and that value or range."""
+    widths = np.where(ordered, np.ceil(np.divide(sizes, _RANGES)), 1).astype(np.int32)
+    effects = value_effects(samples // widths, rewards, (-(-np.array(sizes) // widths)).tolist())
+    firsts = widths * [np.nanargmax(effect) for effect in effects]
+    lasts = np.minimum(firsts + widths, sizes) - 1
+    bests = [f"{a} to {b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
+    return np.array([np.nanmax(effect) - np.nanmin(effect) for effect in effects]), bests
 
 
 def value_effects(samples: Array, rewards: Array, sizes: list[int]) -> list[Array]:
@@ -77,13 +93,10 @@ def _draw_progress(axes: Axes, study: StudyReply, rewards: Array) -> None:
     axes.grid(alpha=0.25)
 
 
-def _draw_effects(axes: Axes, study: StudyReply, effects: list[Array]) -> None:
-    spans = np.array([np.nanmax(effect) - np.nanmin(effect) for effect in effects])
+def _draw_effects(axes: Axes, spans: Array, bests: list[str]) -> None:
     shown = np.argsort(-spans, kind="stable")[:_SHOWN_VARIABLES]
     bars = axes.barh([f"x{variable}" for variable in shown], spans[shown])
-    labels = [
-        f"best at {np.nanargmax(effects[v])}" if spans[v] else "no effect seen" for v in shown
-    ]
+    labels = [f"best at {bests[v]}" if spans[v] else "no effect seen" for v in shown]
     axes.bar_label(bars, labels, padding=3, fontsize=8)
     axes.invert_yaxis()
     axes.margins(x=0.2, y=0.01)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gradmill import Client
-from gradmill_cli.study_plots import value_effects
+from gradmill_cli.study_plots import value_effects, variable_effects
 from gradmill_protocol.studies.rows import Definition
 from gradmill_queue import QueueSettings, open_queue
 from gradmill_queue.studies import Address, Studies
@@ -54,6 +54,15 @@ def test_a_variable_is_not_credited_with_the_gains_of_another():
     real, idle = value_effects(samples, 7 + 3.0 * first, [3, 2])
     assert (real[1] - real[0], idle[1] - idle[0]) == pytest.approx((3, 0), abs=0.05)
     assert np.isnan(real[2])
+
+
+def test_an_ordered_variable_with_a_row_for_each_value_takes_no_credit_for_noise():
+    rng = np.random.default_rng(0)
+    samples = rng.integers(998, size=(300, 2))
+    rewards = samples[:, 0] / 100 + rng.normal(size=300)
+    (real, idle), bests = variable_effects(samples, rewards, [998, 998], [True, True])
+    assert (real, idle) == pytest.approx((8, 0), abs=1)
+    assert bests[0] == "800 to 997"
 
 
 @pytest.mark.parametrize("in_pool", [False, True])
