@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.error.cells import NOISE_LEVELS, Cell, deviation
 from benchmarks.error.driver import estimate, gathered, repeats, squared_error
 from benchmarks.error.rivals import error_times_draws, errors_of_all
-from benchmarks.error.sizes import REAL, Size, problems_of
+from benchmarks.error.sizes import FULL, REAL, Size, problems_of
 from benchmarks.landscapes import Tables
 from benchmarks.problems import CORE, Problem, make
 
@@ -85,7 +85,8 @@ def measure_others(size: Size) -> list[dict[str, Any]]:
     ):
         problem = make(name.split()[0], regime, size.instances[0])
         problem = _shuffled(problem) if name.endswith("shuffled") else problem
-        (rivals,) = errors_of_all(problem, size, [budget])
+        # `ars` on one variable repeats itself for so long that a short run would misjudge it.
+        (rivals,) = errors_of_all(problem, replace(size, most_draws=FULL.most_draws), [budget])
         figures = {"error": _error(problem, size.trials[budget], samples=budget)}
         records.append({"problem": name, "regime": regime} | rivals | figures)
     return records
