@@ -19,10 +19,10 @@ def request_for(copies, per_example=True, **fields):
     return request | {"reward": {"per_example": per_example}, "seed": 1} | fields
 
 
-def on_minibatches(request, size=8):
+def on_minibatches(request, size=8, examples=EXAMPLES):
     estimate, questions = questions_of(request)
     seeds = range(estimate.policy.problems)
-    batches = np.array([np.random.default_rng(seed).choice(EXAMPLES, size) for seed in seeds])
+    batches = np.array([np.random.default_rng(seed).choice(examples, size) for seed in seeds])
     answered = []
     for question in questions:
         rewards = np.einsum("nd,ned->ne", question.samples, batches[question.problems])
@@ -30,8 +30,8 @@ def on_minibatches(request, size=8):
     return reply_from(estimate, answered)
 
 
-def coverage(reply):
-    return (np.abs(reply["gradient"] - GRADIENT) <= reply["diagnostics"]["interval"]).mean()
+def coverage(reply, truth=GRADIENT):
+    return (np.abs(reply["gradient"] - truth) <= reply["diagnostics"]["interval"]).mean()
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,18 @@ def test_with_many_rows_the_error_of_auto_is_that_of_the_minibatch():
     gradients = np.random.default_rng(0).choice(EXAMPLES, 8) / 4
     expected = gradients.std(0, ddof=1) / 8**0.5
     np.testing.assert_allclose(reply["diagnostics"]["stderr"][0], expected, rtol=0.01)
+    assert coverage(reply) >= 0.9
+
+
+@pytest.mark.parametrize(("name", "samples"), [("auto", 64), ("rloo", 1024)])
+def test_a_variable_that_matters_to_few_examples_is_covered(name, samples):
+    """Four minibatches in ten hold no example that a given bit matters to."""
+    examples = 1.0 * (np.random.default_rng(1).random((500, 6)) < 0.1)
+    reply = on_minibatches(request_for(60, estimator=name, samples=samples), examples=examples)
+    truth = examples.mean(0) / 4
+    assert coverage(reply, truth) >= 0.9
+    ideal = 1.96 * np.sqrt(np.square(reply["gradient"] - truth).mean())
+    assert np.median(reply["diagnostics"]["interval"]) < 2 * ideal
 
 
 @pytest.mark.parametrize(("name", "size"), [("rloo", 30), ("disarm", 5), ("reinforce", 12)])

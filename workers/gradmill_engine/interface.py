@@ -126,6 +126,8 @@ class Summary:
     """[B, *E]. What multiplies that reward in its replicate's gradient, where no score does."""
     allowance: Tensor | None = None
     """[B, *E]. A variance for what was not drawn, in place of the one that those three give."""
+    minibatch_variance: Tensor | None = None
+    """[B], with `per_example`: the part of all entries' variance that is due to the minibatch."""
     expected_reward: Tensor | None = None
     """[B], where there is a better estimate than the weighted sum."""
     expected_reward_variance: Tensor | None = None
@@ -175,6 +177,8 @@ class Pooling:
     independent: bool
     """Whether rows are drawn independently, so that a lost one leaves no doubt."""
     least_rows: int
+    anchors: Callable[[Rows], Tensor] | None = None
+    """[B, N] marks rows that no others can stand in for. At least one of them must be left."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ from gradmill_protocol.wire.tensors import Array
 NORMAL_QUANTILE = 1.959963984540054
 # An undrawn reward is taken to lie up to this many times further out again than any seen.
 MOST_STRETCH = 2
+# With this share, an entry is covered if the examples that move it are rare enough to be absent
+# from one minibatch in twelve.
+_UNSEEN_EXAMPLES_SHARE = 0.5
 _LEAST_SHARE = 1e-300
 _NORMAL_90_PERCENT = 1.2815515655446004
 _SMALL_SAMPLE_QUANTILES = (12.7062047, 4.3026527, 3.1824463, 2.7764451, 2.5705818, 2.4469119)
@@ -60,6 +63,8 @@ def variances_of(
         rewards = reach if summary.unseen_reward is None else view(summary.unseen_reward)
         rewards = rewards * per_entry(stretch, rewards)
         allowance = scores.mul_(per_entry(as_tensor(rewards), scores)).square_()
+    if summary.minibatch_variance is not None:
+        allowance = allowance + _for_unseen_examples(summary.minibatch_variance, distribution)
     if summary.categories is not None:
         measured = torch.zeros_like(allowance).scatter_add_(2, summary.categories, measured)
     of_reward, for_reward = summary.expected_reward_variance, summary.expected_reward_allowance
@@ -69,6 +74,14 @@ def variances_of(
         (mean.variance() if of_reward is None else view(of_reward))
         + (TAIL_DRAWS * (reach * stretch * share) ** 2 if for_reward is None else view(for_reward)),
     )
+
+
+def _for_unseen_examples(variance: Tensor, distribution: Distribution) -> Tensor:
+    """A variable may matter only to examples that the minibatch lacks, and then shows no variance.
+    So it gets a part of what all entries showed, `variance` [B], by the size of its score."""
+    sizes = distribution.unseen_score(torch.ones_like(variance)).square()
+    each = (variance / sizes.flatten(1).sum(1)).nan_to_num_(0.0, 0.0)
+    return sizes * per_entry(_UNSEEN_EXAMPLES_SHARE * each, sizes)
 
 
 @lru_cache(maxsize=256)

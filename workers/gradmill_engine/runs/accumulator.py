@@ -55,12 +55,14 @@ class Accumulator:
         """Add the variance between minibatches, which no number of rows reduces."""
         assert summary.variance is not None and isinstance(self._reward_shifts, Tensor)
         moves = torch.stack([each.gradient for each in perturbed]) - summary.gradient
+        between = moves.square_().sum(0)
         of_reward = summary.expected_reward_variance
         if of_reward is None:
             of_reward = as_tensor(observed.mean.variance())
         return replace(
             summary,
-            variance=summary.variance + moves.square_().sum(0),
+            variance=summary.variance + between,
+            minibatch_variance=between.flatten(1).sum(1),
             degrees=min(summary.degrees, len(perturbed) - 1),
             expected_reward_variance=of_reward + self._reward_shifts.square().sum(0),
         )
