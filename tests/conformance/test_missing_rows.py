@@ -124,6 +124,19 @@ def test_losing_an_enumerated_or_distinct_row_is_unresolved(name, samples):
     assert 0 < change < 0.3 * np.linalg.norm(problem.gradient)
 
 
+def test_losing_every_row_on_the_mode_is_unresolved():
+    """The first problem's reward always fails at the mode, and the second's on every other row."""
+    request = {"logits": np.full((2, 10), 4.0), "distribution": "bernoulli", "batched": True}
+
+    def lost(question):
+        spared = (question.problems == 1) & (np.cumsum(question.samples.all(1)) % 2 == 0)
+        return question.samples.all(1) & ~spared
+
+    request |= {"samples": 64, "seed": 0}
+    diagnostics = dropping(request, lambda q: 1.0 * q.samples.sum(1) ** 2, lost)[0]["diagnostics"]
+    assert diagnostics["missing"].all() and diagnostics["status"] == ["unresolved", "ok"]
+
+
 def test_losing_a_merged_row_is_unresolved():
     problem = problem_named("bits")
     request = problem.with_function(estimator="rloo", samples=100, seed=6)

@@ -2,7 +2,8 @@
 
 Independent replicates lose each replicate that has a missing row, and `auto` loses the row alone.
 Where every row has its own part to play, as in an enumeration, a missing row earns the mean of the
-others. That is a guess, so the result is `unresolved`.
+others. That is a guess, so the result is `unresolved`. So it is when `auto` loses all the
+rows that it set on a likely mode, since its other rows are never drawn there.
 """
 
 from collections.abc import Iterator
@@ -47,6 +48,10 @@ def without_missing(
     by_replicate = first.plan.divisible and not (estimator.enumerates or pooling)
     independent = pooling.independent if pooling else by_replicate
     doubtful = _lost_a_merged_row(pieces) if independent else lost_any
+    if pooling and pooling.anchors:
+        for piece in pieces:
+            anchors, answered = pooling.anchors(piece.rows), ~piece.answers.rewards.isnan()
+            doubtful = doubtful | (anchors.any(1) & ~(anchors & answered).any(1))
     if by_replicate:
         kept = _whole_replicates(pieces)
         spec = CATALOG[estimator.reported_as or contexts.estimate.estimator]

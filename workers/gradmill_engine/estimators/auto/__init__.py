@@ -48,6 +48,7 @@ def _with_surrogate(recipe: Recipe) -> Estimator:
         refit=partial(_refit, recipe),
         independent=recipe.draws == "tilted",
         least_rows=pooling.LEAST_ROWS,
+        anchors=pooling.on_the_mode if recipe.draws == "tilted" else None,
     )
     return replace(build_estimator(recipe), recipe=stored, pooling=pooled)
 

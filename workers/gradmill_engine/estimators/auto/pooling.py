@@ -44,6 +44,14 @@ def subset(recipe: Recipe, context: Context, rows: Rows, places: Tensor) -> Rows
     return kept
 
 
+def on_the_mode(rows: Rows) -> Tensor:
+    """[B, N]: which of the tilted rows were set there. A mode that weighs no more than two other
+    rows is not marked, since the interval allows for missing that much."""
+    draws = draws_of(rows)
+    heavy = draws.own.sum(1, keepdim=True) > 2 * draws.others.amax(1, keepdim=True)
+    return heavy & (draws.own > 0)
+
+
 def _add_tilted(policy: Choices, noise: Noise, earlier: Draws, total: int) -> Draws:
     """The new rows come from the same stratum: all outcomes, or all but the mode."""
     tilt, at_mode = Tilt(policy), earlier.own > 0
