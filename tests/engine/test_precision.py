@@ -94,6 +94,13 @@ def test_a_deterministic_reward_is_never_asked_twice(name):
         assert reply["weights"] @ GRID.table[tuple(rows.T)] == pytest.approx(GRID.value)
 
 
+@pytest.mark.parametrize("samples", [95, 127])
+def test_rounds_that_cannot_be_extended_end_with_most_of_the_budget(samples):
+    request = BITS.with_function(estimator="sum_and_sample", samples=samples, precision=1e-30)
+    reply, _ = in_rounds(request | {"seed": 0}, BITS.answer)
+    assert samples - 32 <= reply["diagnostics"]["evaluations"] <= samples
+
+
 @pytest.mark.parametrize("name", ["auto", "muprop", "sum_and_sample"])
 def test_each_round_can_be_told_to_a_new_run_with_other_tuning(name, monkeypatch):
     monkeypatch.setattr(schedule, "BLOCK_ELEMENTS", 200)

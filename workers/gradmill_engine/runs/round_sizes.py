@@ -68,7 +68,11 @@ def next_round(estimate: Estimate, last: Round, factor: float) -> Round | None:
         grown = replace(budget, replicates=replicates)
         return Round(last.recipe, grown, total, total, budget.replicates)
     # This round makes an estimate of its own, which is worth little unless it is the largest yet.
-    sized = replace(estimate, samples=min(last.spent, estimate.samples - last.spent))
+    # So it takes all that is left, unless that leaves room for a round of over twice its size.
+    left = estimate.samples - last.spent
+    sized = replace(estimate, samples=last.spent if left > 3 * last.spent else left)
+    if sized.samples == left and (whole := choose_estimator(estimate)).enumerates:
+        return Round(whole.recipe, whole.plan(estimate), estimate.samples, estimate.samples, 0)
     if sized.samples < last.samples:
         return None
     estimator = choose_estimator(sized)
