@@ -28,9 +28,15 @@ def sometimes_failing(rewards):
     return np.where(np.random.default_rng(1).random(len(rewards)) < 0.003, -100.0, rewards)
 
 
+def knapsack():
+    """It pays an item's weight, or nothing on the 0.4% of outcomes that are too heavy."""
+    loads = np.tensordot(np.linspace(2, 10, BITS), np.indices((2,) * BITS), 1)
+    return np.where(loads <= np.quantile(loads, 0.996), loads, 0)
+
+
 AWKWARD = {
     "cap": of_table(np.minimum(ONES, 13)),
-    "knapsack": of_table(np.where(ONES <= 13, 6 * ONES, 0)),
+    "knapsack": of_table(knapsack()),
     "failures": additive(_rng.normal(size=BITS), 0.0),
     "peaked pairs": Problem(
         "pairs", 8.0 * (np.arange(BITS) % 2), Quadratic(_rng.normal(size=BITS), _upper + _upper.T)

@@ -46,7 +46,12 @@ def test_a_larger_budget_never_fits_fewer_rows(problem):
     assert fitted[-1] == 2048
 
 
-def test_a_large_batch_gets_the_method_of_a_small_one():
+def test_a_large_batch_has_the_error_of_a_small_one():
+    small, large = (
+        squared_error(from_function(ask_for(CHAIN, copies, samples=256), answering(CHAIN)), CHAIN)
+        for copies in (30, 1100)
+    )
+    assert large <= 1.5 * small
     assert choose_recipe(estimate_of(CHAIN, 1100)) == choose_recipe(estimate_of(CHAIN, 30))
 
 
