@@ -3,8 +3,13 @@
 from collections import Counter
 
 import pytest
+from hypothesis import settings
 
 from tests.support.processes import Api, Pool, RedisServer
+
+# No test may fail by chance, or because the machine was slow.
+settings.register_profile("repeatable", derandomize=True, deadline=None)
+settings.load_profile("repeatable")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -50,3 +50,12 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_architecture_page_names_real_files():
+    homes = {"sdk": "clients/python/gradmill"}
+    homes |= {name: f"service/gradmill_{name}" for name in ("protocol", "queue", "service")}
+    homes |= {name: f"workers/gradmill_{name}" for name in ("engine", "worker")}
+    named = re.findall(r"`(\w+)/(\S*(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 50
+    assert [path for top, path in named if not (ROOT / homes.get(top, top) / path).exists()] == []

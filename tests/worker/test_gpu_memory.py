@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from gradmill_worker import compute
+from gradmill_worker.jobs import compute
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from gradmill_engine import Run
 from gradmill_engine.runs import schedule
-from gradmill_worker.callbacks import pipeline
+from gradmill_worker.jobs.callbacks import pipeline
 from tests.support.callbacks import rewards_from
 from tests.support.jobs import SMALL, calling, eventually, make_job, refused, reply_to
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradmill_worker.callbacks.policy import AddressPolicy
+from gradmill_worker.address_policy import AddressPolicy
 
 PUBLIC = ["93.184.215.14", "2606:4700::1111", "::ffff:93.184.215.14", "64:ff9b::5db8:d70e"]
 NOT_PUBLIC = [

@@ -133,7 +133,7 @@ async def test_holders_come_to_equal_shares_and_a_cancelled_wait_costs_nothing()
 async def test_a_key_takes_half_of_the_connections_and_waiting_for_one_is_no_timeout(
     start_worker, stuck, callback, monkeypatch
 ):
-    monkeypatch.setattr("gradmill_worker.callbacks.client.MAX_CONNECTIONS", 8)
+    monkeypatch.setattr("gradmill_worker.jobs.callbacks.client.MAX_CONNECTIONS", 8)
     queue = await start_worker()
     many_calls = calling(stuck.url, request=BITS, concurrency=256, max_rows=1)
     job_id = (await queue.submit(make_job(many_calls, **A))).id

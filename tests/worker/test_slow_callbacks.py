@@ -11,8 +11,8 @@ from aiohttp import web
 
 from gradmill import serve_reward
 from gradmill_engine.runs import schedule
-from gradmill_worker.callbacks import call_sizes, pipeline
-from gradmill_worker.callbacks.call_sizes import CallSizes
+from gradmill_worker.jobs.callbacks import call_sizes, pipeline
+from gradmill_worker.jobs.callbacks.call_sizes import CallSizes
 from tests.support.jobs import calling, eventually, make_job, refused, reply_to
 
 BITS = {"logits": [0.0] * 40, "distribution": "bernoulli", "seed": 2}

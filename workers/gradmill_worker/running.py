@@ -12,9 +12,9 @@ import structlog
 from gradmill_engine import Devices
 from gradmill_queue import Queue, QueueSettings, open_queue
 from gradmill_worker import allocator
-from gradmill_worker.callbacks.client import RewardClient
-from gradmill_worker.callbacks.transport import Transport
-from gradmill_worker.compute import Compute
+from gradmill_worker.jobs.callbacks.client import RewardClient
+from gradmill_worker.jobs.callbacks.transport import Transport
+from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.executor import JobExecutor
 from gradmill_worker.monitoring import monitoring
 from gradmill_worker.settings import WorkerSettings

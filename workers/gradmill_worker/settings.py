@@ -4,7 +4,7 @@ from pydantic import Field, PositiveInt, SecretStr, field_validator
 
 from gradmill_protocol.wire.webhooks import Signer
 from gradmill_queue.settings import GIB, EnvironmentSettings
-from gradmill_worker.callbacks.policy import AddressPolicy
+from gradmill_worker.address_policy import AddressPolicy
 
 
 class WorkerSettings(EnvironmentSettings):

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 from gradmill.state import RunState
-
-if TYPE_CHECKING:
-    from gradmill.studies.study import NamedStudy
 
 Tensor: TypeAlias = Any
 """Nested lists, a numpy array or a torch tensor."""
@@ -15,6 +12,12 @@ Named: TypeAlias = str | Mapping[str, Any]
 """A name, or a mapping with `name` and its options."""
 RewardFunction: TypeAlias = Callable[..., Any]
 OnMissing: TypeAlias = Literal["refuse", "drop"] | float
+
+
+class OpenStudy(Protocol):
+    """What `client.study` returns."""
+
+    name: str
 
 
 class PolicyFields(TypedDict, total=False):
@@ -34,7 +37,7 @@ class AskFields(PolicyFields, total=False):
     diagnostics: str
     state: str | RunState | None
     problem_ids: Tensor
-    study: "str | NamedStudy | None"
+    study: str | OpenStudy | None
     deterministic: bool
     differentiable: bool
     per_example: bool

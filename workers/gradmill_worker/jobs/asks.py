@@ -21,7 +21,7 @@ from gradmill_queue.asks import Asks
 from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Job, Reply
 from gradmill_queue.studies import Studies
-from gradmill_worker.compute import Compute
+from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.rows import RowBatch, rows_of

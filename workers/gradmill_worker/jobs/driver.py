@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gradmill_engine import Answerer, Run, advance
 from gradmill_queue.jobs import Reply
-from gradmill_worker.compute import Compute
+from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.handle import JobHandle
 
 # A turn takes further chunks for this long, since each trip to a thread waits for two wake-ups.

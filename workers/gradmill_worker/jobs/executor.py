@@ -20,13 +20,13 @@ from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Outcome, Reply
 from gradmill_queue.studies import Studies
 from gradmill_worker import metrics
-from gradmill_worker.callbacks.client import RewardClient
-from gradmill_worker.callbacks.job_calls import JobCalls
-from gradmill_worker.callbacks.pipeline import run_with_callback
-from gradmill_worker.callbacks.stored_answers import StoredAnswers
-from gradmill_worker.callbacks.study_calls import RowsInFlight, StudyCalls
-from gradmill_worker.compute import Compute
 from gradmill_worker.jobs import asks, tells
+from gradmill_worker.jobs.callbacks.client import RewardClient
+from gradmill_worker.jobs.callbacks.job_calls import JobCalls
+from gradmill_worker.jobs.callbacks.pipeline import run_with_callback
+from gradmill_worker.jobs.callbacks.stored_answers import StoredAnswers
+from gradmill_worker.jobs.callbacks.study_calls import RowsInFlight, StudyCalls
+from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.searches import Searches
 from gradmill_worker.jobs.stepping import run_played, run_tables

@@ -15,7 +15,7 @@ from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.studies import FindBest, Suggest
 from gradmill_queue.jobs import Reply
 from gradmill_queue.studies import Address, Studies
-from gradmill_worker.compute import Compute
+from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.handle import JobHandle
 
 # Long enough for a slow evaluation. A caller that gives up sooner can release its rows.

@@ -9,7 +9,7 @@ from gradmill_protocol.catalog.prices import BRIEF_SECONDS, price_of
 from gradmill_protocol.work.estimates import BlackBox, Estimate
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_queue.jobs import Reply
-from gradmill_worker.compute import Compute
+from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
 

@@ -19,8 +19,8 @@ from gradmill_queue.jobs import Reply, Told
 from gradmill_queue.records import Record
 from gradmill_queue.studies import Studies
 from gradmill_worker import metrics
-from gradmill_worker.compute import Compute
 from gradmill_worker.jobs.asks import CallerRewards, StoredAsk, store_ask
+from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.driver import drive
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.missing import REFUSAL_HINT, fill_of, filled, missing_rows, report_missing

@@ -18,7 +18,7 @@ from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.wire.webhooks import TIMEOUT_HEADER, Signer
 from gradmill_protocol.work.estimates import Callback
 from gradmill_worker import metrics
-from gradmill_worker.callbacks.transport import (
+from gradmill_worker.jobs.callbacks.transport import (
     MAX_CONNECTIONS,
     Busy,
     NoAnswer,

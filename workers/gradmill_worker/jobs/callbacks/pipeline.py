@@ -14,9 +14,9 @@ from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.minibatches import minibatch_seeds
 from gradmill_queue.jobs import Reply
-from gradmill_worker.callbacks.job_calls import JobCalls
-from gradmill_worker.callbacks.stored_answers import EarlierAnswers
-from gradmill_worker.compute import Compute
+from gradmill_worker.jobs.callbacks.job_calls import JobCalls
+from gradmill_worker.jobs.callbacks.stored_answers import EarlierAnswers
+from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.missing import fill_of, filled, missing_rows, report_missing

@@ -12,16 +12,16 @@ from gradmill_protocol.wire.examples import equally_wide
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Callback
 from gradmill_protocol.work.plans import RunPlan
-from gradmill_worker.callbacks.call_sizes import CallSizes
-from gradmill_worker.callbacks.client import RewardClient
-from gradmill_worker.callbacks.stored_answers import (
+from gradmill_worker.jobs.callbacks.call_sizes import CallSizes
+from gradmill_worker.jobs.callbacks.client import RewardClient
+from gradmill_worker.jobs.callbacks.stored_answers import (
     EarlierAnswers,
     StoredAnswers,
     StoredCall,
     fingerprints_of,
 )
-from gradmill_worker.callbacks.study_calls import StudyCalls
-from gradmill_worker.callbacks.transport import NoAnswer
+from gradmill_worker.jobs.callbacks.study_calls import StudyCalls
+from gradmill_worker.jobs.callbacks.transport import NoAnswer
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.missing import REFUSAL_HINT, missing_rows
 from gradmill_worker.jobs.rows import RowBatch, digest_of

@@ -13,7 +13,7 @@ from yarl import URL
 
 from gradmill_protocol.wire.errors import CallbackFailed, Forbidden
 from gradmill_protocol.wire.webhooks import BUSY_HEADER
-from gradmill_worker.callbacks.policy import AddressPolicy
+from gradmill_worker.address_policy import AddressPolicy
 
 MAX_CONNECTIONS = 4096
 _CONNECT_S = 10
