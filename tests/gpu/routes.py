@@ -105,6 +105,11 @@ def calls_for(url):
         yield f"dropped rows, {name}", partial(_estimate, request, _with_gaps, on_missing="drop")
         yield f"minibatch, {name}", partial(_estimate, request, _on_minibatch, per_example=True)
         yield f"precision, {name}", partial(_estimate, request, _reward, precision=0.01, samples=96)
+    # Each has a way of its own to lose a row, or to add a round.
+    for name in ("auto", "disarm", "sum_and_sample"):
+        request = _BITS | {"estimator": name, "deterministic": name != "disarm"}
+        yield f"dropped rows, {name}", partial(_estimate, request, _with_gaps, on_missing="drop")
+        yield f"precision, {name}", partial(_estimate, request, _reward, precision=0.01, samples=96)
     yield "state", _with_state
     yield "a study", _with_a_study
     yield "a job with a callback", _job_with_a_callback
