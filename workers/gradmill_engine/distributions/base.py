@@ -19,7 +19,7 @@ _Values = TypeVar("_Values", Tensor, BackendArray)
 TAIL_DRAWS = 3
 # Times Student's t, this covers an outcome that was due 2.8 draws, which gets none 6% of the time.
 # A common outcome has a smaller score, so at a probability of 1/2 it counts as about one draw.
-_MOST_RARE_DRAWS = 1.4
+MOST_RARE_DRAWS = 1.4
 # A rare outcome's probability counts up to this many times over again.
 _MOST_CAUTION = 2
 _RARE_DRAWS_TO_HALVE_IT = 8
@@ -140,7 +140,7 @@ class Distribution(ABC):
         # Until some rare outcomes have come up, the rewards seen say little about theirs.
         rare_draws = dot_rows(mass, self.backend.astype(mass < one_draw, "float64")) / draw
         caution = 1 + _MOST_CAUTION / (1 + rare_draws / _RARE_DRAWS_TO_HALVE_IT)
-        most = (1 - mass) * (one_draw * _MOST_RARE_DRAWS)
+        most = (1 - mass) * (one_draw * MOST_RARE_DRAWS)
         return as_tensor(self.backend.xp.minimum(mass * per_entry(caution, mass), most))
 
     def weighted_score(self, samples: Tensor, weights: Tensor) -> Tensor:

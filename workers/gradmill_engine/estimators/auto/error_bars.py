@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.diagnostics.intervals import MOST_STRETCH
-from gradmill_engine.distributions.base import TAIL_DRAWS, per_entry
+from gradmill_engine.distributions.base import MOST_RARE_DRAWS, TAIL_DRAWS, per_entry
 from gradmill_engine.estimators.auto.draws import Draws
 from gradmill_engine.interface import Summary
 from gradmill_engine.surrogates.fit import Fit
@@ -41,7 +41,8 @@ def summarise(
     seen = rewards if also_seen is None else torch.cat([rewards, also_seen], 1)
     reach, stretch = reach_of(seen - expected[:, None])
     # No other row predicts anything about the categories of a lone variable, however likely.
-    one_draw = reach * (stretch if fit.design.variables == 1 else 1) / draws.effort
+    lone = fit.design.variables == 1
+    one_draw = reach * (stretch * MOST_RARE_DRAWS if lone else 1) / draws.effort
     weights = torch.stack([corrections, risks, *([torch.ones_like(risks)] * remembered)], 1)
 
     gradient = fit.expectation.gradient
