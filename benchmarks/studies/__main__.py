@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.studies import savings, timing
+from benchmarks.studies import gradient, savings, timing
 
 SAVINGS = {
     "deterministic": savings.deterministic,
     "parallel": savings.parallel,
     "noisy": savings.noisy,
     "gradient": savings.gradient,
+    "error": gradient.error,
 }
 TIMINGS = {"suggestions": timing.suggestions, "workers": timing.workers}
 

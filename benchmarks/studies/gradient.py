@@ -1,8 +1,9 @@
-"""Training by `auto`'s gradient with a deterministic study, driven as a server would drive it."""
+"""What a gradient gives on real problems: training with a study, and the error of one estimate."""
 
 import itertools
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from numpy.random import Generator
 
 from benchmarks.landscapes import Floats
+from benchmarks.real import policy_problem
 from benchmarks.studies.ours import empty_study
 from benchmarks.studies.tasks import Task
 from gradmill_engine import Answer, Question, estimate_from_function
@@ -22,6 +24,7 @@ from gradmill_protocol.wire.limits import Limits
 SAMPLES, RATE, BETAS = 8, 0.8, (0.5, 0.999)
 # A policy that draws only known rows for this many steps has settled.
 _PATIENCE = 10
+_ERROR_REPEATS = 5
 
 
 def train(task: Task, rng: Generator) -> Iterator[float]:
@@ -51,3 +54,24 @@ def train(task: Task, rng: Generator) -> Iterator[float]:
         for reward in study.rows.rewards[paid:]:
             yield (best := max(best, reward))
     yield from itertools.repeat(best)
+
+
+def _squared_error(estimator: str, instance: int, seed: int) -> float:
+    problem = policy_problem("wine", "flat", instance)
+    request = {"logits": problem.logits.tolist(), "distribution": "bernoulli", "seed": seed}
+    request |= {"reward": {"deterministic": True}, "estimator": estimator, "samples": 256}
+    reply = estimate_from_function(
+        read_ask(request, Limits()).estimate,
+        torch.device("cpu"),
+        lambda question: Answer(problem.reward(question.samples)),
+    )
+    return float(np.square(reply["gradient"] - problem.gradient()).sum())
+
+
+def error(folder: Path, instances: range) -> None:
+    """On wine, which alone of the real problems has an exact gradient."""
+    cases = [
+        (i, _ERROR_REPEATS * i + repeat) for i in instances for repeat in range(_ERROR_REPEATS)
+    ]
+    rloo, auto = (sum(_squared_error(name, *case) for case in cases) for name in ("rloo", "auto"))
+    print(f"\nSquared error of RLOO over auto's, at 256 samples and flat logits: {rloo / auto:.1f}")
