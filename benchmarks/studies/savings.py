@@ -32,6 +32,18 @@ def _saving(name: str, study: Floats, rival: Floats) -> float:
     return measuring.geometric_mean(measuring.savings(study, rival, tasks.budgets(name)))
 
 
+def _cell(name: str, study: Floats, rival: Floats) -> str:
+    """The mean saving, or where the study never reached a score, the figures at each budget."""
+    if not np.isnan(saving := _saving(name, study, rival)):
+        return f"{saving:.2f}"
+    budgets = tasks.budgets(name)
+    own = study[: len(rival), np.array(budgets) - 1].mean(0)
+    each = zip(
+        budgets, measuring.savings(study, rival, budgets), own, rival.mean(0).max(0), strict=True
+    )
+    return "; ".join("at {}: {:.2f}, score {:.3f} against {:.3f}".format(*at) for at in each)
+
+
 def _table(
     folder: Path, names: tuple[str, ...], rivals: tuple[str, ...], instances: range, workers: int
 ) -> None:
@@ -44,7 +56,8 @@ def _table(
             name, instances, scores, partial(ours.search, workers=workers)
         )
         figures.append([_saving(name, study, rival) for rival in scores])
-        print(f"| {name} |", " | ".join(f"{saving:.2f}" for saving in figures[-1]), "|", flush=True)
+        cells = (_cell(name, study, rival) for rival in scores)
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
     means = (f"{measuring.geometric_mean(column):.2f}" for column in np.transpose(figures))
     print("| geometric mean |", " | ".join(means), "|", flush=True)
 

@@ -182,7 +182,7 @@ class _Search:
         if not (self._running.can_queue and self._workers > 1 and self._evaluation_s):
             return 0
         finishing = self._workers * self._trip_s / self._evaluation_s
-        return min(round(_TRIPS_AHEAD * finishing), self._workers // 2)
+        return min(round(_TRIPS_AHEAD * finishing), self._workers)
 
     def _take_finished(self) -> list[Evaluation]:
         start = len(self._unstored)
