@@ -62,6 +62,8 @@ def _report_awkward(arguments: argparse.Namespace) -> None:
                 f"{np.median([cell.width for cell in cells.values()]):.1f}; ok {means.ok:.0%}",
                 flush=True,
             )
+            if left_out := len(policies) * len(arguments.rewards) - len(cells):
+                print(f"    Not counted: {left_out} families that it refuses or seldom resolves.")
             for family, cell in cells.items():
                 if arguments.cells or cell.worst < target:
                     print(f"    {family}: {cell}")
