@@ -12,7 +12,9 @@ images:
 # Any GRADMILL_ setting added here reaches the API and every worker.
 configMapGenerator:
   - name: settings
-    literals: [GRADMILL_LOG_LEVEL=info]
+    literals:
+      # An eighth of the default, so that the largest request fits the workers' memory limit.
+      - GRADMILL_MAX_ELEMENTS=8388608
 # GRADMILL_API_KEYS, GRADMILL_METRICS_KEY and REDIS_PASSWORD; GRADMILL_CALLBACK_SECRET is optional.
 secretGenerator:
   - name: secrets
