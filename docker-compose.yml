@@ -65,7 +65,7 @@ services:
     deploy:
       replicas: 2
 
-  # One worker for each card. Copy the last for a third.
+  # One worker for each GPU. Copy the last for a third.
   gpu-worker-0:
     <<: *gpu-worker
     profiles: [gpu, gpu-2]

@@ -18,7 +18,7 @@ from benchmarks.endurance.traffic import (
 )
 
 _FACTOR = 10
-# Dear enough that this one process can send ten times as many as a worker computes.
+# Costly enough that this one process can send ten times as many as a worker computes.
 _SAMPLES = 500_000
 # From the middle of the run, when the queue has long been full, to its end.
 _ALLOWED_GROWTH_MB = 64

@@ -91,10 +91,10 @@ def test_each_service_is_unprivileged_and_has_time_to_drain(name):
     assert int(service["stop_grace_period"].removesuffix("s")) > drain_s
 
 
-def test_only_the_api_is_published_and_each_card_has_one_worker():
+def test_only_the_api_is_published_and_each_gpu_has_one_worker():
     assert [name for name, service in SERVICES.items() if "ports" in service] == ["api"]
-    on_cards = [service for service in SERVICES.values() if "profiles" in service]
-    devices = [service["deploy"]["resources"]["reservations"]["devices"] for service in on_cards]
+    on_gpus = [service for service in SERVICES.values() if "profiles" in service]
+    devices = [service["deploy"]["resources"]["reservations"]["devices"] for service in on_gpus]
     assert [device["device_ids"] for (device,) in devices] == [["0"], ["1"]]
 
 

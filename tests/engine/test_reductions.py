@@ -115,7 +115,7 @@ def factored_request():
 def test_factors_agree_with_their_joint_table(estimator, monkeypatch):
     factored, joint = (request | {"estimator": estimator} for request in factored_request())
     expected = from_tables(joint)
-    # Makes the tables count as dear, so that they are read over several steps.
+    # Makes the tables count as costly, so that they are read in several pieces.
     monkeypatch.setattr(table_answerer, "BLOCK_ELEMENTS", 100)
     for key in ("gradient", "expected_reward"):
         np.testing.assert_allclose(from_tables(factored)[key], expected[key], atol=1e-12)

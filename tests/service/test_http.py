@@ -28,10 +28,10 @@ def assert_served(sock):
 
 
 @pytest.mark.parametrize(
-    ("path", "cure"), [("/estimate", "/v1/estimate"), ("/v1/ask/", "/v1/ask"), ("/", "/docs")]
+    ("path", "hint"), [("/estimate", "/v1/estimate"), ("/v1/ask/", "/v1/ask"), ("/", "/docs")]
 )
-def test_an_unknown_path_is_404_with_a_pointer(embedded, path, cure):
-    assert cure in problem(post(embedded, path, THREE_ARMS), 404, "not_found")
+def test_an_unknown_path_is_404_with_a_pointer(embedded, path, hint):
+    assert hint in problem(post(embedded, path, THREE_ARMS), 404, "not_found")
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ async def test_answers_as_servers_really_write_them(queue, callback, handler):
     assert (await reply_to(queue, calling(callback.url, request=FOUR)))["expected_reward"] == 1
 
 
-async def test_passing_faults_are_tried_again_with_the_same_body(queue, callback):
+async def test_transient_errors_are_tried_again_with_the_same_body(queue, callback):
     request = calling(callback.url, request={"seed": 3})
     expected = await reply_to(queue, request)
     callback.calls.clear()

@@ -13,7 +13,7 @@ from gradmill_queue import QueueSettings
 from gradmill_queue.embedded.memory import MemoryQueue
 from gradmill_queue.jobs import Delivery
 from gradmill_worker.fusing import group_for_fusing
-from gradmill_worker.jobs import stepping
+from gradmill_worker.jobs import tables
 from gradmill_worker.running import embedded_worker
 from gradmill_worker.settings import WorkerSettings
 from tests.support.jobs import SMALL, calling, eventually, make_job, metric, refused, reply_to
@@ -39,7 +39,7 @@ def plant(monkeypatch, error, when):
             raise error
         return Run(estimates, device, blocks_per_chunk)
 
-    monkeypatch.setattr(stepping, "Run", faulty)
+    monkeypatch.setattr(tables, "Run", faulty)
 
 
 @pytest.mark.parametrize("fuse", [True, False])

@@ -29,8 +29,8 @@ def stuck():
 
 
 @pytest.fixture
-def endless_steps(monkeypatch):
-    """The table jobs of key A stay in their first step until the test ends. Lists those begun."""
+def endless_turns(monkeypatch):
+    """The table jobs of key A stay in their first turn until the test ends. Lists those begun."""
     begun, ended, run_tables = [], threading.Event(), executor.run_tables
 
     async def run(estimates, compute, handle):
@@ -51,19 +51,19 @@ async def counts(queue):
 
 
 @pytest.mark.parametrize("load", [MEDIUM, LONG], ids=["short", "long"])
-async def test_no_key_waits_behind_anothers_step(queue, endless_steps, load):
+async def test_no_key_waits_behind_anothers_turn(queue, endless_turns, load):
     for _ in range(12):
         await queue.submit(make_job(load, **A))
-    await eventually(lambda: endless_steps)
+    await eventually(lambda: endless_turns)
     assert "gradient" in await reply_to(queue, load, **B)
 
 
 async def test_long_jobs_leave_the_rest_to_other_workers_and_let_a_comparison_by(
-    queue, endless_steps
+    queue, endless_turns
 ):
     for _ in range(5):
         await queue.submit(make_job(LONG))
-    await eventually(lambda: len(endless_steps) == 4)
+    await eventually(lambda: len(endless_turns) == 4)
     assert await counts(queue) == (4, 1)
     request = {**SMALL, "estimators": ["rloo"], "samples": 8, "repeats": 4}
     assert await reply_to(queue, request, read=read_compare)

@@ -56,7 +56,7 @@ class Context:
     """The problems' labels: [""] when not batched, and None for a batch without any."""
     study: StudyUse | None = None
 
-    # The distribution again, for an estimator that serves only one kind.
+    # These narrow the type of `distribution`, for an estimator that serves only one kind.
     @property
     def choices(self) -> Categorical | Bernoulli:
         assert isinstance(self.distribution, Categorical | Bernoulli)

@@ -32,21 +32,21 @@ class MemoryBudget:
         self._held: Counter[tuple[Lane, str]] = Counter()
         self._outside: set[Lane] = set()
         self._latest: dict[tuple[Lane, str], int] = {}
-        self._turns: dict[tuple[Lane, str], asyncio.Lock] = {}
+        self._entry_locks: dict[tuple[Lane, str], asyncio.Lock] = {}
         self._freed = asyncio.Event()
 
     def has_room(self, lane: Lane, share: str) -> bool:
         """Whether another job like this key's latest could start now."""
         if (amount := self._latest.get((lane, share))) is None:
             return True
-        return not self._turns[lane, share].locked() and self._can_start(lane, share, amount)
+        return not self._entry_locks[lane, share].locked() and self._can_start(lane, share, amount)
 
     @asynccontextmanager
     async def hold(self, delivery: Delivery) -> AsyncIterator[None]:
         """Wait until the job can start, behind its holder's earlier ones."""
         holder = lane, share = delivery.lane, delivery.job.share
         amount = self._latest[holder] = bytes_of(delivery.job.work)
-        async with self._turns.setdefault(holder, asyncio.Lock()):
+        async with self._entry_locks.setdefault(holder, asyncio.Lock()):
             while not self._can_start(lane, share, amount):
                 self._freed.clear()
                 await self._freed.wait()

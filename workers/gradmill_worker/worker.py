@@ -20,13 +20,13 @@ from gradmill_worker.shares import Shares
 
 log = structlog.get_logger()
 
-# Between renewals. It is also how long cancelled work may go on.
+# Seconds between lease renewals. Cancelled work may go on for this long.
 _BEAT_S = 0.2
-# Between looks at the queue, for a worker that is too busy to wait on it.
+# Seconds between polls of the queue, for a worker that is too busy for a blocking read.
 _POLL_S = 0.02
 _IDLE_BEATS_BEFORE_RELEASE = 10
 _BATCH = 64
-# With this many of a key's steps waiting for a thread, a worker leaves its new jobs to others.
+# With this many of a key's turns waiting for a thread, a worker leaves its new jobs to others.
 _SHORT_BACKLOG, _LONG_BACKLOG = 8, 4
 
 _PHASES = [metrics.JOB_SECONDS.labels(phase) for phase in ("queue", "compute", "callback")]
@@ -120,14 +120,15 @@ class Worker:
             wait = not (busy and lane.startswith("long"))
             limit = min(limit, self._room_in(lane))
             await self._accept(self._feed.take(lane, limit, wait=wait, skip=full))
-            # Even 0 lets the new jobs start, so that they are counted.
+            # Even a sleep of 0 lets the new tasks start, so the next pass sees their load.
             await asyncio.sleep(0 if wait else _POLL_S)
 
     async def _take_over(self) -> None:
         while self._taking:
             self._redelivery_ended.clear()
             await self._accept(self._feed.reclaim(max(1, min(map(self._room_in, LANES)))))
-            # A last delivery waits for the one before it, so look again as soon as that ends.
+            # A job on its final delivery never runs beside another redelivered job, so reclaim
+            # again as soon as a redelivered job ends.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_BEAT_S):
                     await self._redelivery_ended.wait()
@@ -177,7 +178,7 @@ class Worker:
 
     async def _serve(self, handles: list[JobHandle]) -> list[Outcome]:
         first = handles[0]
-        # Short jobs are small, and a worker takes few of them at a time.
+        # Short jobs skip the memory budget: they are small, and few are taken at a time.
         async with (
             nullcontext() if first.delivery.lane == "short" else self._memory.hold(first.delivery)
         ):

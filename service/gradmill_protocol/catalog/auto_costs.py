@@ -43,7 +43,7 @@ _MOST_BEAM_ENTRIES = 2**22
 _MOST_BEAM_SECONDS = 2.0
 # What a whole request may spend on its race, and again on its surrogate.
 _MOST_SECONDS = 30.0
-# A batch whose past takes longer than this makes do with fewer rows, but for these.
+# If fitting the rows in a `state` would take longer than this, only this many of them are used.
 _PAST_SECONDS = 0.05
 _USEFUL_PAST_ROWS = 256
 # If two draws are the same outcome less often than this, a race ends without a beam search.

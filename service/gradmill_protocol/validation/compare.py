@@ -47,7 +47,7 @@ def read_compare(document: object, limits: Limits, *, background: bool = False) 
     named = request.estimators is not None
     if request.estimators is not None:
         choices = [_read_choice(c, f"estimators[{i}]") for i, c in enumerate(request.estimators)]
-        # Left out, `samples` rises for a table, and stays equal for all.
+        # All get one budget. Without `samples`, it is the largest of their defaults.
         estimate.samples = max(
             settle_samples(CATALOG[name], options, policy, reward, request.samples, limits)
             for name, options in choices

@@ -65,6 +65,6 @@ FAMILIES = {
     "negative_binomial": Family("count", has_entropy=False),
     "normal": Family("real"),
     "gamma": Family("real", positive=True),
-    # Its parts decide all the rest.
+    # A mixed problem's other properties come from its parts.
     "mixed": Family("mixed"),
 }

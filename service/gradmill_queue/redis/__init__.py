@@ -1,1 +1,1 @@
-"""The queue on Redis Streams, and its records. Every atomic step is an operation in `lua/`."""
+"""The queue on Redis Streams, and its records. Every atomic change is an operation in `lua/`."""

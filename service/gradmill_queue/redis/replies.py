@@ -14,7 +14,7 @@ from gradmill_queue.redis.client import BLOCK_MS, Client
 
 # For how many leases a waiting request rides out the absence of Redis or of every worker.
 _PATIENCE_LEASES = 1.5
-# Between reports to Redis. It is also how long a job may outlast its caller unnoticed.
+# Seconds between reports to Redis. A job may outlast its caller for this long.
 _REPORT_S = 0.1
 
 

@@ -26,5 +26,5 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     return Findings(Covariance.of(context.distribution, rows.samples, answers.rewards, whole=whole))
 
 
-# The plan is named, so that it holds when `auto` runs this method.
+# The plan comes from rloo's catalog entry even when the request names `auto`.
 ESTIMATOR = Estimator(draw_independently, tell, partial(plan_from_catalog, name="rloo"))

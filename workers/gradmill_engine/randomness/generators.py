@@ -57,7 +57,7 @@ class Generator:
         if (size := draws * problems * variables) < _WORTH_COARSE_DRAWS:
             uniforms = self.uniform((problems, variables, draws))
             return torch.searchsorted(edges.contiguous(), uniforms, right=True).mT
-        # With one edge, 8 bits tie rarely enough.
+        # Bytes per draw. With a single edge, few 8-bit draws tie with it and need more bits.
         width = 1 if count == 1 else 2
         scaled = np.multiply(edges.numpy().reshape(-1, count).T, 256.0**width, order="C")
         coarse_edges = np.minimum(scaled, 256.0**width - 1).astype(f"u{width}")[:, None]

@@ -84,7 +84,7 @@ def _of_episodes(
         returns, magnitudes = returns[compared], magnitudes[compared]
         found = compare_episodes(rollouts.baseline, groups, returns, magnitudes, rollouts.epsilon)
         if rollouts.normalize:
-            # Like grpo, it would blow rounding up.
+            # Returns that differ only by rounding get 0, or normalizing would magnify the noise.
             found[groups.of_episodes(groups.all_equal(returns, magnitudes))] = 0
         advantages[:] = 0
         advantages[compared] = found

@@ -77,8 +77,9 @@ class Episodes:
             figures["no_signal_share"] = groups.all_equal(returns, magnitudes).mean()
             mean, variance, interval = _mean_with_interval(estimates, groups)
             if interval and len(returns) < self.count:
-                # Short episodes fit into a buffer more often than long ones. All of its reward over
-                # all of its ends has no such bias, but needs environments that are out of step.
+                # Short episodes fit into a buffer more often than long ones, which biases the mean.
+                # The buffer's total reward per episode end has no such bias if the environments
+                # are not synchronized, so the interval is widened to reach that figure too.
                 ends = self.count - len(self.unfinished)
                 interval += abs(rewards.sum(dtype=np.float64) / ends - mean)
             if weights is not None:
@@ -102,7 +103,7 @@ class Episodes:
         if ends.began_earlier is not None:
             rows = np.flatnonzero(ends.began_earlier)
         elif len(self.unfinished):
-            # It was cut from running environments, so it may have opened in mid-episode too.
+            # The buffer ends in mid-episode, so it may have begun in mid-episode too.
             rows = self.rows
         else:
             return ends.ended

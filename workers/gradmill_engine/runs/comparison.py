@@ -34,9 +34,9 @@ class _Contender:
 
     def record(self, reply: dict[str, Any], seconds: float) -> None:
         self.count += 1
-        step = np.asarray(reply["gradient"], np.float64) - self.mean
-        self.mean = self.mean + step / self.count
-        self.squared_deviations += float(np.vdot(step, step)) * (1 - 1 / self.count)
+        deviation = np.asarray(reply["gradient"], np.float64) - self.mean
+        self.mean = self.mean + deviation / self.count
+        self.squared_deviations += float(np.vdot(deviation, deviation)) * (1 - 1 / self.count)
         self.evaluations += float(np.mean(reply["diagnostics"]["evaluations"]))
         self.seconds += seconds
         self.state = reply.get("state", self.state)

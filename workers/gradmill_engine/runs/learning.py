@@ -34,7 +34,7 @@ class Learning:
         state = replace(state, step=state.step + 1)
         if self._learner is not None and self._lessons:
             now = self._learner.learn(self.learned, self._lessons, self._estimate)
-            # A lesson that overflowed is dropped, or it would spoil every later step of the run.
+            # A lesson that overflowed is dropped, or it would spoil every later training step.
             if all(bool((t.double().abs() <= LARGEST_VALUE**3).all()) for t in now.values()):
                 state.learned = {name: to_host(tensor) for name, tensor in now.items()}
         text = write_state(state)

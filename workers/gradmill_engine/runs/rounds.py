@@ -45,7 +45,7 @@ class Rounds:
     def __init__(self, contexts: Contexts, first: Round) -> None:
         self._contexts, self._estimate, self._first = contexts, contexts.estimate, first
         self._open = {problem: _Problem() for problem in range(self._estimate.policy.problems)}
-        # Ordered sets of problems: those whose turn in this round is to come, and in the next.
+        # Ordered sets of the problems that still need rows in this round, and in the next.
         self._due: dict[int, None] = dict.fromkeys(self._open)
         self._due_next: dict[int, None] = {}
         self._undrawn: deque[RoundChunk] = deque()

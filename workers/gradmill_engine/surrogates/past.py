@@ -19,7 +19,7 @@ LEAST_VARIANCE = 1e-6
 _LEAST_NOISE = {torch.float32: 1e-3, torch.float64: 1e-6}
 # The prior variance of a jump in the mean reward, over the rewards' variance.
 _LEVEL_VARIANCE = 100.0
-# The head start of the belief that the reward is what it was, in −2 log likelihood.
+# The prior in favour of the reward not having changed between requests, in −2 log likelihood.
 _PERSISTENCE = -12.0
 # How many rows' worth of evidence the usual variances count for.
 _PRIOR_ROWS = 1.0

@@ -1,4 +1,4 @@
-"""Where the engine runs: on threads, one step at a time, so that the event loop stays free."""
+"""Where the engine runs: on threads, one turn at a time, so that the event loop stays free."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ from gradmill_worker.threads import use_idle_cores, use_one_core
 
 T = TypeVar("T")
 
-# So many keys compute side by side, in short work and again in long. More take turns.
+# Threads for short work, and as many for long. Each serves one API key at a time.
 _THREADS = 4
 # Where keys share a worker, each may keep the loop for a third of the time, after a first burst.
 _LOOP_SHARE = 1 / 3
@@ -26,41 +26,41 @@ _GPU_RELEASE_INTERVAL_S = 5.0
 
 
 class _Threads:
-    """A key computes on one thread at a time, so none waits behind another's step."""
+    """A key computes on one thread at a time, so none waits behind another's turn."""
 
     def __init__(self, name: str, set_cores: Callable[[], None]) -> None:
         self.all = [ThreadPoolExecutor(1, f"gradmill-{name}") for _ in range(_THREADS)]
         self._set_cores = set_cores
         self.backlog: Counter[str] = Counter()
-        """Each key's steps that are running or waiting."""
+        """Each key's turns that are running or waiting."""
         # Last in, first out: a thread starts only when keys overlap, since torch gives each its
         # own team of helpers.
         self._idle: asyncio.LifoQueue[ThreadPoolExecutor] = asyncio.LifoQueue()
-        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._key_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         for thread in self.all:
             self._idle.put_nowait(thread)
 
-    async def run(self, share: str, step: Callable[[], T]) -> T:
-        loop, turn = asyncio.get_running_loop(), self._turns[share]
+    async def run(self, share: str, turn: Callable[[], T]) -> T:
+        loop, key_lock = asyncio.get_running_loop(), self._key_locks[share]
         self.backlog[share] += 1
         try:
-            await turn.acquire()
+            await key_lock.acquire()
             try:
                 thread = await self._idle.get()
             except asyncio.CancelledError:
-                turn.release()
+                key_lock.release()
                 raise
 
             def release() -> None:
                 self._idle.put_nowait(thread)
-                turn.release()
+                key_lock.release()
 
             def on_thread() -> T:
                 self._set_cores()
-                return step()
+                return turn()
 
             running = thread.submit(on_thread)
-            # A step cannot be interrupted, so it keeps its turn even if its job is stopped.
+            # A turn cannot be interrupted, so it keeps its thread even if its job is stopped.
             running.add_done_callback(
                 lambda _: loop.is_closed() or loop.call_soon_threadsafe(release)
             )
@@ -70,7 +70,7 @@ class _Threads:
 
 
 class Compute:
-    """Threads for short and for long work. A job submits one step at a time, so jobs take turns."""
+    """Threads for short and for long work. A job submits one turn at a time, so jobs interleave."""
 
     def __init__(self, devices: Devices) -> None:
         self.devices = devices
@@ -82,7 +82,7 @@ class Compute:
         self._loop_free_at: dict[str, float] = defaultdict(float)
 
     def backlog(self, lane: Lane) -> Counter[str]:
-        """For each key, the steps that are running or waiting where this lane computes."""
+        """For each key, the turns that are running or waiting where this lane computes."""
         return self._threads_of(lane).backlog
 
     async def warm_up(self) -> None:
@@ -115,15 +115,15 @@ class Compute:
                 if not is_out_of_memory(error):
                     raise
 
-    async def run(self, handle: JobHandle, step: Callable[[], T], *, brief: bool = False) -> T:
-        """Run one step of a job. A `brief` one costs less than the trip to a thread and back."""
+    async def run(self, handle: JobHandle, turn: Callable[[], T], *, brief: bool = False) -> T:
+        """Run one turn of a job. A `brief` one costs less than the trip to a thread and back."""
         share, submitted = handle.job.share, time.perf_counter()
 
         def timed() -> T:
             started = time.perf_counter()
             handle.timings.queue += started - submitted
             try:
-                return step()
+                return turn()
             finally:
                 handle.timings.compute += time.perf_counter() - started
 

@@ -28,9 +28,10 @@ from gradmill_worker.jobs.callbacks.stored_answers import StoredAnswers
 from gradmill_worker.jobs.callbacks.study_calls import RowsInFlight, StudyCalls
 from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.handle import JobHandle
+from gradmill_worker.jobs.rollouts import run_rollouts_or_ppo
 from gradmill_worker.jobs.searches import Searches
-from gradmill_worker.jobs.stepping import run_played, run_tables
 from gradmill_worker.jobs.study_rows import StudyLink, report_evaluations
+from gradmill_worker.jobs.tables import run_tables
 
 log = structlog.get_logger()
 
@@ -100,7 +101,7 @@ class JobExecutor:
             case Compare():
                 return await self._compare(work, handle)
             case Rollouts() | Ppo():
-                return await run_played(work, self.compute, handle)
+                return await run_rollouts_or_ppo(work, self.compute, handle)
 
     async def _calls(self, estimate: Estimate, rows: int, handle: JobHandle) -> JobCalls | None:
         """For a job with a callback, starting from the answers that it has stored."""

@@ -27,12 +27,12 @@ class Searches:
     def __init__(self, studies: Studies, compute: Compute) -> None:
         self._studies, self._compute = studies, compute
         self._search_of = lru_cache(_SEARCHES_KEPT)(_new_search)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._study_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def suggest(self, work: Suggest, handle: JobHandle) -> Reply:
         address = Address(handle.job.owner, work.name, work.study_id)
-        # In turn, so that each caller's rows are chosen with those of the others pending.
-        async with self._turns.setdefault(work.study_id, asyncio.Lock()):
+        # One at a time, so that each caller's rows are chosen with those of the others pending.
+        async with self._study_locks.setdefault(work.study_id, asyncio.Lock()):
             while True:
                 study = await self._studies.open(address)
                 rows, pending = study.rows, study.pending(time.time())

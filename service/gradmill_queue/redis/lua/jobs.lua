@@ -71,7 +71,7 @@ local function close(id, ending, size, body, blob)
   end
   remove_entry(lane, entry)
   call('HSET', prefix .. record, 'ending', ending, 'api', '')
-  list(record, owner, now_us)
+  add_to_listing(record, owner, now_us)
   charge(record, api == '' and 'results' or 'failures', size, now + config.result_ttl)
   for _, watcher in ipairs(call('SPOP', prefix .. 'watchers:' .. id, SWEEP)) do
     notify(watcher, id, ending)
@@ -132,7 +132,7 @@ function ops.submit(id, owner, shared, deadline, lane, destination, api, token, 
     call('HSET', prefix .. idempotency, 'id', id, 'digest', digest)
   end
   if api == '' then
-    list(record, owner, now_us)
+    add_to_listing(record, owner, now_us)
   else
     call('SET', prefix .. 'api:' .. api, '', 'PX', config.lease)
   end

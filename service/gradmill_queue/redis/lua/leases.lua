@@ -45,7 +45,7 @@ end
 
 function ops.finish(id, lane, entry, ending, size, body, blob)
   require_whole(blob)
-  -- A job that was resumed has a new entry, and a late word on the old one does not end it.
+  -- A job that was resumed has a new entry, and a late finish of the old one does not end it.
   local closed = fields('job:' .. id, 'entry') == entry and close(id, ending, size, body, blob)
   if not closed then remove_entry(lane, entry) end
   return {closed and 'accepted' or 'late'}
@@ -92,7 +92,7 @@ function ops.reclaim(worker, limit, worst)
   return claimed
 end
 
-local function uncount(lane, lease, idle)
+local function refund_delivery(lane, lease, idle)
   call('XCLAIM', stream_of(lane), GROUP, lease[2], 0, lease[1], 'IDLE', idle,
     'RETRYCOUNT', math.max(lease[4] - 1, 0), 'JUSTID')
 end
@@ -102,14 +102,14 @@ function ops.decline(id, lane, entry, body)
   local api = fields('job:' .. id, 'api')
   if api and api ~= '' then notify(api, id, 'declined', body) end
   local lease = lease_of(lane, entry)
-  if lease then uncount(lane, lease, 0) end
+  if lease then refund_delivery(lane, lease, 0) end
 end
 
 function ops.leave(worker)
   call('ZREM', prefix .. 'workers', worker)
   for _, lane in ipairs(all_lanes()) do
     for _, lease in ipairs(call('XPENDING', stream_of(lane), GROUP, '-', '+', 1000000, worker)) do
-      uncount(lane, lease, config.lease)
+      refund_delivery(lane, lease, config.lease)
     end
   end
 end

@@ -118,7 +118,7 @@ local function charge(record, quota, bytes, expires, due)
   for _, key in ipairs(books) do keep_until(key, expires + config.result_ttl) end
 end
 
-local function list(record, owner, created)
+local function add_to_listing(record, owner, created)
   call('HSETNX', prefix .. record, 'created', created)
   call('ZADD', index(record, owner), (fields(record, 'created')), record)
 end

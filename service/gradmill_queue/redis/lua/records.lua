@@ -32,7 +32,7 @@ function ops.put(record, owner, if_version, version, quota, shared, ttl, head, s
     'head', head, 'body', body, 'blob', blob)
   each_chunk(old_blob, 'UNLINK')
   call('UNLINK', entries_of(record))
-  list(record, owner, now_us)
+  add_to_listing(record, owner, now_us)
   if quota == 'repeats' then call('ZREM', index(record, owner), record) end
   charge(record, quota, size, expires or config.never)
   return {'accepted', ops.get(record, owner, '0', '-1')}
@@ -74,7 +74,7 @@ function ops.transfer(record, owner, target, heir)
     call('RENAME', entries_of(record), entries_of(target))
   end
   call('HSET', prefix .. target, 'owner', heir)
-  list(target, heir, now_us)
+  add_to_listing(target, heir, now_us)
   charge(target, quota, select(3, parse_line(line)), call('PEXPIRETIME', prefix .. target))
   return 1
 end

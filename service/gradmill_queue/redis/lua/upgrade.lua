@@ -14,7 +14,7 @@ local function upgrade()
           local ms = entry and string.match(entry, '%d+') or found[2][at + 1] - config.result_ttl
           -- Pages need times that differ.
           created = ms * 1000 + at % 1000
-          if not told then list(record, owner, created) end
+          if not told then add_to_listing(record, owner, created) end
           if bound.evicts then call('ZADD', index(quota, owner), 'NX', created, record) end
           for _, name in ipairs({record, quota}) do
             keep_until(index(name, owner), call('PEXPIRETIME', prefix .. record))

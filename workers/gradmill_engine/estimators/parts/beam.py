@@ -25,7 +25,7 @@ class Beam:
         self._order = categorical.by_probability
         self._last_ranks = categorical.allowed.sum(2, keepdim=True) - 1
         ordered = categorical.log_probs.gather(2, self._order)
-        # EstimatorSpec j is the log-mass of the categories from rank j on.
+        # Entry j is the log-mass of the categories from rank j on.
         self._tails = pad(ordered.flip(2).logcumsumexp(2).flip(2), (0, 1), value=-torch.inf)
         parents, ranks = _candidates(k, min(k, ordered.shape[2]), ordered.device)
         prefixes = pad(ordered.new_zeros(len(ordered), 1), (0, k - 1), value=-torch.inf)

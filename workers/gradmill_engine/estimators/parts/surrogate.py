@@ -55,5 +55,5 @@ def _initial_weights(layout: Layout) -> Tensor:
     return torch.cat([torch.zeros(linear + outer), hidden * math.sqrt(0.5)])
 
 
-# The gain can only shrink it: a surrogate that does harm is turned down while it goes on training.
+# With a gain of at most 1, a surrogate that does harm is turned down while it goes on training.
 LEARNER = learner([1.0], _initial_weights, gain_range=(0.0, 1.0))

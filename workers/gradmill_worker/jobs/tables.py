@@ -1,19 +1,15 @@
-"""Work that needs nothing from outside, a chunk at a time: table rewards, rollouts and PPO."""
+"""Estimates whose rewards are tables in the request."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 
-from gradmill_engine import BlackBoxAnswerer, Calculation, Run, TableAnswerer, is_out_of_memory
+from gradmill_engine import BlackBoxAnswerer, Run, TableAnswerer, is_out_of_memory
 from gradmill_protocol.catalog.prices import BRIEF_SECONDS, price_of
 from gradmill_protocol.work.estimates import BlackBox, Estimate
-from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_queue.jobs import Reply
 from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
-
-_TURN_SECONDS = 0.02
 
 
 class _TableRewards(RewardSource):
@@ -48,19 +44,3 @@ async def run_tables(
             raise
     # Retry with the smallest chunks. Chunk size does not change the samples.
     return await attempt(1)
-
-
-async def run_played(work: Rollouts | Ppo, compute: Compute, handle: JobHandle) -> Reply:
-    price = price_of(work)
-    calculation = Calculation(work, await compute.device_for(price))
-
-    # One piece takes less time than the trip to the thread.
-    def turn() -> Reply | None:
-        end = time.perf_counter() + _TURN_SECONDS
-        while (reply := calculation.advance()) is None and time.perf_counter() < end:
-            pass
-        return reply
-
-    while (reply := await compute.run(handle, turn, brief=price.brief)) is None:
-        pass
-    return reply
