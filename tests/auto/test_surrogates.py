@@ -19,6 +19,12 @@ from gradmill_protocol.work.layout import Layout
 _generator = torch.Generator().manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Otherwise a test's numbers would depend on which tests ran before it."""
+    _generator.manual_seed(0)
+
+
 def normal(*shape):
     return torch.randn(shape, generator=_generator, dtype=torch.float64)
 

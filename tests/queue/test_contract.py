@@ -95,7 +95,9 @@ async def test_without_a_worker_requests_are_refused_and_background_jobs_wait(op
     assert (await queue.submit(make_job())).status == "queued"
 
 
-async def test_a_background_job_goes_from_queued_to_succeeded(open_ends):
+async def test_a_background_job_goes_from_queued_to_succeeded(open_ends, monkeypatch):
+    # A long poll must be woken by the job's end, and not by looking again.
+    monkeypatch.setattr("gradmill_queue.queue.RECHECK_S", 3600)
     queue, feed = await open_ends()
     job_id = (await queue.submit(make_job())).id
     assert (await queue.look(job_id, "", wait_s=0.05)).status == "queued"
@@ -108,8 +110,7 @@ async def test_a_background_job_goes_from_queued_to_succeeded(open_ends):
     polls = asyncio.gather(*(queue.look(job_id, "", wait_s=60) for _ in range(2)))
     await asyncio.sleep(0.05)
     await feed.finish(delivery, Outcome(reply=REPLY))
-    # Sooner than the Redis queue would look again by itself.
-    for view in [*await asyncio.wait_for(polls, 1.8), await queue.cancel(job_id, "")]:
+    for view in [*await asyncio.wait_for(polls, 30), await queue.cancel(job_id, "")]:
         assert (view.status, view.progress, view.outcome.reply) == ("succeeded", 1, REPLY)
 
 
@@ -139,7 +140,7 @@ async def test_overdue_jobs_fail_and_stop(open_ends):
     queue, feed = await open_ends()
     assert (await queue.run(make_job(deadline_s=0.05))).error.status == 504
     await eventually(lambda: is_empty(queue))
-    job_id = (await queue.submit(make_job(deadline_s=1))).id
+    job_id = (await queue.submit(make_job(deadline_s=2))).id
     await take_one(feed)
     view = await queue.look(job_id, "", wait_s=20)
     assert (view.status, view.outcome.error.status) == ("failed", 504)

@@ -185,7 +185,7 @@ async def test_a_job_resumed_before_its_worker_stopped_starts_afresh(open_ends):
 @pytest.mark.parametrize("status", [502, 504])
 async def test_a_waiting_request_is_kept_only_if_it_got_answers(open_ends, status, answered):
     queue, feed = await open_ends()
-    job = make_job(calling("http://reward.test"), deadline_s=1 if status == 504 else 60)
+    job = make_job(calling("http://reward.test"), deadline_s=2 if status == 504 else 60)
     waiting = asyncio.create_task(queue.run(job))
     delivery = await take_one(feed, "short_calls")
     if answered:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import signal
 import threading
 import time
@@ -11,6 +12,7 @@ import httpx
 import pytest
 from aiohttp import web
 
+from tests.service.wire import connection, head
 from tests.support.callbacks import CallbackServer, rewards_from
 from tests.support.jobs import SMALL, calling
 from tests.support.processes import Pool, RedisServer, free_port, wait_until
@@ -150,8 +152,9 @@ def test_an_outage_of_redis_longer_than_the_lease_repeats_no_work(faulty, api, c
 
 
 def test_work_stops_when_its_caller_hangs_up_or_its_api_process_dies(api, callback):
-    with pytest.raises(httpx.ReadTimeout):
-        api.http.post("/v1/estimate", json=calling(callback.url), timeout=0.5)
+    body = json.dumps(calling(callback.url)).encode()
+    with connection(api, head(len(body), f"Authorization: Bearer {KEY}") + body):
+        wait_until(lambda: callback.in_flight)
     wait_until(lambda: callback.calls and not callback.in_flight)
 
     with ThreadPoolExecutor() as threads:

@@ -14,6 +14,7 @@ def test_the_pages_python_runs_and_trains_its_networks(embedded, monkeypatch, pa
     names = {}
     for block in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
         exec(block, names)
+    # The pages have no seeds, but a gradient is all 0 only if dozens of fair draws all agree.
     assert all(names[network].weight.grad.any() for network in trained)
 
 

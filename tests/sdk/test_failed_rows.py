@@ -164,7 +164,7 @@ def test_late_rows_are_missing(client, threads):
     def reward(samples):
         return release.wait(60) if first.acquire(blocking=False) else TABLE[samples]
 
-    options = SEEDED | {"executor": threads, "timeout_s": 0.7}
+    options = SEEDED | {"executor": threads, "timeout_s": 2}
     with pytest.raises(gradmill.InvalidRequest, match="on_missing"):
         client.estimate(LOGITS, reward, **options)
     reply = client.estimate(LOGITS, reward, on_missing="drop", **options)

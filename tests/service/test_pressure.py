@@ -49,6 +49,9 @@ def tight(pool):
 @pytest.fixture(scope="module")
 def impatient(pool):
     with Api(redis_url=pool.redis.url, stall_timeout_s=1, idle_timeout_s=1) as api:
+        # A kept connection could be reused at the very moment when the server closes it as idle.
+        api.http.headers["Connection"] = "close"
+        api.http.get("/health/live")
         yield api
 
 

@@ -251,14 +251,14 @@ def test_a_deleted_study_costs_no_gradient(client, name):
 def test_sizes_and_masks(client, name):
     fields = {"sizes": [2, 3, 4, 5], "study": name, "samples": 12, "deterministic": True}
     for mask in (None, np.arange(14) != 3):
-        done = client.estimate(np.zeros(14), lambda x: x.sum(1), action_mask=mask, **fields)
+        done = client.estimate(np.zeros(14), lambda x: x.sum(1), action_mask=mask, seed=0, **fields)
     assert client.study(name).sizes == [2, 3, 4, 5]
     assert done.gradient[3] == 0 < done.gradient[13]
 
 
 def test_the_torch_adapter_refuses_a_reward_with_parameters(client, name):
     logits, scale = torch.zeros(10, requires_grad=True), torch.ones((), requires_grad=True)
-    fields = {"study": name, "samples": 16, **BITS}
+    fields = {"study": name, "samples": 16, "seed": 0, **BITS}
     gradmill.torch.estimate(client, logits, lambda x: x.sum(1), **fields).loss.backward()
     assert (logits.grad < 0).all()
     with pytest.raises(InvalidRequest, match="parameters of its own"):

@@ -93,7 +93,7 @@ def test_failing_rows_are_stored_and_the_search_goes_on(study, caplog):
         call = next(calls) % 10
         return {0: None, 2: math.nan, 4: -math.inf}.get(call, row @ SLOPES + 0 / (call != 6))
 
-    assert study.maximize(reward, 20).reward > 0
+    assert study.maximize(reward, 20, seed=0).reward > 0
     assert counts(study) == (20, 8, 0)
     assert caplog.text.count("ZeroDivisionError") == 1
 
@@ -179,16 +179,16 @@ def test_rows_that_failed_in_an_outage_are_tried_again(client, name):
 
 
 def test_rows_that_fail_again_do_not_stop_the_search(study):
-    samples = study.suggest(40)
+    samples = study.suggest(40, seed=0)
     study.add(samples, [0.0] + [None] * 39)
     failing = set(map(tuple, samples.tolist()))
-    study.maximize(lambda row: None if tuple(row) in failing else row @ SLOPES, 45)
+    study.maximize(lambda row: None if tuple(row) in failing else row @ SLOPES, 45, seed=0)
     assert counts(study) == (45, 39, 0)
 
 
 def test_a_noisy_study_counts_every_call_that_failed(client, name):
     study, calls = client.study(name, sizes=[2]), itertools.count()
-    study.maximize(lambda row: None if next(calls) % 2 else row[0], 20)
+    study.maximize(lambda row: None if next(calls) % 2 else row[0], 20, seed=0)
     assert (next(calls), *counts(study)) == (20, 20, 10, 0)
     samples, rewards = study.rows()
     assert study.add(samples[np.isnan(rewards)][0], 1.0).failed == 9

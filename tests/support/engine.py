@@ -21,6 +21,8 @@ torch.set_num_threads(1)
 DEVICE = select_device("auto")
 # The tests repeat a problem thousands of times in one ask.
 LIMITS = Limits(max_ask_rows=2**26, max_ask_elements=2**32)
+# So that no test depends on chance for want of a seed.
+_SEEDED = {"seed": 0}
 
 
 def on_the_wire(value):
@@ -34,7 +36,7 @@ def on_the_wire(value):
 
 
 def validated(request):
-    return read_estimate(on_the_wire(request), LIMITS)
+    return read_estimate(on_the_wire(_SEEDED | request), LIMITS)
 
 
 def from_tables(request, blocks_per_chunk=None):
@@ -58,7 +60,7 @@ def asked_by(run, answered=()):
 
 def questions_of(request):
     """The validated ask, and its questions."""
-    estimate = read_ask(on_the_wire(request), LIMITS).estimate
+    estimate = read_ask(on_the_wire(_SEEDED | request), LIMITS).estimate
     return estimate, asked_by(Run([estimate], DEVICE))
 
 

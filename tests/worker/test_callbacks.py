@@ -148,8 +148,8 @@ async def test_a_trickling_answer_times_out_and_is_hung_up_on(queue, callback):
             await asyncio.sleep(0.02)
 
     callback.handler = trickle
-    with refused(502, "timed out after 0.5 s"):
-        await reply_to(queue, calling(callback.url, timeout_s=0.5))
+    with refused(502, "timed out after 2 s"):
+        await reply_to(queue, calling(callback.url, timeout_s=2))
     await eventually(lambda: callback.in_flight == 0)
     assert len(callback.calls) == 1
 

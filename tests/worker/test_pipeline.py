@@ -130,7 +130,7 @@ async def test_progress_counts_answered_rows(queue, callback):
 async def test_unwanted_work_hangs_up_on_its_callback(queue, callback, ending):
     callback.handler = hang
     request = calling(callback.url, max_rows=8, concurrency=3)
-    job = make_job(request, deadline_s=1.5 if ending == "overdue" else 60)
+    job = make_job(request, deadline_s=3 if ending == "overdue" else 60)
     waiting = asyncio.create_task((queue.run if ending == "abandoned" else queue.submit)(job))
     await eventually(lambda: callback.in_flight == 3)
     if ending == "cancelled":

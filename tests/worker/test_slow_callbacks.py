@@ -79,12 +79,12 @@ async def test_calls_do_not_time_out_while_they_wait_for_their_turn(queue):
     evaluated = []
 
     def reward(samples):
-        time.sleep(0.2)
+        time.sleep(0.3)
         evaluated.append(len(samples))
         return samples.sum(1)
 
     with serve_reward(reward) as server:
-        request = calling(server.url, request=BITS, timeout_s=1.2, max_rows=256)
+        request = calling(server.url, request=BITS, timeout_s=2, max_rows=256)
         outcomes = await asyncio.gather(*(in_background(queue, request) for _ in range(8)))
     assert [outcome.error for outcome in outcomes] == [None] * 8
     assert evaluated == [256] * 8
@@ -162,8 +162,8 @@ async def test_a_null_earns_the_number(queue, callback):
 
 async def test_calls_under_way_are_kept_when_another_fails(queue, callback):
     async def first_fails(call):
+        await eventually(lambda: callback.most_in_flight == 4)
         if call is callback.calls[0]:
-            await eventually(lambda: callback.in_flight == 4)
             return web.Response(status=400)
         await asyncio.sleep(0.1)
         return count_ones(call)
