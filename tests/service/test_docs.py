@@ -13,7 +13,8 @@ from gradmill_service.openapi import build_document
 from gradmill_service.operations import OPERATIONS
 from gradmill_service.settings import ServiceSettings
 from gradmill_worker.settings import WorkerSettings
-from tests.service.wire import JSON
+from tests.service.wire import JSON, post, reply
+from tests.support.callbacks import CallbackServer
 
 ROOT = Path(__file__).parents[2]
 API = "".join(
@@ -40,6 +41,47 @@ def test_the_examples_get_the_replies_shown(embedded):
     for path, request, shown in EXAMPLES:
         answer = embedded.http.post(path, content=request, headers=JSON).json()
         assert_holds(answer, json.loads(shown))
+
+
+def json_block(start):
+    return json.loads(re.search(rf"```json\n({re.escape(start)}.*?)```", API, re.DOTALL)[1])
+
+
+def test_a_callback_gets_a_call_like_the_one_shown_and_may_give_that_answer(embedded):
+    shown, answer = json_block('{"id"'), json_block('{"rewards"')
+    request = {"logits": [[0, 0, 0]] * 2, "estimator": "rloo", "samples": 4, "seed": 1}
+    with CallbackServer(lambda call: answer) as server:
+        estimate = reply(post(embedded, "/v1/estimate", request | {"reward": {"url": server.url}}))
+    (call,) = server.calls
+    assert call.body | {"id": shown["id"], "samples": shown["samples"]} == shown
+    assert [len(row) for row in call.body["samples"]] == [len(row) for row in shown["samples"]]
+    assert re.sub(r"\w", "x", call.body["id"]) == re.sub(r"\w", "x", shown["id"])
+    assert estimate["expected_reward"] == pytest.approx(sum(answer["rewards"]) / 4)
+
+
+def test_the_mixed_distribution_has_the_sizes_shown(embedded):
+    logits, sample = re.search(r"= (\d+) logits, and a sample looks like `(.*?)`", API).groups()
+    request = {"logits": [0] * int(logits), "distribution": json_block('{"name": "mixed"')}
+    ask = reply(post(embedded, "/v1/ask", request))
+    assert len(ask["samples"][0]) == len(json.loads(sample))
+    embedded.http.delete(f"/v1/asks/{ask['id']}")
+
+
+def test_partial_tells_get_the_answers_shown(embedded):
+    request = {"logits": [0, 1, 0.5], "estimator": "rloo", "samples": 4, "seed": 1}
+    ask = reply(post(embedded, "/v1/ask", request))
+    page = re.sub(r"\bID\b", json.dumps(ask["id"]), (ROOT / "docs/failures.md").read_text())
+    *partial, last = re.findall(r"^POST /v1/tell +(.*?) +-> +(\d+),? (.*)", page, re.MULTILINE)
+    assert partial
+    for tell, status, shown in partial:
+        assert reply(post(embedded, "/v1/tell", json.loads(tell)), int(status)) == json.loads(shown)
+    finished = reply(post(embedded, "/v1/tell", json.loads(last[0])), int(last[1]))
+    assert finished["diagnostics"]["missing"] == 1
+
+
+def test_the_first_table_leads_to_every_endpoint():
+    index = API[: API.index("\n## ")]
+    assert [o.path for o in OPERATIONS if f"`{o.method} {o.path}`" not in index] == []
 
 
 def test_every_endpoint_and_field_is_named():
