@@ -29,6 +29,8 @@ from gradmill_engine.reductions.moments import ReplicateMoments
 from gradmill_protocol.catalog.costs import count_window
 from gradmill_protocol.work.estimates import Estimate
 
+_MASS_OUTSIDE_WINDOW = 1e-17
+
 
 def ask(context: Context, noise: Noise, width: int | None = None) -> Rows:
     """`width` is that of the window, for counts."""
@@ -61,11 +63,14 @@ def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     ).summarise()
     certain = distribution.weighted_score(rows.samples[:, summed], terms[:, summed])
     of_reward = terms[:, drawn].var(1) * replicates if replicates > 1 else None
+    # Even when C is a whole window of counts, the counts beyond it have not been seen.
+    is_count = distribution.layout.family.is_count
+    unseen_share = rows.weights[:, -1] + (_MASS_OUTSIDE_WINDOW if is_count else 0.0)
     return Findings(
         replace(
             summary,
             gradient=summary.gradient + certain,
-            unseen_draws=1 / rows.weights[:, -1],
+            unseen_draws=1 / unseen_share,
             expected_reward_variance=of_reward,
             details={"mass_evaluated": rows.weights[:, summed].sum(1).clamp_(max=1)},
         )
