@@ -9,11 +9,17 @@ DOCS = Path(__file__).parents[2] / "docs"
 @pytest.mark.parametrize(
     ("page", "trained"), [("sdk.md", ["encoder", "decoder"]), ("guide.md", ["layer"])]
 )
-def test_the_pages_python_runs_and_trains_its_networks(embedded, monkeypatch, page, trained):
+def test_the_pages_python_prints_what_it_shows_and_trains_its_networks(
+    embedded, monkeypatch, capsys, page, trained
+):
     monkeypatch.setenv("GRADMILL_URL", embedded.url)
-    names = {}
+    names, results = {}, 0
     for block in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
         exec(block, names)
+        if shown := re.findall(r"^print\(.*\)  # (.*)", block, re.MULTILINE):
+            assert capsys.readouterr().out.splitlines()[-len(shown) :] == shown
+            results += len(shown)
+    assert results
     # The pages have no seeds, but a gradient is all 0 only if dozens of fair draws all agree.
     assert all(names[network].weight.grad.any() for network in trained)
 
