@@ -59,3 +59,8 @@ def test_the_architecture_page_names_real_files():
     named = re.findall(r"`(\w+)/(\S*(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text())
     assert len(named) > 50
     assert [path for top, path in named if not (ROOT / homes.get(top, top) / path).exists()] == []
+
+
+def test_the_loop_in_plain_http(embedded):
+    script = block("sh", "post()")
+    assert output_of(["sh", "-c"], script, embedded).strip() == script.rpartition("# ")[2].strip()
