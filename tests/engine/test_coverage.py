@@ -49,6 +49,13 @@ def test_the_default_covers_awkward_rewards(samples, steps):
     assert np.median([cell.width for cell in cells.values()]) < 4
 
 
+@pytest.mark.parametrize("samples", [64, 256])
+@pytest.mark.parametrize(("regime", "reward"), [("peaked", "skewed"), ("saturated", "penalty")])
+def test_an_item_that_matters_in_a_place_it_never_took_is_covered(regime, reward, samples):
+    found = measure("auto", f"ranking/{regime}", REWARDS[reward], samples, 1000)
+    assert found.worst >= LEAST_COVERAGE[samples]
+
+
 def test_narrow_intervals_are_caught(monkeypatch):
     monkeypatch.setattr(results, "student_quantile", lambda degrees: 0.5)
     assert measure("rloo", "normal/two", REWARDS["noisy"], 64, REPEATS).worst_excused < 0.7

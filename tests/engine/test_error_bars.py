@@ -72,6 +72,14 @@ def test_a_slope_that_only_the_tail_has_is_covered():
     assert worst_coverage(reply, [1 + 3 * stats.norm.sf(edge), 3 * stats.norm.pdf(edge)]) >= 0.9
 
 
+def test_arm_allows_as_much_for_a_saturated_bit_as_for_a_fair_one():
+    """Its terms are equally large for both. Here they come from a rare outcome of the fair bits."""
+    fields = {"distribution": "bernoulli", "estimator": "arm", "samples": 64}
+    reply = repeated([0.0] * 6 + [12.0] * 6, lambda x: 1.0 * x[:, :6].all(1), 200, **fields)
+    fair, saturated = np.split(np.nanmedian(reply["diagnostics"]["interval"], 0), 2)
+    assert saturated.min() > 0.9 * fair.max()
+
+
 def test_one_count_with_few_likely_values_has_an_interval():
     reply = repeated([math.log(1.5)], lambda x: 1.0 * x[:, 0], distribution="poisson", samples=64)
     assert worst_coverage(reply, [1.5]) >= 0.95

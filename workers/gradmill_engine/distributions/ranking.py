@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradmill_engine.distributions.base import Distribution, Outcomes, per_row
+from gradmill_engine.distributions.base import TAIL_DRAWS, Distribution, Outcomes, per_row
 from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.work.layout import NEGLIGIBLE_GAP
 
@@ -26,11 +26,15 @@ class Ranking(Distribution):
 
     @property
     def unseen_mass(self) -> Tensor:
-        """An item's chance at the last place if the favourites take the others, which is about
-        its chance of being ranked at all."""
-        favourites = self.logits.topk(self.layout.variables - 1).indices
-        rest = self.logits.scatter(1, favourites, -torch.inf).logsumexp(1, keepdim=True)
-        return (self.logits - rest).exp_().clamp_(max=0.25)
+        """An item's chances at all places if the favourites take them in turn, which is about its
+        chance of being ranked at all."""
+        ordered = self.logits.gather(1, self._sorted[1])
+        remaining = ordered.flip(1).logcumsumexp(1).flip(1)[:, : self.layout.variables]
+        return (self.logits + (-remaining).logsumexp(1, keepdim=True)).exp_().clamp_(max=0.25)
+
+    def unseen_score(self, share: Tensor) -> Tensor:
+        """An item is a different outcome in each place, so a few of those may have been missed."""
+        return super().unseen_score(share * min(self.layout.variables, TAIL_DRAWS) ** 0.5)
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
         keys = noise.gumbel(rows, self.logits.shape[1]).flatten(1, 2).add_(self.logits[:, None])

@@ -11,9 +11,12 @@ Shapes: logits [B, D], rows [B, 2R, D].
 array([1.])
 """
 
+import torch
+
 from gradmill_engine.estimators.parts.antithetic import draw_pairs
 from gradmill_engine.interface import Answers, Context, Estimator, Findings, Rows
 from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.annotated import Annotated
 from gradmill_engine.reductions.moments import ReplicateMoments
 
 
@@ -25,7 +28,9 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 def tell(context: Context, rows: Rows, answers: Answers) -> Findings:
     gaps = answers.rewards[:, 0::2] - answers.rewards[:, 1::2]
-    return Findings(ReplicateMoments.of_gradients(gaps[..., None] * (rows.memo["uniform"] - 0.5)))
+    moments = ReplicateMoments.of_gradients(gaps[..., None] * (rows.memo["uniform"] - 0.5))
+    # Every entry, however saturated its bit, gets up to half of any gap.
+    return Findings(Annotated(moments, sensitivity=torch.full_like(context.bits.probs, 0.5)))
 
 
 ESTIMATOR = Estimator(ask, tell)
