@@ -2,8 +2,9 @@
 
 import bisect
 import json
+import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -24,6 +25,9 @@ class Request:
     media_type: str = MSGPACK
     path: str = "/v1/estimate"
     headers: dict = field(default_factory=dict)
+    method: str = "POST"
+    before: "Request | None" = None
+    """Sent first, and not measured."""
 
 
 @dataclass
@@ -98,6 +102,18 @@ def _ask(variables, samples):
     return _packed({"logits": _values(variables), **fields}, "/v1/ask")
 
 
+def _study(sizes):
+    body = encode({"sizes": sizes}, MSGPACK)
+    return Request(body, path=f"/v1/studies/{uuid.uuid4().hex}", method="PUT")
+
+
+def _study_rows(variables, rows):
+    study = _study([2] * variables)
+    samples = np.random.default_rng(0).integers(2, size=(rows, variables), dtype=np.uint8)
+    request = _packed({"samples": samples, "rewards": _values(rows)}, f"{study.path}/rows")
+    return replace(request, before=study)
+
+
 def _largest_admitted(build, limits, most):
     """For a limit on a figure that the server derives from the request."""
 
@@ -133,6 +149,10 @@ def trials(limits, callback_url):
     def every_neighbour(bits):
         return _bits((bits,), estimator="ram", samples=2 * bits + 1)
 
+    def widest_rows(elements):
+        variables = 2 * limits.max_study_elements // limits.max_study_rows
+        return _study_rows(variables, elements // variables)
+
     def much_work(samples):
         return _bits((64, 256), batched=True, estimator="rloo", samples=samples, deadline_s=600)
 
@@ -140,7 +160,7 @@ def trials(limits, callback_url):
         [
             stated("max_body_bytes", partial(_body_of, limits=limits)),
             stated("max_json_bytes", partial(_json_of, limits=limits), far=4),
-            stated("max_list_values", _lists_of, far=7),
+            stated("max_list_values", _lists_of, far=3),
             stated("max_depth", _nested, far=4),
             stated("max_elements", partial(_elements, limits=limits), far=4),
             stated("max_problems", lambda n: _with_table((n, 2), batched=True)),
@@ -152,6 +172,10 @@ def trials(limits, callback_url):
             stated("max_ask_rows", partial(_ask, 1), far=8),
             derived("max_ask_elements", partial(_ask, 256), limits.max_ask_rows, far=8),
             stated("max_context_bytes", lambda n: calling(context="x" * (n - 2))),
+            stated("max_study_variables", lambda n: _study([2] * n)),
+            stated("max_study_values", lambda n: _study([n // 2, n - n // 2])),
+            stated("max_study_rows", partial(_study_rows, 1)),
+            stated("max_study_elements", widest_rows, far=2),
             stated("max_deadline_s", lambda n: _packed(SMALL | {"deadline_s": n})),
         ]
     ) | {

@@ -36,7 +36,8 @@ WORST_CASE_BYTES = 20 * 2**30
 _MEMORY_SCALE = 16
 # Freed memory that a worker may still hold. Any request also takes some that is not priced.
 _KEPT_BYTES, _UNPRICED_BYTES = 192 * 2**20, 128 * 2**20
-_UNSCALED = ("max_depth", "max_deadline_s")
+# With fewer variables, a study would reach its limit on rows before that on elements.
+_UNSCALED = ("max_depth", "max_deadline_s", "max_study_variables", "max_study_values")
 
 
 @dataclass
@@ -88,11 +89,13 @@ def memory_cap(processes):
 
 
 def send(request, api, processes):
+    if request.before:
+        send(request.before, api, processes)
     connection = http.client.HTTPConnection("127.0.0.1", api.port, timeout=TIME_CAP_S)
     headers = {"Content-Type": request.media_type, **request.headers}
     with memory_cap(processes) as peak, ExitStack() as stack:
         stack.callback(connection.close)
-        connection.request("POST", request.path, request.body, headers)
+        connection.request(request.method, request.path, request.body, headers)
         sent = time.perf_counter()
         response = connection.getresponse()
         body = response.read()
@@ -154,7 +157,7 @@ def main():
     limits, faults = scaled_limits(options.scale), 0
     with ExitStack() as stack:
         if options.redis:
-            pool = stack.enter_context(Pool(1, 1, **limits.model_dump()))
+            pool = stack.enter_context(Pool(1, 1, redis_durable=True, **limits.model_dump()))
             api, processes = pool.apis[0], [pool.redis, *pool.apis, *pool.workers]
         else:
             api = stack.enter_context(Api(**limits.model_dump()))

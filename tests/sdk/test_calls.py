@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gradmill
-from gradmill import AsyncClient, Client, RunState, serve_reward
+from gradmill import AsyncClient, AsyncStudy, Client, RunState, serve_reward
 from tests.service.wire import metric
 
 LOGITS, TABLE = [0, 1, 0.5], np.array([1.0, 2.0, 3.0])
@@ -45,7 +45,10 @@ def either(request, client):
 def test_both_clients_have_the_same_methods():
     for name in (name for name in vars(Client) if not name.startswith("_")):
         blocking, awaiting = getattr(Client, name), getattr(AsyncClient, name)
-        assert inspect.signature(blocking) == inspect.signature(awaiting)
+        expected = inspect.signature(blocking)
+        if name == "study":
+            expected = expected.replace(return_annotation=AsyncStudy)
+        assert inspect.signature(awaiting) == expected
         assert inspect.iscoroutinefunction(awaiting)
 
 

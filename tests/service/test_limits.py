@@ -13,7 +13,7 @@ NAMES = list(trials(LIMITS, None))
 
 @pytest.fixture(scope="module")
 def api(pool):
-    with Api(redis_url=pool.redis.url, **LIMITS.model_dump()) as started:
+    with Api(redis_url=pool.redis.url, redis_durable=True, **LIMITS.model_dump()) as started:
         yield started
 
 

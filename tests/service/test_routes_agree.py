@@ -8,8 +8,17 @@ from tests.service.wire import post, reply
 from tests.support.callbacks import CallbackServer, rewards_from
 
 PAIRS = [(name, served) for name, entry in CATALOG.items() for served in entry.distributions]
-SHAPES = {"categorical": (2, 3), "ranking": (4,), "normal": (2, 2), "gamma": (2, 2)}
+SHAPES = {
+    "categorical": (2, 3),
+    "mixed": (5,),
+    "subset": (5,),
+    "ranking": (4,),
+    "normal": (2, 2),
+    "gamma": (2, 2),
+}
 OPTIONS = {
+    "mixed": {"parts": [{"name": "categorical", "sizes": [3]}, {"name": "bernoulli", "count": 2}]},
+    "subset": {"k": 2},
     "ranking": {"k": 2},
     "binomial": {"total_count": 3},
     "negative_binomial": {"total_count": 3},
