@@ -36,8 +36,9 @@ WORST_CASE_BYTES = 20 * 2**30
 _MEMORY_SCALE = 16
 # Freed memory that a worker may still hold. Any request also takes some that is not priced.
 _KEPT_BYTES, _UNPRICED_BYTES = 192 * 2**20, 128 * 2**20
-# With fewer variables, a study would reach its limit on rows before that on elements.
-_UNSCALED = ("max_depth", "max_deadline_s", "max_study_variables", "max_study_values")
+_UNSCALED = ("max_depth", "max_deadline_s")
+# With fewer, a study would reach its limit on rows before that on elements.
+_LEAST_STUDY_VARIABLES = 256
 
 
 @dataclass
@@ -51,7 +52,9 @@ class Answer:
 
 def scaled_limits(scale):
     defaults = Limits().model_dump()
-    return Limits(**{k: v if k in _UNSCALED else v // scale for k, v in defaults.items()})
+    scaled = {k: v if k in _UNSCALED else v // scale for k, v in defaults.items()}
+    scaled["max_study_variables"] = max(scaled["max_study_variables"], _LEAST_STUDY_VARIABLES)
+    return Limits(**scaled)
 
 
 @contextmanager
