@@ -1,7 +1,6 @@
 """Measure the parts that are asked for. The savings take about 20 minutes of one core."""
 
 import argparse
-from pathlib import Path
 
 import torch
 
@@ -11,6 +10,7 @@ SAVINGS = {
     "deterministic": savings.deterministic,
     "parallel": savings.parallel,
     "noisy": savings.noisy,
+    "minibatch": savings.minibatch,
     "gradient": savings.gradient,
     "error": gradient.error,
 }
@@ -25,18 +25,13 @@ def main() -> None:
     parser.add_argument(
         "--first", type=int, default=1000, help="instance; the search was tuned on those under 100"
     )
-    parser.add_argument(
-        "--out", type=Path, default=Path("build/bench-studies"), help="keeps the rivals' scores"
-    )
     arguments = parser.parse_args()
-    folder = arguments.out / f"{arguments.first}-{arguments.runs}"
-    folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     for name in arguments.parts:
         if name in TIMINGS:
             TIMINGS[name]()
         else:
-            SAVINGS[name](folder, range(arguments.first, arguments.first + arguments.runs))
+            SAVINGS[name](range(arguments.first, arguments.first + arguments.runs))
 
 
 if __name__ == "__main__":

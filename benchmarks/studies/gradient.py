@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -68,7 +67,7 @@ def _squared_error(estimator: str, instance: int, seed: int) -> float:
     return float(np.square(reply["gradient"] - problem.gradient()).sum())
 
 
-def error(folder: Path, instances: range) -> None:
+def error(instances: range) -> None:
     """On wine, which alone of the real problems has an exact gradient."""
     cases = [
         (i, _ERROR_REPEATS * i + repeat) for i in instances for repeat in range(_ERROR_REPEATS)

@@ -15,7 +15,12 @@ from benchmarks.studies import ours, rivals, tasks
 Method = Callable[[tasks.Task, Generator], Iterator[float]]
 """One run of ours: its score after each evaluation."""
 
-RIVALS = {"rloo": rivals.rloo, "tpe": rivals.tpe, "annealing": rivals.annealing}
+RIVALS = {
+    "rloo": rivals.rloo,
+    "shared": rivals.rloo_sharing_minibatches,
+    "tpe": rivals.tpe,
+    "annealing": rivals.annealing,
+}
 # A noisy study's score may fall again, so it must stay at a rival's for this many evaluations.
 _STAY = 15
 _ROUNDING = 1e-12

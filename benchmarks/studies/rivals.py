@@ -3,6 +3,7 @@
 None pays twice for a row of a deterministic reward.
 """
 
+import copy
 import itertools
 
 import numpy as np
@@ -50,7 +51,20 @@ def rloo(task: Task, budgets: tuple[int, ...], rng: Generator) -> Floats:
     return np.concatenate([_rloo(task, budgets, rng, samples) for samples in RLOO_SAMPLES])
 
 
-def _rloo(task: Task, budgets: tuple[int, ...], rng: Generator, samples: int) -> Floats:
+def rloo_sharing_minibatches(task: Task, budgets: tuple[int, ...], rng: Generator) -> Floats:
+    """The rows of one step meet the same noise, so the baseline cancels much of it."""
+    return np.concatenate([_rloo(task, budgets, rng, n, shared=True) for n in RLOO_SAMPLES])
+
+
+def _observe_alike(task: Task, rows: Integers, rng: Generator) -> Floats:
+    """Each of `rows` [runs, n, D] starts from the same random state as the others of its run."""
+    (state,) = rng.spawn(1)
+    return np.stack([task.observe(row, copy.deepcopy(state)) for row in rows.swapaxes(0, 1)], 1)
+
+
+def _rloo(
+    task: Task, budgets: tuple[int, ...], rng: Generator, samples: int, shared: bool = False
+) -> Floats:
     """RLOO under Adam from uniform logits, at every rate at once. A bit has one logit."""
     rate, beta = np.transpose(RLOO_RATES)[..., None, None]
     values = np.arange(max(task.sizes))
@@ -71,7 +85,7 @@ def _rloo(task: Task, budgets: tuple[int, ...], rng: Generator, samples: int) ->
             rewards = np.zeros(rows.shape[:2])
             rewards[going] = _pay(task, [accounts[run] for run in going], rows[going])
         else:
-            rewards = task.observe(rows, rng)
+            rewards = _observe_alike(task, rows, rng) if shared else task.observe(rows, rng)
         advantages = (rewards - rewards.mean(1, keepdims=True)) / (samples - 1)
         gradient = np.einsum("rn,rndk->rdk", advantages, rows[..., None] == values) * learns
         first = beta * first + (1 - beta) * gradient

@@ -1,8 +1,6 @@
-"""The table of savings. The rivals' scores are kept on disk, since they take most of the time."""
+"""The table of savings."""
 
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 
 import numpy as np
 
@@ -11,21 +9,21 @@ from benchmarks.studies import measuring, ours, tasks
 from benchmarks.studies.gradient import train
 
 WORKERS = 8
-_HEADINGS = {"rloo": "tuned RLOO", "tpe": "TPE", "annealing": "annealing"}
+_HEADINGS = {
+    "rloo": "tuned RLOO",
+    "shared": "tuned RLOO, one minibatch a step",
+    "tpe": "TPE",
+    "annealing": "annealing",
+}
+_DETERMINISTIC_RIVALS = ("rloo", "tpe", "annealing")
 
 
-def _kept(path: Path, measure: Callable[[], Floats]) -> Floats:
-    if not path.exists():
-        np.save(path, measure())
-    return np.asarray(np.load(path))
-
-
-def _rival(folder: Path, name: str, rival: str, instances: range) -> Floats:
+@cache
+def _rival(name: str, rival: str, instances: range) -> Floats:
     # TPE takes ten times as long as the others, so it runs on half of the larger instances.
     if rival == "tpe" and name != "svc":
         instances = instances[: (len(instances) + 1) // 2]
-    measure = partial(measuring.rival_scores, name, rival, instances, tasks.budgets(name))
-    return _kept(folder / f"{name} {rival}.npy", measure)
+    return measuring.rival_scores(name, rival, instances, tasks.budgets(name))
 
 
 def _saving(name: str, study: Floats, rival: Floats) -> float:
@@ -44,14 +42,12 @@ def _cell(name: str, study: Floats, rival: Floats) -> str:
     return "; ".join("at {}: {:.2f}, score {:.3f} against {:.3f}".format(*at) for at in each)
 
 
-def _table(
-    folder: Path, names: tuple[str, ...], rivals: tuple[str, ...], instances: range, workers: int
-) -> None:
+def _table(names: tuple[str, ...], rivals: tuple[str, ...], instances: range, workers: int) -> None:
     print(f"\n| {workers} at a time |", " | ".join(_HEADINGS[rival] for rival in rivals), "|")
     print("|---" * (len(rivals) + 1) + "|")
     figures = []
     for name in names:
-        scores = [_rival(folder, name, rival, instances) for rival in rivals]
+        scores = [_rival(name, rival, instances) for rival in rivals]
         study = measuring.study_scores(
             name, instances, scores, partial(ours.search, workers=workers)
         )
@@ -62,25 +58,30 @@ def _table(
     print("| geometric mean |", " | ".join(means), "|", flush=True)
 
 
-def deterministic(folder: Path, instances: range) -> None:
-    _table(folder, tasks.DETERMINISTIC, tuple(_HEADINGS), instances, 1)
-    _table(folder, ("svc",), ("tpe",), instances, 1)
+def deterministic(instances: range) -> None:
+    _table(tasks.DETERMINISTIC, _DETERMINISTIC_RIVALS, instances, 1)
+    _table(("svc",), ("tpe",), instances, 1)
 
 
-def noisy(folder: Path, instances: range) -> None:
-    _table(folder, tasks.NOISY, ("rloo",), instances, 1)
+def noisy(instances: range) -> None:
+    for noise in tasks.NOISES:
+        _table(tuple(f"{name}~{noise}" for name in tasks.SYNTHETIC), ("rloo",), instances, 1)
 
 
-def parallel(folder: Path, instances: range) -> None:
-    _table(folder, tasks.DETERMINISTIC, tuple(_HEADINGS), instances, WORKERS)
+def minibatch(instances: range) -> None:
+    _table(("noisy digits",), ("rloo", "shared"), instances, 1)
 
 
-def gradient(folder: Path, instances: range) -> None:
+def parallel(instances: range) -> None:
+    _table(tasks.DETERMINISTIC, _DETERMINISTIC_RIVALS, instances, WORKERS)
+
+
+def gradient(instances: range) -> None:
     """A policy may settle under the rival's score, so each budget is shown by itself."""
     print("\n| auto with a study | Evaluations | Its score | Tuned RLOO's | Saving |")
     print("|---" * 5 + "|")
     for name in ("wine", "digits"):
-        budgets, rloo = tasks.budgets(name), _rival(folder, name, "rloo", instances)
+        budgets, rloo = tasks.budgets(name), _rival(name, "rloo", instances)
         trained = measuring.study_scores(name, instances, [rloo], train)
         figures = budgets, rloo.mean(0).max(0), measuring.savings(trained, rloo, budgets)
         for budget, rival, saving in zip(*figures, strict=True):

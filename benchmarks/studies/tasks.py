@@ -13,7 +13,7 @@ from benchmarks.landscapes import Floats
 SYNTHETIC = ("maxcut50", "nk30", "chain20x8", "cos40")
 DETERMINISTIC = (*SYNTHETIC, "wine", "digits")
 # The noise is in standard deviations of the reward over random rows.
-NOISY = (*(f"{name}~{noise}" for noise in (0.3, 1.0) for name in SYNTHETIC), "noisy digits")
+NOISES = (0.3, 1.0)
 
 
 @dataclass(frozen=True)
