@@ -181,3 +181,31 @@ def test_what_a_search_keeps_changes_no_suggestion(rng):
         for searcher in (used, Search(study.definition))
     )
     assert first.tolist() == second.tolist()
+
+
+def test_a_faint_signal_is_fitted_as_one(rng):
+    def noise(**options):
+        """The noise has nine times the variance of the reward."""
+        samples, slopes = rng.integers(2, size=(192, 40)), rng.normal(size=40)
+        rewards = samples @ slopes / np.linalg.norm(slopes / 2) + rng.normal(0, 3, 192)
+        rows = study_of([2] * 40, deterministic=False, samples=samples, rewards=rewards).rows
+        known = of_rewards(rows, np.arange(len(rows.outcomes)))
+        return fit_variances(Kernel(rows.definition), known, **options)[NOISE]
+
+    anchored, free = (np.median([noise(may_be_faint=on) for _ in range(15)]) for on in (0, 1))
+    assert abs(np.log(free / 9)) < abs(np.log(anchored / 9))
+
+
+def test_heavy_noise_is_overcome_with_many_rows(rng):
+    """The noise has four times the variance of the reward, whose highest value is 1."""
+    found = []
+    for _ in range(6):
+        study, slopes = study_of([2] * 64, deterministic=False), rng.choice([-1, 1], 64) / 64
+
+        def reward(x, slopes=slopes):
+            return (2.0 * x - 1) @ slopes
+
+        searcher = search(study, lambda x: reward(x) + rng.normal(0, 0.25, len(x)), 480, rng, 12)
+        found.append(reward(searcher.best(study.rows).sample))
+    # A search with the short steps that suit a deterministic reward gets about a half.
+    assert np.mean(found) > 0.6

@@ -23,13 +23,21 @@ _LEVEL = 10.0
 # little about the parts, and a search did worse when they were free to decide.
 _PRIOR_ROWS = np.array([10.0, 10.0, 10.0, 5.0, 2.0, 1.0, 1.0])
 _UPDATES = 6
+# Steadies the strength of the signal, as about two rows of evidence would.
+_PRIOR_SIGNAL = 0.6
 _DOUBT_OF_NOISE = 4.0
 _LEAST_DEGREES = 3
+# The variance of noise at which half of the interactions' variance goes to single variables.
+_DROWNING_NOISE = 1.6
 
 
-def fit_variances(kernel: Kernel, evidence: Evidence) -> Array:
+def fit_variances(kernel: Kernel, evidence: Evidence, *, may_be_faint: bool = False) -> Array:
     """MacKay's updates of the marginal likelihood: each variance becomes the squared size of its
-    part of the fit, over the degrees of freedom that this part uses. Only their ratios matter."""
+    part of the fit, over the degrees of freedom that this part uses. Only their ratios matter.
+
+    Each part is anchored to its usual variance, and together they would hold the signal at its
+    usual strength. If it `may_be_faint`, the anchors follow it and keep only their proportions.
+    """
     coded = kernel.code(evidence.samples)
     parts = torch.from_numpy(kernel.parts(coded, coded)).flatten(1)
     targets, _, scale = evidence.standardised()
@@ -54,9 +62,19 @@ def fit_variances(kernel: Kernel, evidence: Evidence) -> Array:
         anchor = USUAL_VARIANCES.copy()
         # The geometric mean lets the noise go as far as the rewards keep asking for.
         anchor[PECULIAR:] = np.sqrt(anchor * variances)[PECULIAR:]
+        if may_be_faint:
+            found, expected = size[:PECULIAR].sum() / unit, variances[:PECULIAR] @ used[:PECULIAR]
+            anchor[:PECULIAR] *= (found + _PRIOR_SIGNAL) / (expected + _PRIOR_SIGNAL)
         variances = (size / unit + _PRIOR_ROWS * anchor) / (used + _PRIOR_ROWS)
         variances = np.maximum(variances / variances[:NOISE].sum(), _LEAST_VARIANCE)
     return variances
+
+
+def favouring_singles(variances: Array) -> Array:
+    """Heavy noise leaves the parts at their usual variances, for lack of evidence. Only single
+    variables can be learned there, and allowing for interactions makes each row teach less."""
+    kept = variances[1:PECULIAR] / (1 + (variances[NOISE] / _DROWNING_NOISE) ** 3)
+    return np.concatenate([[variances[:PECULIAR].sum() - kept.sum()], kept, variances[PECULIAR:]])
 
 
 def with_more_noise(variances: Array) -> Array:

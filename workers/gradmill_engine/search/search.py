@@ -8,17 +8,28 @@ from numpy.random import Generator
 
 from gradmill_engine.search import evidence
 from gradmill_engine.search.candidates import Candidates
-from gradmill_engine.search.choice import choose
+from gradmill_engine.search.choice import choose, climb
 from gradmill_engine.search.evidence import Evidence
 from gradmill_engine.search.kernel import Kernel
-from gradmill_engine.search.model import USUAL_VARIANCES, Model, fit_variances, with_more_noise
+from gradmill_engine.search.model import (
+    USUAL_VARIANCES,
+    Model,
+    favouring_singles,
+    fit_variances,
+    with_more_noise,
+)
 from gradmill_engine.search.restarts import present_attempt
 from gradmill_protocol.studies.rows import Best, Definition, StudyRows
 from gradmill_protocol.wire.tensors import Array
 
 _RANDOM_ROWS = 4
-# The most outcomes in a model: for a suggestion, for `best`, and for finding where to look.
-_MODEL_OUTCOMES, _BEST_OUTCOMES, _SCOUTING_OUTCOMES = 256, 512, 128
+# The most outcomes in a model: of a deterministic reward, and for finding where to look.
+_MODEL_OUTCOMES, _SCOUTING_OUTCOMES = 256, 128
+# A noisy row says less, so the model grows with the study: at these rows, it has these outcomes.
+_NOISY_ROWS, _NOISY_OUTCOMES = (500, 1000), (384, 768)
+# `best` is always an evaluated row, and a noisy search tries rows far from what it believes best.
+# This share of its suggestions is that belief itself.
+_CLIMBING_SHARE = 0.1
 _MOST_PENDING = 96
 # A large count is chosen in groups, each with the earlier ones pending.
 _GROUP = 32
@@ -37,6 +48,10 @@ class Search:
         """[count, variables], or fewer once a deterministic study has no more to offer."""
         candidates, chosen = Candidates(rows, pending, rng), pending[:0]
         known = self._evidence_for_suggestions(rows)
+        noisy = not rows.definition.deterministic
+        if known is not None and noisy and rng.random() < _CLIMBING_SHARE * count:
+            chosen = climb(*self._models(rows, known, pending), candidates)
+            candidates.take(chosen)
         while wanted := count - len(chosen):
             if known is None:
                 group = candidates.fresh(wanted)
@@ -44,7 +59,7 @@ class Search:
                 models = self._models(rows, known, np.concatenate([pending, chosen]))
                 group = choose(*models, candidates, min(wanted, _GROUP))
             if not len(group):
-                if rows.definition.deterministic:
+                if not noisy:
                     break
                 # Every outcome is pending, and a noisy one is worth evaluating again.
                 candidates.forget_pending()
@@ -58,7 +73,7 @@ class Search:
         if rows.definition.deterministic or not len(rewarded):
             return rows.highest()
         variances = self._fitted(rows).variances
-        known = _near_best(self._kernel, variances, rows, rewarded, _BEST_OUTCOMES)
+        known = _near_best(self._kernel, variances, rows, rewarded, _NOISY_OUTCOMES[-1])
         model = Model(self._kernel, variances, known, known.samples[:0])
         leader = model.leader()
         mean, interval = model.fitted()[leader], model.interval(leader)
@@ -76,7 +91,10 @@ class Search:
         if len(rewards) < _RANDOM_ROWS or rewards.min() == rewards.max():
             return None
         rewarded, variances = evidence.rewarded(rows, attempt), self._fitted(rows).variances
-        return _near_best(self._kernel, variances, rows, rewarded, _MODEL_OUTCOMES)
+        most = _MODEL_OUTCOMES
+        if not rows.definition.deterministic:
+            most = int(np.interp(len(rows), _NOISY_ROWS, _NOISY_OUTCOMES))
+        return _near_best(self._kernel, variances, rows, rewarded, most)
 
     def _models(
         self, rows: StudyRows, known: Evidence, pending: Array
@@ -115,7 +133,11 @@ class _Fit:
 
     @cached_property
     def variances(self) -> Array:
-        return USUAL_VARIANCES if self._known is None else fit_variances(self._kernel, self._known)
+        if self._known is None:
+            return USUAL_VARIANCES
+        if not self._known.noisy:
+            return fit_variances(self._kernel, self._known)
+        return favouring_singles(fit_variances(self._kernel, self._known, may_be_faint=True))
 
     @cached_property
     def failure_variances(self) -> Array:
