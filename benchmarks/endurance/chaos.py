@@ -24,7 +24,7 @@ from tests.support.processes import Pool
 
 _CALLERS = 32
 _ROWS_PER_CALL = 8
-# A job that takes longer than this counts as hung.
+# A job that takes longer than this counts as hung. An embedded server's restarts are not counted.
 _PATIENCE_S = 120
 
 
@@ -101,6 +101,7 @@ class _Chaos:
             self._members, self._urls = {"server": [server]}, [server.url]
         self._results = {}
         self._released = 0
+        self._down_s = 0.0
         self.report, self.kills, self.endings = report, Counter(), Counter()
 
     def _request(self, index, *, counted=False):
@@ -122,12 +123,14 @@ class _Chaos:
     async def follow(self, index):
         while index >= self._released:
             await asyncio.sleep(0.02)
-        started = time.monotonic()
-        try:
-            async with asyncio.timeout(_PATIENCE_S):
-                self.endings[await self._ending(index)] += 1
-        except TimeoutError:
-            self.endings["hung"] += 1
+        started, down_before_s = time.monotonic(), self._down_s
+        ending = asyncio.create_task(self._ending(index))
+        while not ending.done():
+            left_s = started + _PATIENCE_S + self._down_s - down_before_s - time.monotonic()
+            if left_s <= 0:
+                break
+            await asyncio.wait([ending], timeout=left_s)
+        self.endings["hung" if ending.cancel() else ending.result()] += 1
         took_s = round(time.monotonic() - started, 1)
         self.report.slowest_job_s = max(self.report.slowest_job_s, took_s)
 
@@ -176,6 +179,7 @@ class _Chaos:
             victims = dice.sample(members[kind], dice.randint(1, len(members[kind])))
             for victim in victims:
                 victim.kill()
+            killed_at = time.monotonic()
             self.kills[kind] += len(victims)
             await asyncio.sleep(dice.uniform(0.2, 1))
             # Only now, when every call that the victims sent has arrived.
@@ -184,6 +188,8 @@ class _Chaos:
                 victim.start(wait=False)
             for victim in victims:
                 await asyncio.to_thread(victim.wait_ready)
+            if kind == "server":
+                self._down_s += time.monotonic() - killed_at
             if kind == "redis":
                 # Workers hold the answers that came while it was away, and must first store them.
                 await asyncio.sleep(1)

@@ -71,16 +71,40 @@ async def test_a_job_and_its_answers_are_on_disk_once_acknowledged(folder):
         assert (await feed.records.get(key_of(job), entries_from=0)).entries == [b"1", b"2"]
 
 
-async def test_a_job_that_keeps_killing_its_server_fails(folder):
+async def test_a_job_that_keeps_killing_its_server_fails_alone(folder):
+    culprit, neighbour = make_job(), make_job()
+    for _ in range(2):
+        async with server(folder) as (queue, feed):
+            for job in (culprit, neighbour):
+                await queue.submit(job, Idempotency(job.id, "d"))
+                await take_one(feed)
+                # A repeated submission waits until the job is on disk as it stands.
+                await queue.submit(job, Idempotency(job.id, "d"))
+            folder = crash_image(folder)
+    async with server(folder) as (queue, feed):
+        assert await feed.take("short", 9, wait=False) == []
+        (last_try,) = await feed.reclaim(9)
+        assert (last_try.job.id, last_try.count) == (culprit.id, 3)
+        assert await feed.reclaim(9) == []
+        folder = crash_image(folder)
+    async with server(folder) as (queue, feed):
+        assert (await queue.look(culprit.id, "")).outcome.error.code == "too_many_deliveries"
+        (last_try,) = await feed.reclaim(9)
+        await feed.finish(last_try, Outcome(reply=REPLY))
+        assert (await queue.look(neighbour.id, "")).status == "succeeded"
+
+
+async def test_a_job_that_gets_answers_between_crashes_goes_on(folder):
     job = make_job()
-    for _ in range(3):
+    for _ in range(5):
         async with server(folder) as (queue, feed):
             await queue.submit(job)
             await take_one(feed)
-            await feed.records.append(key_of(job), b"")
+            await feed.records.append(key_of(job), b"answer")
             folder = crash_image(folder)
-    async with server(folder) as (queue, _):
-        assert (await queue.look(job.id, "")).outcome.error.code == "too_many_deliveries"
+    async with server(folder) as (queue, feed):
+        await feed.finish(await take_one(feed), Outcome(reply=REPLY))
+        assert (await queue.look(job.id, "")).status == "succeeded"
 
 
 async def test_only_an_ask_that_stays_open_goes_to_disk(folder):

@@ -39,6 +39,8 @@ class _Notes(msgspec.Struct):
     deliveries: int = 0
     ending: str = ""
     progress: float = 0.0
+    answers: int = 0
+    """How many calls it had stored when it was last delivered."""
 
 
 @dataclass(slots=True)
@@ -48,6 +50,11 @@ class _Live:
     waiting: Job | None
     """A waiting request's job. A background one is the body of its record."""
     timer: asyncio.TimerHandle | None = None
+
+    @property
+    def advanced(self) -> bool:
+        """Whether it has stored an answer since it was last delivered."""
+        return len(self.slot.entries) > self.notes.answers
 
 
 class MemoryQueue(Queue, Feed):
@@ -66,6 +73,10 @@ class MemoryQueue(Queue, Feed):
         self._arrivals = {lane: asyncio.Event() for lane in LANES}
         self._running: dict[str, Delivery] = {}
         self._stopping: set[str] = set()
+        self._interrupted: list[_Live] = []
+        """Jobs that were running when the last server crashed, and may have been the cause."""
+        self._last_tries: OrderedDict[str, _Live] = OrderedDict()
+        """Jobs that one more crash would fail. They wait for `reclaim`."""
         self._has_worker = False
 
     @property
@@ -80,9 +91,7 @@ class MemoryQueue(Queue, Feed):
             if notes.token:
                 self._by_token[notes.token] = slot
             if not notes.ending:
-                self._start(_Live(slot, notes, None))
-                if notes.deliveries >= MAX_DELIVERIES:
-                    self._close(slot.key.id, "killed")
+                self._restore(_Live(slot, notes, None))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -94,7 +103,7 @@ class MemoryQueue(Queue, Feed):
         firsts = [next(iter(jobs.values())).notes.submitted_at for jobs in backlogs]
         return QueueStats(
             workers=int(self._has_worker),
-            queued=sum(map(len, backlogs)),
+            queued=sum(map(len, backlogs)) + len(self._last_tries),
             running=len(self._running),
             oldest_queued_s=time.time() - min(firsts) if firsts else 0.0,
             usage={**self._slots.totals, "studies": self._store.studies.usage},  # type: ignore[dict-item]
@@ -139,7 +148,19 @@ class MemoryQueue(Queue, Feed):
         return deliveries
 
     async def reclaim(self, limit: int) -> list[Delivery]:
-        return []
+        """A last try runs beside no other job that may have caused the crash."""
+        self._interrupted = [
+            live
+            for live in self._interrupted
+            if self._live.get(live.slot.key.id) is live and not live.advanced
+        ]
+        if not self._last_tries or self._interrupted:
+            return []
+        _, live = self._last_tries.popitem(last=False)
+        self._interrupted.append(live)
+        delivery = self._deliver(live)
+        await self._journal.save([live.slot.key])
+        return [delivery] if delivery else []
 
     async def renew(self) -> Collection[str]:
         stop, self._stopping = self._stopping, set()
@@ -233,6 +254,20 @@ class MemoryQueue(Queue, Feed):
         self._backlog(live)[job_id] = live
         self._arrivals[live.notes.lane].set()
 
+    def _restore(self, live: _Live) -> None:
+        """Take up a job that the last server left unfinished."""
+        job_id, notes = live.slot.key.id, live.notes
+        if live.advanced:
+            # It is getting somewhere, so it cannot crash the server for ever.
+            notes.deliveries, notes.answers = min(notes.deliveries, 1), len(live.slot.entries)
+        self._start(live)
+        if notes.deliveries >= MAX_DELIVERIES:
+            self._close(job_id, "killed")
+        elif notes.deliveries == MAX_DELIVERIES - 1:
+            self._last_tries[job_id] = self._backlog(live).pop(job_id)
+        elif notes.deliveries:
+            self._interrupted.append(live)
+
     def _deliver(self, live: _Live) -> Delivery | None:
         try:
             job = live.waiting or formats.unpack(live.slot.body, Job)
@@ -242,6 +277,7 @@ class MemoryQueue(Queue, Feed):
         # If it was cancelled and resumed, this delivery itself stops the last one.
         self._stopping.discard(job.id)
         live.notes.deliveries += 1
+        live.notes.answers = len(live.slot.entries)
         if not live.waiting:
             self._note(live)
         self._running[job.id] = Delivery(job, live.notes.lane, live.notes.deliveries)
@@ -261,6 +297,7 @@ class MemoryQueue(Queue, Feed):
         packed = formats.pack_outcome(outcome) if kept and outcome else b""
         del self._live[job_id]
         self._backlog(live).pop(job_id, None)
+        self._last_tries.pop(job_id, None)
         if live.timer:
             live.timer.cancel()
         if delivery := self._running.pop(job_id, None):
