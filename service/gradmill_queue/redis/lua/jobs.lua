@@ -82,9 +82,12 @@ end
 local function sweep()
   upgrade()
   for quota in pairs(config.bounds) do
-    local due = call('ZRANGEBYSCORE', prefix .. 'ledger:' .. quota, 0, now - 1, 'LIMIT', 0, SWEEP)
+    local due = call('ZRANGEBYSCORE', prefix .. 'ledger:' .. quota, 0, now, 'LIMIT', 0, SWEEP)
     for _, line in ipairs(due) do
+      local record = parse_line(line)
       if quota == 'queue' then close(string.match(line, '^job:(%S+)'), 'overdue') end
+      -- Redis expires keys by the clock at the script's start, which may be behind `now`.
+      if quota ~= 'queue' and fields(record, 'line') == line then erase(record) end
       refund(quota, line)
     end
   end
