@@ -4,6 +4,7 @@ For logged actions, `weights[n, t]` is the product of the probability ratios up 
 that step's reward, and its baseline too: only then does the baseline's term have mean 0.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import DTypeLike
 from gradmill_engine.rollouts.groups import Groups, compare_episodes, leave_one_out
 from gradmill_engine.rollouts.scan import Pieces, Tile, ToGo, tiles_of
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.rollouts import Critic, Rollouts
+from gradmill_protocol.work.rollouts import Critic, Rollouts, last_live_steps
 
 
 class Advantages(NamedTuple):
@@ -40,6 +41,10 @@ def find_advantages(
         weights = np.broadcast_to(weights, rewards.shape)
     if rollouts.critic is not None:
         return (yield from _gae(rollouts, rollouts.critic, weights, floats))
+    if baseline != "none" and weights is None and (final := _final_rewards(rollouts)) is not None:
+        column = _of_episodes(rollouts, compared, final, np.abs(final), None)
+        spread = partial(on_live_steps, live=rollouts.live, shape=rewards.shape, floats=floats)
+        return Advantages(spread(column), spread(final[:, None]))
     returns, first = yield from _to_go(
         rollouts, rewards, np.float64 if baseline == "rloo" else floats
     )
@@ -61,6 +66,16 @@ def find_advantages(
         if baseline == "rloo":
             advantages[np.setdiff1d(np.arange(len(rewards)), compared)] = 0
     return Advantages(advantages, returns)
+
+
+def _final_rewards(rollouts: Rollouts) -> Array | None:
+    """Each row's last reward, if that is the reward-to-go of all its steps, as for a completion."""
+    rewards, live = rollouts.rewards, rollouts.live
+    if rollouts.gamma != 1:
+        return None
+    last: Array = rewards[np.arange(len(rewards)), -1 if live is None else last_live_steps(live)]
+    only = np.count_nonzero(rewards != 0) == np.count_nonzero(last)
+    return last.astype(np.float64) if only else None
 
 
 def on_live_steps(
