@@ -64,7 +64,7 @@ def test_from_a_wheel(tmp_path):
 
 
 def test_from_a_git_url(tmp_path):
-    with Api(command=installed(tmp_path, f"gradmill[server] @ git+{ROOT.as_uri()}")) as api:
+    with Api(command=installed(tmp_path, f"gradmill[server] @ git+file://localhost{ROOT}")) as api:
         check_serving(api, tmp_path)
 
 

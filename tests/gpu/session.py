@@ -1,4 +1,4 @@
-"""Everything that runs on the pretend GPU, in one process. It prints its findings as JSON."""
+"""Everything that runs on the pretend GPU, in one process. It writes its findings as JSON."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import httpx
@@ -147,7 +148,7 @@ def main():
         with pretend.on_this_thread():
             findings["counts"] = {name: counts_drawn(name, GPU) for name in COUNT_LAWS}
             findings["routes"] = through_the_server(int(sys.argv[1]))
-    print(json.dumps(findings))
+    Path(sys.argv[2]).write_text(json.dumps(findings))
 
 
 if __name__ == "__main__":

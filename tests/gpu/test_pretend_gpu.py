@@ -17,13 +17,15 @@ MOST_WAITS = 64
 
 
 @pytest.fixture(scope="module")
-def findings():
-    command = [sys.executable, "-m", "tests.gpu.session", str(free_port())]
+def findings(tmp_path_factory):
+    # A file, since one large write to a pipe can be cut short.
+    report = tmp_path_factory.mktemp("gpu") / "findings.json"
+    command = [sys.executable, "-m", "tests.gpu.session", str(free_port()), report]
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], env=environment(), capture_output=True, timeout=600
     )
     assert done.returncode == 0, done.stderr.decode()[-3000:]
-    return json.loads(done.stdout)
+    return json.loads(report.read_text())
 
 
 def assert_all_ran(cases):
