@@ -2,11 +2,13 @@
 
 import secrets
 import time
+from functools import cached_property
 from typing import Any, ClassVar, Literal, get_args
 
 import msgspec
 import numpy as np
 
+from gradmill_protocol.catalog.prices import Price, price_of
 from gradmill_protocol.wire.errors import GradmillError
 from gradmill_protocol.work import upgrades
 from gradmill_protocol.work.estimates import OnMissing
@@ -33,7 +35,7 @@ def is_id(text: str) -> bool:
     return len(text) == 24 and text.isascii() and text.isalnum()
 
 
-class Job(msgspec.Struct, kw_only=True):
+class Job(msgspec.Struct, kw_only=True, dict=True):
     """One piece of work, whether a request waits for it or it runs in the background."""
 
     upgrades: ClassVar[Upgrades] = upgrades.JOB
@@ -56,6 +58,10 @@ class Job(msgspec.Struct, kw_only=True):
     def share(self) -> str:
         """Whose share of a worker it uses. Empty where there is nobody to share with."""
         return self.owner if self.shared else ""
+
+    @cached_property
+    def price(self) -> Price:
+        return price_of(self.work)
 
 
 class Idempotency(msgspec.Struct, frozen=True):

@@ -5,7 +5,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate
 from gradmill_protocol.work.kinds import Work
@@ -42,10 +41,10 @@ def weigh(value: object) -> int:
     return size + _OBJECT_BYTES * len(pending)
 
 
-def lane_of(work: Work, size: int) -> Lane:
-    price = price_of(work)
+def lane_of(job: Job, size: int) -> Lane:
+    price = job.price
     long = price.long or size >= _LONG_BYTES or price.peak_bytes >= _BUDGETED_BYTES
-    if calls_back(work):
+    if calls_back(job.work):
         return "long_calls" if long else "short_calls"
     return "long" if long else "short"
 

@@ -95,7 +95,7 @@ async def test_jobs_that_do_not_fit_in_memory_wait_in_the_queue(
     start_worker, stuck, callback, budget_in_jobs, at_once
 ):
     request = calling(stuck.url, request=BITS)
-    needed = bytes_of(make_job(request).work)
+    needed = bytes_of(make_job(request))
     budget = int(budget_in_jobs * needed)
     queue = await start_worker(max_worker_bytes=budget)
     ids = [(await queue.submit(make_job(request, **A))).id for _ in range(6)]

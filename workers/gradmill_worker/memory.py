@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.requests.estimates import DEFAULT_MAX_ROWS
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Callback, Estimate
-from gradmill_protocol.work.kinds import Work
-from gradmill_queue.jobs import Delivery, Lane
+from gradmill_queue.jobs import Delivery, Job, Lane
 
 # A job with a callback asks ahead until its rows hold 256 MiB, and then by one more chunk.
 _MOST_ROW_BYTES = 320 * 2**20
@@ -45,7 +43,7 @@ class MemoryBudget:
     async def hold(self, delivery: Delivery) -> AsyncIterator[None]:
         """Wait until the job can start, behind its holder's earlier ones."""
         holder = lane, share = delivery.lane, delivery.job.share
-        amount = self._latest[holder] = bytes_of(delivery.job.work)
+        amount = self._latest[holder] = bytes_of(delivery.job)
         async with self._entry_locks.setdefault(holder, asyncio.Lock()):
             while not self._can_start(lane, share, amount):
                 self._freed.clear()
@@ -75,8 +73,8 @@ class MemoryBudget:
         return alone or self._fits(lane, share, amount)
 
 
-def bytes_of(work: Work) -> int:
-    price = price_of(work)
+def bytes_of(job: Job) -> int:
+    work, price = job.work, job.price
     estimate = work.estimate if isinstance(work, Compare) else work
     if not (isinstance(estimate, Estimate) and isinstance(callback := estimate.reward, Callback)):
         return price.peak_bytes

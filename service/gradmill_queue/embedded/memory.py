@@ -205,7 +205,7 @@ class MemoryQueue(Queue, Feed):
         slot.head, slot.entries, slot.lasting = b"", entries, job.background
         overdue_at = time.time() + job.deadline_s
         self._slots.charge(slot, "queue", size, overdue_at + self._settings.result_ttl_s)
-        notes = _Notes(lane_of(job.work, size), job.submitted_at, overdue_at, token, digest)
+        notes = _Notes(lane_of(job, size), job.submitted_at, overdue_at, token, digest)
         self._start(live := _Live(slot, notes, None if job.background else job))
         if token:
             self._by_token[token] = slot

@@ -52,7 +52,7 @@ class RedisQueue(Queue):
     async def _enqueue(self, job: Job, token: str, digest: str) -> Admission:
         message = formats.pack(job)
         size, waiter = len(message), "" if job.background else self._replies.address()
-        route = (lane_of(job.work, size), destination_of(job) or "", waiter)
+        route = (lane_of(job, size), destination_of(job) or "", waiter)
         terms = (job.id, job.owner, int(job.shared), to_ms(job.deadline_s), *route, token, digest)
         answer = [b"accepted"]
         if size > INLINE_BYTES:

@@ -86,7 +86,7 @@ async def ask(
     work: Ask, feed: Feed, studies: Studies, compute: Compute, handle: JobHandle
 ) -> Reply:
     estimate, caller = work.estimate, CallerRewards([])
-    price = price_of(work)
+    price = handle.job.price
     start = partial(Run, [estimate], await compute.device_for(price))
     await drive(start, caller, compute, handle, brief=price.brief)
     return await store_ask(estimate, caller, [], feed.asks, studies, handle.job)

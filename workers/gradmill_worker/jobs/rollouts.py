@@ -3,7 +3,6 @@
 import time
 
 from gradmill_engine import Calculation
-from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_queue.jobs import Reply
 from gradmill_worker.jobs.compute import Compute
@@ -14,7 +13,7 @@ _TURN_S = 0.02
 
 
 async def run_rollouts_or_ppo(work: Rollouts | Ppo, compute: Compute, handle: JobHandle) -> Reply:
-    price = price_of(work)
+    price = handle.job.price
     calculation = Calculation(work, await compute.device_for(price))
 
     def turn() -> Reply | None:

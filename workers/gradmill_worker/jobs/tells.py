@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gradmill_engine import Answer, Run
-from gradmill_protocol.catalog.prices import Price, price_of
+from gradmill_protocol.catalog.prices import Price
 from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.errors import Conflict, InvalidRequest, QueueFull
 from gradmill_protocol.wire.flat import WANTS_FLAT
@@ -48,7 +48,7 @@ async def tell(
     stored = formats.unpack(record.body, StoredAsk)
     answer, fills = _whole_answer(work, record, stored)
     # An ask of release 0.1.0 did not note its price.
-    price = price_of(work) if work.seconds else stored.price()
+    price = handle.job.price if work.seconds else stored.price()
     caller, reply = await _estimate(stored, answer, fills, price, compute, handle)
     on_missing = _on_missing(work, stored)
     missing = stored.earlier_missing + stored.problems()[missing_rows(answer.rewards)].tolist()
