@@ -41,11 +41,8 @@ class Report:
     seconds: float = 0.0
 
     def faults(self):
-        right, capped = self.endings.get("same result", 0), self.endings.get("delivery cap", 0)
-        if right + capped != self.jobs:
-            yield f"{self.jobs - right - capped} jobs were lost, hung or wrong: {self.endings}"
-        if capped >= self.jobs / 100:
-            yield f"{capped} of {self.jobs} jobs hit the delivery cap"
+        if others := self.jobs - self.endings.get("same result", 0):
+            yield f"{others} jobs were lost, hung, failed or wrong: {self.endings}"
         if self.repeated_needlessly:
             yield f"{self.repeated_needlessly} evaluations were repeated, though not in flight"
         if not (self.redeliveries and self.evaluations):
@@ -143,8 +140,7 @@ class _Chaos:
         if status >= 300:
             return f"status {status}"
         if job["status"] == "failed":
-            code = job["error"]["code"]
-            return "delivery cap" if code == "too_many_deliveries" else code
+            return job["error"]["code"]
         expected, found = self._results[index], job["result"]
         # Fusing with other neighbours may change the rounding.
         same = all(

@@ -7,6 +7,9 @@ from gradmill_queue.asks import Asks
 from gradmill_queue.jobs import Delivery, Lane, Outcome
 from gradmill_queue.records import RecordStore
 
+SKIPPING_WAIT_S = 0.02
+"""A `take` that skips an owner ends this soon, since the worker may by then have room for it."""
+
 
 class UnfitRedis(Exception):
     """Redis answers, but cannot be used. The message has the remedy."""

@@ -116,7 +116,7 @@ class Delivery(msgspec.Struct):
     job: Job
     lane: Lane
     count: int = 1
-    """How many times it has been delivered, this time included."""
+    """Its deliveries, this one included. They count from 1 again when it stores an answer."""
     progress: float = 0.0
 
 

@@ -14,6 +14,7 @@ from gradmill_protocol.wire.answers import Expected
 from gradmill_queue import Idempotency, Outcome, QueueSettings, UnfitRedis, open_queue
 from gradmill_queue.redis.client import Client
 from tests.queue.test_contract import REPLY, complete, job_of, take_one
+from tests.queue.test_records import key_of
 from tests.support.jobs import eventually, make_job, refused
 from tests.support.processes import RedisServer, free_port
 
@@ -60,6 +61,15 @@ async def test_a_renewed_lease_holds_and_a_silent_one_passes_on(open_redis, new_
     assert await first.renew() == [job.id]
     await second.finish(delivery, Outcome(reply=REPLY))
     assert (await waiting).reply == REPLY
+
+
+async def test_an_answer_makes_a_jobs_deliveries_count_from_one_again(open_redis, new_feed):
+    queue, first, second = await open_redis(lease_s=1), await new_feed(), await new_feed()
+    await queue.submit(job := make_job())
+    await take_one(first)
+    assert (await reclaimed(second))[0].count == 2
+    await second.records.append(key_of(job), b"answer")
+    assert (await reclaimed(await new_feed()))[0].count == 2
 
 
 async def test_a_waiter_gets_503_when_the_last_worker_stays_away(open_redis, new_feed):

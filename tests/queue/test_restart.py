@@ -94,6 +94,33 @@ async def test_a_job_that_keeps_killing_its_server_fails_alone(folder):
         assert (await queue.look(neighbour.id, "")).status == "succeeded"
 
 
+async def test_a_job_fails_only_for_a_crash_that_came_while_it_ran_alone(folder):
+    first, second, newcomer = make_job(), make_job(), make_job()
+    for _ in range(2):
+        async with server(folder) as (queue, feed):
+            for job in (first, second):
+                await queue.submit(job, Idempotency(job.id, "d"))
+                await take_one(feed)
+                await queue.submit(job, Idempotency(job.id, "d"))
+            folder = crash_image(folder)
+    async with server(folder) as (queue, feed):
+        await queue.submit(newcomer)
+        (last_try,) = await feed.reclaim(9)
+        assert await feed.take("short", 9, wait=False) == []
+        await feed.finish(last_try, Outcome(reply=REPLY))
+        assert (await take_one(feed)).job.id == newcomer.id
+        assert [(each.job.id, each.count) for each in await feed.reclaim(9)] == [(second.id, 3)]
+        folder = crash_image(folder)
+    async with server(folder, lease_s=1) as (queue, feed):
+        assert [(each.job.id, each.count) for each in await feed.reclaim(9)] == [(second.id, 3)]
+        assert await feed.take("short", 9, wait=False) == []
+        # A slow callback does not hold up the server for longer than a lease.
+        assert (await eventually(lambda: feed.take("short", 9)))[0].job.id == newcomer.id
+        folder = crash_image(folder)
+    async with server(folder) as (queue, feed):
+        assert (await queue.look(second.id, "")).outcome.error.code == "too_many_deliveries"
+
+
 async def test_a_job_that_gets_answers_between_crashes_goes_on(folder):
     job = make_job()
     for _ in range(5):
@@ -107,17 +134,21 @@ async def test_a_job_that_gets_answers_between_crashes_goes_on(folder):
         assert (await queue.look(job.id, "")).status == "succeeded"
 
 
-async def test_only_an_ask_that_stays_open_goes_to_disk(folder):
-    told, slow = make_job(), make_job()
+async def test_of_a_quick_loops_asks_only_the_last_go_to_disk(folder):
+    (told, *_, last), slow = (loop := [make_job() for _ in range(20)]), make_job()
     async with server(folder) as (_, feed):
-        for job in (told, slow):
+        for job in loop:
             await feed.asks.store(job, SHAPE, REPLY)
-        await feed.asks.settle(told.id, "", Told("x", REPLY))
+            await feed.asks.settle(job.id, "", Told("x", REPLY))
+        await feed.asks.store(slow, SHAPE, REPLY)
         await eventually(lambda: on_disk(folder, slow.id))
+        image = crash_image(folder)
         await feed.asks.settle(slow.id, "", Told("x", REPLY))
     assert not on_disk(folder, told.id)
     async with server(folder) as (_, feed):
         assert await feed.asks.load(slow.id, "", dict) == Told("x", REPLY)
+    async with server(image) as (_, feed):
+        assert await feed.asks.load(last.id, "", dict) == Told("x", REPLY)
 
 
 @pytest.mark.parametrize("until", ["success", "expiry"])

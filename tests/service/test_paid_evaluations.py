@@ -41,6 +41,10 @@ async def null_in_the_last_row(rewards):
     return {"rewards": [*rewards[:-1], None]}
 
 
+async def infinity_in_the_last_row(rewards):
+    return web.json_response({"rewards": [*rewards[:-1], -np.inf]})
+
+
 async def crash(rewards):
     return web.Response(status=400)
 
@@ -65,11 +69,15 @@ def gradient(embedded):
     return pytest.approx(np.array(answer["gradient"]))
 
 
-def test_a_null_names_its_row_and_a_resume_pays_for_that_row(server, gradient):
-    with CallbackServer(simulator := Simulator(null_in_the_last_row)) as callback:
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(null_in_the_last_row, "row 5119, of problem 19"), (infinity_in_the_last_row, "row 5119,")],
+)
+def test_a_bad_reward_names_its_row_and_a_resume_pays_for_that_row(server, gradient, fault, words):
+    with CallbackServer(simulator := Simulator(fault)) as callback:
         job = reply(post(server, "/v1/jobs", BATCH | {"reward": {"url": callback.url}}), 202)
         failed = finished(server, job["id"])
-        assert "row 5119, of problem 19" in failed["error"]["detail"]
+        assert words in failed["error"]["detail"]
         simulator.fault = None
         assert resume(server, job["id"])["result"]["gradient"] == gradient
     assert simulator.rows == ROWS + 1

@@ -8,13 +8,18 @@ from gradmill_engine.runs import schedule
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.work.estimates import Tell
 from gradmill_queue import Job
-from tests.support.jobs import SMALL, reply_to
+from tests.support.jobs import SMALL, eventually, metric, reply_to
 
 QUESTION = {"logits": SMALL["logits"], "estimator": "rloo", "seed": 1}
 
 
 def tell(queue, ask, rewards):
     return queue.run(Job(work=Tell(ask["id"], rewards, None, 60), deadline_s=60))
+
+
+def tell_rows(queue, ask, rows, deadline_s=60, **fields):
+    work = Tell(ask["id"], np.ones(len(rows)), None, 60, rows=np.array(rows, int), **fields)
+    return queue.run(Job(work=work, deadline_s=deadline_s))
 
 
 async def test_an_ask_of_many_chunks_gives_the_tables_gradient(queue, monkeypatch):
@@ -43,16 +48,27 @@ async def test_of_rival_tells_one_wins_and_only_it_can_be_repeated(queue):
 async def test_a_row_that_comes_while_an_ask_is_being_finished_is_refused(queue, monkeypatch):
     ask, late = await reply_to(queue, QUESTION, read=read_ask), []
 
-    def tell_rows(rows, **fields):
-        work = Tell(ask["id"], np.ones(len(rows)), None, 60, rows=np.array(rows, int), **fields)
-        return queue.run(Job(work=work, deadline_s=60))
-
     async def settle_after_a_late_row(*arguments, settle=queue.asks.settle, **keywords):
-        late.append(await tell_rows([9]))
+        late.append(await tell_rows(queue, ask, [9]))
         return await settle(*arguments, **keywords)
 
-    await tell_rows([0, 1])
+    await tell_rows(queue, ask, [0, 1])
     monkeypatch.setattr(queue.asks, "settle", settle_after_a_late_row)
-    finished = await tell_rows([], on_missing="drop", final=True)
+    finished = await tell_rows(queue, ask, [], on_missing="drop", final=True)
     assert finished.reply["diagnostics"]["missing"] == 254
     assert "without a reward for row 9" in late[0].error.detail
+
+
+@pytest.mark.parametrize("fault", ["refused", "overdue"])
+async def test_an_ask_that_could_not_be_finished_takes_rows_again(queue, monkeypatch, fault):
+    ask = await reply_to(queue, QUESTION | {"temperature": 1e-100, "logits": [0, 0]}, read=read_ask)
+    await tell_rows(queue, ask, [0, 1])
+    with monkeypatch.context() as patch:
+        if fault == "overdue":
+            patch.setattr(queue.asks, "settle", lambda *_, **__: asyncio.sleep(60))
+        # At this temperature, a reward of 1e90 overflows.
+        on_missing, deadline_s = (1e90, 60) if fault == "refused" else ("drop", 0.3)
+        failed = await tell_rows(queue, ask, [], deadline_s, on_missing=on_missing, final=True)
+    assert failed.error.status == (422 if fault == "refused" else 504)
+    await eventually(lambda: metric("jobs_in_hand") == 0)
+    assert (await tell_rows(queue, ask, [9])).reply["missing"] == 253

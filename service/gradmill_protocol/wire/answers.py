@@ -7,7 +7,13 @@ from msgspec import Struct
 
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.wire.tensors import Array, read_tensor, require_finite, require_shape
+from gradmill_protocol.wire.tensors import (
+    LARGEST_VALUE,
+    Array,
+    read_tensor,
+    require_finite,
+    require_shape,
+)
 
 
 class Expected(Struct, frozen=True):
@@ -32,11 +38,26 @@ def read_answer(
     Where the answer is for some of the rows, an error names a row by its `row_numbers`.
     """
     try:
-        return _read_answer(document, expected, limits)
+        rewards, gradients = _read_answer(document, expected, limits)
+        missing = np.isnan(rewards)
+        require_finite(np.where(missing, 0.0, rewards) if missing.any() else rewards, "rewards")
+        return rewards, None if gradients is None else require_finite(gradients, "gradients")
     except InvalidRequest as error:
         for field in ("rewards", "gradients"):
             error = with_first_index(error, field, "row", row_numbers)
         raise error from None
+
+
+def read_finite_rows(
+    document: Any, expected: Expected, limits: Limits
+) -> tuple[Array, Array | None, Array]:
+    """As `read_answer`, but it leaves numbers out of range as they are, and says which rows have
+    none: [rows] of booleans."""
+    rewards, gradients = _read_answer(document, expected, limits)
+    finite = ~(np.abs(rewards) > LARGEST_VALUE).reshape(len(rewards), -1).any(1)
+    if gradients is not None:
+        finite &= (np.abs(gradients) <= LARGEST_VALUE).reshape(len(rewards), -1).all(1)
+    return rewards, gradients, finite
 
 
 def _read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Array, Array | None]:
@@ -52,7 +73,7 @@ def _read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Arr
         )
     missing = np.isnan(rewards)
     # NaN has many bit patterns, and a repeated answer is recognised by its bytes.
-    rewards = np.where(missing, np.nan, _require_finite(rewards, missing, "rewards"))
+    rewards = np.where(missing, np.nan, rewards)
     if expected.point_shape is None:
         return rewards, None
     return rewards, _read_gradients(
@@ -104,19 +125,14 @@ def _read_gradients(
         given = [zeros if gone else row for row, gone in zip(given, missing, strict=True)]
     gradients = _read_rows(given, "gradients", limits)
     require_shape(gradients, shape, "gradients", "the shape of `points`")
-    return _require_finite(gradients, missing, "gradients")
+    if missing.any():
+        gradients = gradients.copy()
+        gradients[missing] = 0.0
+    return gradients
 
 
 def _read_rows(value: object, field: str, limits: Limits) -> Array:
     return read_tensor(value, field, limits, nulls=True).astype(np.float64, copy=False)
-
-
-def _require_finite(values: Array, missing: Array, field: str) -> Array:
-    """With zeros in the missing rows."""
-    if missing.any():
-        values = values.copy()
-        values[missing] = 0.0
-    return require_finite(values, field)
 
 
 def with_first_index(

@@ -1,6 +1,7 @@
 """The in-process queue. A waiting request's job and reply pass as they are, without encoding."""
 
 import asyncio
+import math
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator, Collection
@@ -15,7 +16,7 @@ from gradmill_protocol.wire.errors import GradmillError
 from gradmill_queue import formats
 from gradmill_queue.embedded.slots import Slot
 from gradmill_queue.embedded.store import EmbeddedStore
-from gradmill_queue.interface import Feed
+from gradmill_queue.interface import SKIPPING_WAIT_S, Feed
 from gradmill_queue.jobs import LANES, MAX_DELIVERIES, Delivery, Job, Lane, Outcome, QueueStats
 from gradmill_queue.notices import Notice
 from gradmill_queue.queue import Admission, JobState, Queue
@@ -23,9 +24,6 @@ from gradmill_queue.quotas import Quota, Usage
 from gradmill_queue.records import Key
 from gradmill_queue.settings import QueueSettings
 from gradmill_queue.sizing import destination_of, lane_of, weigh
-
-# A take that skips an owner ends this soon, since the worker may by then have room for it.
-_SKIPPING_WAIT_S = 0.02
 
 
 class _Notes(msgspec.Struct):
@@ -41,6 +39,8 @@ class _Notes(msgspec.Struct):
     progress: float = 0.0
     answers: int = 0
     """How many calls it had stored when it was last delivered."""
+    alone: bool = False
+    """Whether that delivery had the server to itself, so that a crash was the job's own doing."""
 
 
 @dataclass(slots=True)
@@ -77,6 +77,9 @@ class MemoryQueue(Queue, Feed):
         """Jobs that were running when the last server crashed, and may have been the cause."""
         self._last_tries: OrderedDict[str, _Live] = OrderedDict()
         """Jobs that one more crash would fail. They wait for `reclaim`."""
+        self._suspect: _Live | None = None
+        """The first of those. It runs before any other job, and alone."""
+        self._alone_until = math.inf
         self._has_worker = False
 
     @property
@@ -92,6 +95,7 @@ class MemoryQueue(Queue, Feed):
                 self._by_token[notes.token] = slot
             if not notes.ending:
                 self._restore(_Live(slot, notes, None))
+        self._suspect = next(iter(self._last_tries.values()), None)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -133,10 +137,13 @@ class MemoryQueue(Queue, Feed):
                 jobs for owner, jobs in self._queued[lane].items() if jobs and owner not in skip
             ]
 
+        if self._suspect and self._waits_for_suspect():
+            await asyncio.sleep(SKIPPING_WAIT_S if wait else 0)
+            return []
         if wait and not backlogs() and self._has_worker:
             self._arrivals[lane].clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(_SKIPPING_WAIT_S if skip else None):
+                async with asyncio.timeout(SKIPPING_WAIT_S if skip else None):
                     await self._arrivals[lane].wait()
         taken = [
             jobs.popitem(last=False)[1] for jobs in backlogs() for _ in range(min(limit, len(jobs)))
@@ -154,9 +161,12 @@ class MemoryQueue(Queue, Feed):
             for live in self._interrupted
             if self._live.get(live.slot.key.id) is live and not live.advanced
         ]
-        if not self._last_tries or self._interrupted:
+        live = next(iter(self._last_tries.values()), None)
+        if live is None or (self._interrupted and live is not self._suspect):
             return []
-        _, live = self._last_tries.popitem(last=False)
+        del self._last_tries[live.slot.key.id]
+        if live is self._suspect:
+            self._alone_until = time.monotonic() + self._settings.lease_s
         self._interrupted.append(live)
         delivery = self._deliver(live)
         await self._journal.save([live.slot.key])
@@ -261,12 +271,23 @@ class MemoryQueue(Queue, Feed):
             # It is getting somewhere, so it cannot crash the server for ever.
             notes.deliveries, notes.answers = min(notes.deliveries, 1), len(live.slot.entries)
         self._start(live)
-        if notes.deliveries >= MAX_DELIVERIES:
+        if notes.deliveries >= MAX_DELIVERIES and notes.alone:
             self._close(job_id, "killed")
-        elif notes.deliveries == MAX_DELIVERIES - 1:
+        elif notes.deliveries >= MAX_DELIVERIES - 1:
             self._last_tries[job_id] = self._backlog(live).pop(job_id)
+            # A last try among other jobs has proved nothing. That job goes first now, and alone.
+            self._last_tries.move_to_end(job_id, last=notes.deliveries < MAX_DELIVERIES)
+            notes.deliveries = MAX_DELIVERIES - 1
         elif notes.deliveries:
             self._interrupted.append(live)
+
+    def _waits_for_suspect(self) -> bool:
+        """Until it ends or stores an answer, but no longer than a lease."""
+        live = self._suspect
+        in_doubt = live and self._live.get(live.slot.key.id) is live and not live.advanced
+        if not (in_doubt and time.monotonic() < self._alone_until):
+            self._suspect = None
+        return self._suspect is not None
 
     def _deliver(self, live: _Live) -> Delivery | None:
         try:
@@ -277,7 +298,7 @@ class MemoryQueue(Queue, Feed):
         # If it was cancelled and resumed, this delivery itself stops the last one.
         self._stopping.discard(job.id)
         live.notes.deliveries += 1
-        live.notes.answers = len(live.slot.entries)
+        live.notes.answers, live.notes.alone = len(live.slot.entries), live is self._suspect
         if not live.waiting:
             self._note(live)
         self._running[job.id] = Delivery(job, live.notes.lane, live.notes.deliveries)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 
 from gradmill_queue.embedded.database import BODY
@@ -10,6 +10,9 @@ from gradmill_queue.jobs import new_id
 from gradmill_queue.quotas import Quota, Usage, bounds_of
 from gradmill_queue.records import NEVER, Key, NoRoom
 from gradmill_queue.settings import QueueSettings
+
+# Of each key's newest replies to tells, this many go to disk, and past the first this many bytes.
+_NEWEST_REPLIES, _NEWEST_REPLY_BYTES = 16, 2**20
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -51,6 +54,7 @@ class Slots:
         self._own_bytes: dict[tuple[Quota, str], int] = defaultdict(int)
         self._own: dict[tuple[Quota, str], OrderedDict[Key, Slot]] = defaultdict(OrderedDict)
         self._newest_us = 0
+        self._newest_replies: dict[str, deque[tuple[Key, int]]] = defaultdict(deque)
 
     def new(self, key: Key, shared: bool) -> Slot:
         # Pages need times that differ, whatever the clock's resolution.
@@ -91,6 +95,21 @@ class Slots:
             self.changed_at.setdefault(slot.key, time.monotonic())
         else:
             self.changed_at.pop(slot.key, None)
+
+    def touch_while_newest(self, slot: Slot) -> None:
+        """For a told ask, whose caller may never have got the reply. A quick training loop has
+        told many more before this one is due on disk, and so writes nothing until it stops."""
+        if not self.tracking:
+            return
+        newest = self._newest_replies[slot.key.owner]
+        newest.append((slot.key, slot.size))
+        self.changed_at.setdefault(slot.key, time.monotonic())
+        excess = sum(size for _, size in newest) - slot.size - _NEWEST_REPLY_BYTES
+        while len(newest) > _NEWEST_REPLIES or excess > 0:
+            key, size = newest.popleft()
+            excess -= size
+            if (older := self.by_key.get(key)) and not older.saved:
+                self.changed_at.pop(key, None)
 
     def _usage(self, quota: Quota, owner: str, shared: bool) -> tuple[Usage, Usage | None]:
         own = Usage(len(self._own[quota, owner]), self._own_bytes[quota, owner])

@@ -79,6 +79,8 @@ class EmbeddedStore(RecordStore):
         slot.head, slot.shared, slot.lasting = put.head, put.shared, put.quota != "repeats"
         expires_at = slot.expires_at if put.ttl_s is None else time.time() + put.ttl_s
         self.slots.charge(slot, put.quota, put.size, expires_at)
+        if not slot.lasting:
+            self.slots.touch_while_newest(slot)
         return _record(slot)
 
     async def _append(

@@ -9,15 +9,12 @@ import structlog
 
 from gradmill_protocol.wire.errors import GradmillError, UnknownFormat
 from gradmill_queue import formats
-from gradmill_queue.interface import Feed
+from gradmill_queue.interface import SKIPPING_WAIT_S, Feed
 from gradmill_queue.jobs import LANES, Delivery, Job, Lane, Outcome, new_id
 from gradmill_queue.queue import Queue
-from gradmill_queue.redis.client import BLOCK_MS, Client
+from gradmill_queue.redis.client import BLOCK_MS, Client, to_ms
 
 log = structlog.get_logger()
-
-# A read that skips an owner ends this soon, since the worker may by then have room for it.
-_SKIPPING_BLOCK_MS = 20
 
 
 @dataclass(slots=True)
@@ -47,14 +44,14 @@ class RedisFeed(Feed):
             for stream in self._streams
             if stream.partition(":")[0] == lane and stream.partition(":")[2] not in skip
         }
-        block = ("BLOCK", str(_SKIPPING_BLOCK_MS if skip else BLOCK_MS)) if wait else ()
+        block = ("BLOCK", str(to_ms(SKIPPING_WAIT_S) if skip else BLOCK_MS)) if wait else ()
         read = ("XREADGROUP", "GROUP", "workers", self._name, "COUNT", str(limit), *block)
         unread = [">"] * len(streams)
         found = await self._client.command(*read, "STREAMS", *streams, *unread, link=lane)
         return await self._open([(streams[key], 1, m) for key, new in found or () for m in new])
 
     async def reclaim(self, limit: int) -> list[Delivery]:
-        worst = max((lease.count for lease in self._leases.values()), default=1)
+        worst = max(((held.delivery or held).count for held in self._leases.values()), default=1)
         claimed = await self._client.run("reclaim", self._name, limit, worst)
         return await self._open([(stream.decode(), *rest) for stream, *rest in claimed])
 

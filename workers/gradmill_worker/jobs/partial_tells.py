@@ -1,6 +1,7 @@
 """The rows of an ask that have been told so far. Each partial tell is an entry of its record."""
 
 import asyncio
+import time
 from functools import lru_cache
 from typing import ClassVar
 
@@ -16,11 +17,16 @@ from gradmill_protocol.work.stored import Upgrades
 from gradmill_queue import formats
 
 
-class ToldRows(Struct):
-    """One tell. A null reward is NaN, and `fill` is what it earns: NaN again, to drop its row.
+class Finishing(Struct):
+    """A tell is finishing the ask as it stands. If it fails, it says so with a time of 0."""
 
-    One with no rows says that the ask is being finished as it stands.
-    """
+    job: str
+    until: float
+    """Its deadline, in case nobody is left to say so."""
+
+
+class ToldRows(Struct):
+    """One tell. A null reward is NaN, and `fill` is what it earns: NaN again, to drop its row."""
 
     upgrades: ClassVar[Upgrades] = ()
 
@@ -28,6 +34,8 @@ class ToldRows(Struct):
     rewards: np.ndarray
     gradients: np.ndarray | None
     fill: float
+    finishing: Finishing | None = None
+    """Only with no rows."""
 
     def select(self, chosen: Array) -> "ToldRows":
         gradients = None if self.gradients is None else self.gradients[chosen]
@@ -40,16 +48,21 @@ class Tally:
     def __init__(self, rows: int) -> None:
         self.lock = asyncio.Lock()
         self.entries = 0
-        self.finishing = False
         self.answered = np.zeros(rows, bool)
         self._rewards: Array | None = None
+        self._finishing_until: dict[str, float] = {}
+
+    @property
+    def finishing(self) -> bool:
+        return max(self._finishing_until.values(), default=0) > time.time()
 
     def add(self, entries: list[bytes]) -> None:
         for entry in entries:
             told = formats.unpack(entry, ToldRows)
             self.entries += 1
+            if told.finishing:
+                self._finishing_until[told.finishing.job] = told.finishing.until
             if not len(told.rows):
-                self.finishing = True
                 continue
             if self._rewards is None:
                 self._rewards = np.empty((len(self.answered), *told.rewards.shape[1:]))

@@ -1,5 +1,6 @@
 """A tell: whole, in part, or a repeat of one that has been answered."""
 
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -9,13 +10,13 @@ from msgspec.structs import replace
 from gradmill_engine import Answer, Run
 from gradmill_protocol.catalog.prices import Price
 from gradmill_protocol.wire.answers import Expected
-from gradmill_protocol.wire.errors import Conflict, InvalidRequest, QueueFull
+from gradmill_protocol.wire.errors import Conflict, GradmillError, InvalidRequest, QueueFull
 from gradmill_protocol.wire.flat import WANTS_FLAT
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import ExternalReward, OnMissing, Tell
 from gradmill_queue import formats
 from gradmill_queue.asks import Asks
-from gradmill_queue.jobs import Reply, Told
+from gradmill_queue.jobs import Job, Reply, Told
 from gradmill_queue.records import Record
 from gradmill_queue.studies import Studies
 from gradmill_worker import metrics
@@ -24,7 +25,14 @@ from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.driver import drive
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.missing import REFUSAL_HINT, fill_of, filled, missing_rows, report_missing
-from gradmill_worker.jobs.partial_tells import Tally, ToldRows, assemble, require_same, tally_of
+from gradmill_worker.jobs.partial_tells import (
+    Finishing,
+    Tally,
+    ToldRows,
+    assemble,
+    require_same,
+    tally_of,
+)
 from gradmill_worker.jobs.rows import digest_of
 from gradmill_worker.jobs.study_rows import StudyLink, report_evaluations
 
@@ -33,15 +41,28 @@ async def tell(
     work: Tell, asks: Asks, studies: Studies, compute: Compute, handle: JobHandle
 ) -> Reply:
     """The estimate's reply, or the next round, or while rows are unanswered, how many."""
-    owner = handle.job.owner
     if (
         work.rows is not None
         and not work.final
-        and (progress := await _add(work, asks, studies, owner))
+        and (progress := await _add(work, asks, studies, handle.job.owner))
     ):
         return progress
-    if work.final and work.on_missing != "refuse":
-        await _stop_partial_tells(work, asks, owner)
+    if not work.final or work.on_missing == "refuse":
+        return await _complete(work, asks, studies, compute, handle)
+    # Otherwise a row that came while the gradient is computed would be accepted, and not used.
+    try:
+        await _stop_partial_tells(work, asks, handle.job, time.time() + work.deadline_s)
+        return await _complete(work, asks, studies, compute, handle)
+    except BaseException:
+        with suppress(GradmillError):
+            await _stop_partial_tells(work, asks, handle.job, until=0.0)
+        raise
+
+
+async def _complete(
+    work: Tell, asks: Asks, studies: Studies, compute: Compute, handle: JobHandle
+) -> Reply:
+    owner = handle.job.owner
     record = await asks.read(work.id, owner, entries_from=0)
     if record.quota == "repeats":
         return _repeated(work, formats.unpack(record.body, Told))
@@ -111,14 +132,13 @@ async def _add(work: Tell, asks: Asks, studies: Studies, owner: str) -> Reply | 
     return {"id": work.id, "missing": unanswered}
 
 
-async def _stop_partial_tells(work: Tell, asks: Asks, owner: str) -> None:
-    """Otherwise a row that came while the gradient is computed would be accepted, and not used."""
-    mark = formats.pack(_rows_told(work, None))
+async def _stop_partial_tells(work: Tell, asks: Asks, job: Job, until: float) -> None:
+    mark = formats.pack(replace(_rows_told(work, None), finishing=Finishing(job.id, until)))
     # Finishing frees room, so a lack of room must not stop it.
     with suppress(QueueFull):
         while True:
-            record = await asks.read(work.id, owner, body=False)
-            if record.quota == "repeats" or await asks.append(record, owner, mark):
+            record = await asks.read(work.id, job.owner, body=False)
+            if record.quota == "repeats" or await asks.append(record, job.owner, mark):
                 return
 
 

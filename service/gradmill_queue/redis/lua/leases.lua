@@ -92,9 +92,9 @@ function ops.reclaim(worker, limit, worst)
   return claimed
 end
 
-local function refund_delivery(lane, lease, idle)
+local function refund_delivery(lane, lease, idle, count)
   call('XCLAIM', stream_of(lane), GROUP, lease[2], 0, lease[1], 'IDLE', idle,
-    'RETRYCOUNT', math.max(lease[4] - 1, 0), 'JUSTID')
+    'RETRYCOUNT', count or math.max(lease[4] - 1, 0), 'JUSTID')
 end
 
 -- A message in a format that this worker cannot read stays, for a worker that can.

@@ -44,12 +44,15 @@ function ops.append(record, owner, if_version, if_count, entry)
   local lacking = shortage_after_sweep(quota, owner, shared, 0, #entry)
   if lacking then return {lacking, quota} end
   -- The sweep may have ended an overdue job.
-  local quota, line = fields(record, 'store', 'line')
+  local quota, line, lane, message = fields(record, 'store', 'line', 'lane', 'entry')
   local due = line and call('ZSCORE', prefix .. 'ledger:' .. quota, line)
   if not due or (if_version ~= '*' and if_version ~= version_of(record))
       or (if_count ~= '-1' and tonumber(if_count) ~= call('LLEN', entries_of(record))) then
     return {'conflict', ''}
   end
+  -- A job that gets answers cannot kill workers for ever, so its deliveries count from 1 again.
+  local lease = quota == 'queue' and lease_of(lane, message)
+  if lease and lease[4] > 1 then refund_delivery(lane, lease, lease[3], 1) end
   local count = call('RPUSH', entries_of(record), entry)
   call('HINCRBY', prefix .. record, 'logged', #entry)
   local expires = call('PEXPIRETIME', prefix .. record)

@@ -4,12 +4,13 @@ import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 import structlog
 
 from gradmill_engine import Answer
-from gradmill_protocol.wire.answers import read_answer
+from gradmill_protocol.wire.answers import read_answer, read_finite_rows
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import CallbackFailed, InvalidRequest, UnreadableBody, quoted
 from gradmill_protocol.wire.flat import for_caller
@@ -41,6 +42,15 @@ _BYTES_PER_NUMBER = 96
 _SPARE_BYTES = 4 * 2**20
 # With `per_example`, the callback chooses how many numbers a row gets. This bounds one call's.
 _MOST_EXAMPLE_REWARDS = 2**21
+_WRONG = "The callback answered wrongly."
+
+
+class RowsOutOfRange(CallbackFailed):
+    """An answer with an infinite number, or one too large. Its other rows are worth keeping."""
+
+    def __init__(self, detail: str, answer: Answer, finite: Array) -> None:
+        super().__init__(detail)
+        self.answer, self.finite = answer, finite
 
 
 class RewardClient:
@@ -135,7 +145,14 @@ def _check(
     limits = Limits(max_list_values=2**22 + 8 * numbers, max_elements=2**22 + numbers)
     try:
         document = decode(body, media_type, limits)
-        return Answer(*read_answer(document, rows.expected, limits, row_numbers))
+        try:
+            return Answer(*read_answer(document, rows.expected, limits, row_numbers))
+        except InvalidRequest as error:
+            with suppress(InvalidRequest):
+                rewards, gradients, finite = read_finite_rows(document, rows.expected, limits)
+                detail = f"{_WRONG} {error.detail}"
+                raise RowsOutOfRange(detail, Answer(rewards, gradients), finite) from None
+            raise
     except UnreadableBody:
         name = "JSON" if media_type == JSON else "msgpack"
         raise CallbackFailed(
@@ -143,4 +160,4 @@ def _check(
             f'{quoted(content_type)}. Answer with {{"rewards": [...]}}.'
         ) from None
     except InvalidRequest as error:
-        raise CallbackFailed(f"The callback answered wrongly. {error.detail}") from None
+        raise CallbackFailed(f"{_WRONG} {error.detail}") from None

@@ -13,7 +13,7 @@ from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Callback
 from gradmill_protocol.work.plans import RunPlan
 from gradmill_worker.jobs.callbacks.call_sizes import CallSizes
-from gradmill_worker.jobs.callbacks.client import RewardClient
+from gradmill_worker.jobs.callbacks.client import RewardClient, RowsOutOfRange
 from gradmill_worker.jobs.callbacks.stored_answers import (
     EarlierAnswers,
     StoredAnswers,
@@ -92,6 +92,8 @@ class JobCalls:
                 flat=self._flat,
             )
         except CallbackFailed as error:
+            if isinstance(error, RowsOutOfRange):
+                await self._save(numbers, rows, error.answer, error.finite, plan)
             if self._counts_as_missing(error):
                 gradients = np.zeros(rows.values.shape) if rows.with_gradients else None
                 shape = (len(rows), 1) if self.callback.per_example else (len(rows),)
@@ -99,13 +101,10 @@ class JobCalls:
             raise CallbackFailed(f"{error.detail} {_describe(call_id, numbers, rows)}") from None
         seconds = time.monotonic() - started
         self._has_answered = True
-        self._check_examples(answer.rewards)
         self._sizes.record(len(rows), seconds)
         self.patience_s = max(self.patience_s, 2 * seconds)
-        refused = missing_rows(answer.rewards) & (self.callback.on_missing == "refuse")
-        if not refused.all():
-            await self._save(numbers, rows, answer, ~refused, plan)
-        if refused.any():
+        await self._save(numbers, rows, answer, True, plan)
+        if (refused := self._refused(answer)).any():
             first = int(refused.argmax())
             raise CallbackFailed(
                 f"The callback answered null or NaN for row {numbers[first]}, of problem "
@@ -113,9 +112,16 @@ class JobCalls:
             )
         return answer
 
+    def _refused(self, answer: Answer) -> Array:
+        return missing_rows(answer.rewards) & (self.callback.on_missing == "refuse")
+
     async def _save(
-        self, numbers: Array, rows: RowBatch, answer: Answer, kept: Array, plan: RunPlan
+        self, numbers: Array, rows: RowBatch, answer: Answer, finite: Array | bool, plan: RunPlan
     ) -> None:
+        """Store the rows that a resume should not ask for again."""
+        self._check_examples(answer.rewards)
+        if not (kept := ~self._refused(answer) & finite).any():
+            return
         call = StoredCall(
             run=self._run,
             plan=plan,

@@ -74,7 +74,7 @@ class StoredAnswers:
     def __init__(self, records: RecordStore, handle: JobHandle) -> None:
         self._records = records
         self._key = Key("job", handle.job.owner, handle.job.id)
-        self._labels = handle.labels
+        self._labels, self._delivery = handle.labels, handle.delivery
         self._by_run: dict[int, list[StoredCall]] = defaultdict(list)
         self._unsaved: deque[bytes] = deque()
         self.latest: StoredCall | None = None
@@ -100,6 +100,7 @@ class StoredAnswers:
             entry = self._unsaved.popleft()
             try:
                 await self._records.append(self._key, entry)
+                self._delivery.count = 1
             except (QueueFull, BodyTooLarge):
                 log.warning("no room to store a callback's answer", **self._labels)
             except Unavailable:
