@@ -29,6 +29,8 @@ from gradmill_queue.sizing import calls_back
 
 # Whoever waits for a job checks on it this often, in case word of its end was lost.
 RECHECK_S = 2.0
+# A probe must get its answer before its own timeout, even from a Redis that hangs.
+_PROBE_TIMEOUT_S = 2.0
 
 
 class Admission(NamedTuple):
@@ -168,6 +170,13 @@ class Queue(ABC):
             if state
         ]
         return Page(views, following)
+
+    async def probe(self) -> QueueStats | None:
+        """`stats` for a health check or a scraper. None unless the queue answers at once."""
+        with suppress(TimeoutError, GradmillError):
+            async with asyncio.timeout(_PROBE_TIMEOUT_S):
+                return await self.stats()
+        return None
 
     @abstractmethod
     async def stats(self) -> QueueStats:

@@ -12,14 +12,14 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from gradmill_protocol import validation
 from gradmill_protocol.catalog.estimators import describe_catalog
 from gradmill_protocol.requests.common import DEFAULT_JOB_DEADLINE_S
-from gradmill_protocol.wire.errors import InvalidRequest, Unavailable, quoted
+from gradmill_protocol.wire.errors import InvalidRequest, quoted
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.times import rfc3339
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.digests import digest_of_request
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.kinds import Work
-from gradmill_queue import Idempotency, Job, JobView, Queue, QueueStats, refusals
+from gradmill_queue import Idempotency, Job, JobView, Queue, refusals
 from gradmill_queue.sizing import weigh
 from gradmill_queue.studies import Studies
 from gradmill_service.errors import shutting_down
@@ -31,8 +31,6 @@ from gradmill_service.tracing import trace_context
 
 LONGEST_WAIT_S = 300
 LONGEST_IDEMPOTENCY_KEY = 255
-# A probe must get its answer before its own timeout, even from a Redis that hangs.
-_PROBE_TIMEOUT_S = 2.0
 
 
 class Endpoints:
@@ -127,7 +125,7 @@ class Endpoints:
         await exchange.reply({"status": "live"})
 
     async def ready(self, exchange: Exchange) -> None:
-        stats = await self._stats()
+        stats = await self._queue.probe()
         if stats is None:
             raise refusals.no_queue()
         if not stats.workers:
@@ -135,7 +133,7 @@ class Endpoints:
         await exchange.reply({"status": "ready"})
 
     async def metrics(self, exchange: Exchange) -> None:
-        await exchange.write(exposition(await self._stats()), CONTENT_TYPE_PLAIN_0_0_4)
+        await exchange.write(exposition(await self._queue.probe()), CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _serve(self, exchange: Exchange, reader: Callable[[Any, Limits], Work]) -> None:
         await self.run(exchange, await exchange.read(lambda body: reader(body, self.limits)))
@@ -223,13 +221,6 @@ class Endpoints:
         elif view.outcome and (reply := view.outcome.reply):
             document["result" if "gradient" in reply else "comparison"] = reply
         return document
-
-    async def _stats(self) -> QueueStats | None:
-        try:
-            async with asyncio.timeout(_PROBE_TIMEOUT_S):
-                return await self._queue.stats()
-        except (TimeoutError, Unavailable):
-            return None
 
 
 def idempotency_key(exchange: Exchange) -> str | None:

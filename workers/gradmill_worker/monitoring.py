@@ -14,9 +14,6 @@ from gradmill_protocol.wire.encoding import PROBLEM
 from gradmill_protocol.wire.errors import GradmillError, Unavailable
 from gradmill_queue import Queue, refusals
 
-# A probe must get its answer before its own timeout, even from a Redis that hangs.
-_PROBE_TIMEOUT_S = 2.0
-
 
 @asynccontextmanager
 async def monitoring(
@@ -48,9 +45,6 @@ async def _why_not_ready(
 ) -> GradmillError | None:
     if draining.is_set():
         return Unavailable("The worker is finishing its jobs, and will exit.", code="shutting_down")
-    try:
-        async with asyncio.timeout(_PROBE_TIMEOUT_S):
-            await queue.stats()
-    except (TimeoutError, GradmillError):
+    if await queue.probe() is None:
         return refusals.no_queue()
     return None if started.is_set() else Unavailable("The worker is warming up.", code="no_worker")

@@ -18,6 +18,7 @@ from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, BlackBox, Estimate, Tables, Tell
 from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.layout import Layout, Policy
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_protocol.work.studies import FindBest, Suggest
 
@@ -50,7 +51,6 @@ _BYTES_PER_REPLICATE_ELEMENT = 64
 _OTHER_BYTES_PER_REPLICATE_ELEMENT = {"ram": 20, "go": 24, "arsm": 144, "gumbel_rao": 144}
 _BYTES_PER_PARAMETER = 160
 _BYTES_PER_LISTED_ELEMENT = 24
-_CHUNK_ELEMENTS = 2**19
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +133,7 @@ def _of_draws(estimate: Estimate, with_fit: bool) -> Price:
     if reward.per_example and with_fit:
         # Each group of examples has moments of its own, which take a few numbers for each logit.
         moments = (
-            MINIBATCH_GROUPS * 32 * min(policy.logits.size, _CHUNK_ELEMENTS + policy.logits[0].size)
+            MINIBATCH_GROUPS * 32 * min(policy.logits.size, BLOCK_ELEMENTS + policy.logits[0].size)
         )
         shifts = MINIBATCH_GROUPS * 16 * policy.problems * load.rows
         seconds, working = price.seconds * (1 + MINIBATCH_GROUPS), price.working_bytes + moments
@@ -184,7 +184,7 @@ def _distribution_seconds(layout: Layout) -> float:
 
 
 def _working_bytes(estimator: str, load: Workload, problems: int, parameters: int) -> int:
-    chunk = min(problems * (load.elements + parameters), _CHUNK_ELEMENTS)
+    chunk = min(problems * (load.elements + parameters), BLOCK_ELEMENTS)
     rate = _OTHER_BYTES_PER_REPLICATE_ELEMENT.get(estimator, _BYTES_PER_REPLICATE_ELEMENT)
     return (
         chunk * _BYTES_PER_CHUNK_ELEMENT
@@ -213,7 +213,7 @@ def _of_steps(steps: int, policy: Policy | None, passes: int) -> Price:
     each = policy.layout.working_size if policy else 0
     one_pass = _distribution_seconds(policy.layout) if policy else 0.0
     seconds = steps * (_SECONDS_PER_STEP + passes * one_pass)
-    working = (min(steps * (1 + each), _CHUNK_ELEMENTS) + each) * _BYTES_PER_CHUNK_ELEMENT
+    working = (min(steps * (1 + each), BLOCK_ELEMENTS) + each) * _BYTES_PER_CHUNK_ELEMENT
     held = 64 * steps + (2 + (passes + 1) // 2) * (policy.logits.nbytes if policy else 0)
     return Price(_SECONDS_PER_REQUEST + seconds, passes * working, held)
 

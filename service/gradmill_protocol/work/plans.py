@@ -11,6 +11,9 @@ from msgspec import Struct
 Recipe: TypeAlias = dict[str, str | int | float | bool]
 """The method that `auto` chose, and its settings."""
 
+# A few milliseconds of work on one core. Changing it changes the result of large seeded requests.
+BLOCK_ELEMENTS = 2**19
+
 
 class Plan(Struct, frozen=True):
     """How each problem's budget is spent."""

@@ -94,7 +94,9 @@ def name_step(row: int, step: int | None, *, several_episodes: bool) -> str:
     return name if step is None else f"{name}, step {step}"
 
 
-def last_live_steps(live: np.ndarray) -> np.ndarray:
-    """[N], of `live` [N, T]. A row with no live step gives T - 1."""
+def last_live_steps(live: np.ndarray | None) -> np.ndarray | int:
+    """[N], of `live` [N, T]. A row with no live step gives T - 1, and no mask at all gives -1."""
+    if live is None:
+        return -1
     steps: np.ndarray = live.shape[1] - 1 - live[:, ::-1].argmax(1)
     return steps

@@ -73,7 +73,7 @@ def _final_rewards(rollouts: Rollouts) -> Array | None:
     rewards, live = rollouts.rewards, rollouts.live
     if rollouts.gamma != 1:
         return None
-    last: Array = rewards[np.arange(len(rewards)), -1 if live is None else last_live_steps(live)]
+    last: Array = rewards[np.arange(len(rewards)), last_live_steps(live)]
     only = np.count_nonzero(rewards != 0) == np.count_nonzero(last)
     return last.astype(np.float64) if only else None
 

@@ -47,8 +47,8 @@ class Episodes:
         """The rows that hold one."""
         self.count, self.unfinished = len(self.rows), rows[:0]
         if ends is not None:
-            last = -1 if live is None else last_live_steps(live)[self.rows]
-            self.unfinished = self.rows[~ends.ended[self.rows, last]]
+            finished = ends.ended[rows, last_live_steps(live)]
+            self.unfinished = self.rows[~finished[self.rows]]
             self.count = int(np.count_nonzero(ends.ended)) + len(self.unfinished)
 
     def diagnostics(self, weights: Weights | None) -> Pieces[dict[str, float | None]]:

@@ -6,8 +6,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from gradmill_engine.estimators.registry import choose_estimator
-from gradmill_engine.runs.schedule import BLOCK_ELEMENTS
 from gradmill_protocol.work.estimates import Estimate, Tables
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 
 # Past this, a request's own arithmetic outweighs the overhead that fusing would share.
 _LARGEST_FUSED = BLOCK_ELEMENTS // 16

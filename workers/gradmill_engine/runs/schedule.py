@@ -10,10 +10,8 @@ import torch
 from gradmill_engine.backend.choice import backend_for
 from gradmill_engine.backend.devices import free_bytes
 from gradmill_engine.randomness.blocks import Block, Chunk
-from gradmill_protocol.work.plans import BlockShape, Plan, RunPlan
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS, BlockShape, Plan, RunPlan
 
-# A few milliseconds of work on one core. Changing it changes the result of large seeded requests.
-BLOCK_ELEMENTS = 2**19
 # An element is held in several float64 temporaries at once, and a quarter of free memory is ours.
 _DEVICE_BYTES_PER_ELEMENT = 4 * 128
 _MOST_BLOCKS_IN_A_CHUNK = 128

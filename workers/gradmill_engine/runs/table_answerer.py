@@ -6,10 +6,10 @@ import torch
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.interface import Answers
 from gradmill_engine.runs.questions import Answered, Draw, Solution
-from gradmill_engine.runs.schedule import BLOCK_ELEMENTS
 from gradmill_engine.runs.tables import TableReward, join_answers
 from gradmill_protocol.catalog.workload import row_cost
 from gradmill_protocol.work.estimates import Estimate, Tables
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 
 
 class TableAnswerer:

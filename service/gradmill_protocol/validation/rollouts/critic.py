@@ -94,7 +94,7 @@ def _read_next_values(
 def _goes_on(live: Array | None, ends: Ends | None, grid: Grid) -> Array:
     """[N]: whether a row's last live step bootstraps."""
     rows = np.arange(grid.rows)
-    last = -1 if live is None else last_live_steps(live)
+    last = last_live_steps(live)
     goes_on: Array = np.ones(grid.rows, bool) if live is None else live[rows, last]
     return goes_on if ends is None else goes_on & ~ends.ended[rows, last]
 

@@ -186,7 +186,7 @@ class _Buffer:
     def _paid_at_last_step(self, rewards: Array, live: Array | None) -> Array:
         grid = self.grid
         paid = grid.by_row(np.zeros(grid.shape, rewards.dtype))
-        last = -1 if live is None else last_live_steps(grid.by_row(live))
+        last = last_live_steps(None if live is None else grid.by_row(live))
         paid[np.arange(grid.rows), last] = rewards
         return paid
 
