@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gradmill_engine import Run
+from gradmill_engine.runs import dropping as engine_dropping
 from gradmill_engine.runs import schedule
 from gradmill_protocol.catalog.estimators import CATALOG
 from tests.conformance.checks import ROUNDING, assert_same_reply, assert_unbiased
@@ -50,15 +51,32 @@ def at(*places):
     return lambda question: np.isin(np.arange(len(question.problems)), places)
 
 
+@pytest.fixture
+def kept_replicates(monkeypatch):
+    """Collects, for each independent draw, whether the engine kept it."""
+    kept, whole_replicates = [], engine_dropping._whole_replicates
+
+    def record(pieces):
+        kept.append((verdicts := whole_replicates(pieces)).flatten().cpu().numpy())
+        return verdicts
+
+    monkeypatch.setattr(engine_dropping, "_whole_replicates", record)
+    return kept
+
+
 @independent_pairs
-def test_dropping_a_fifth_adds_no_bias_and_the_intervals_hold(name, problem):
+def test_dropping_a_fifth_adds_no_bias_and_the_intervals_hold(name, problem, kept_replicates):
+    """Each row fails on its own, and takes its group with it. Groups of up to three rows lose a
+    fifth of their rows. Larger ones lose fewer, but still about half of the groups."""
     rows = CATALOG[name].cost(policy_of(problem), dict(CATALOG[name].options())).rows
-    # Of groups of over three rows, a fifth of the rows would leave hardly one whole.
     rate = 1 - 0.8 ** min(1, 3 / rows)
     fields = {"estimator": choice(name), "samples": budget(name, problem, 50, 36), "seed": 21}
     request = problem.with_function(400, deterministic=False, **fields)
     reply, problems, rewards = dropping(request, bent(problem).answer, at_random(rate))
     diagnostics, missing = reply["diagnostics"], np.isnan(rewards)
+    # Where `auto` has a surrogate, each row is a draw. Among 20,000, the share varies by 0.003.
+    kept = np.concatenate(kept_replicates) if kept_replicates else ~missing
+    assert 1 - kept.mean() > 0.185
     assert not reply["unbiased"] and not reply["weights"][missing].any()
     np.testing.assert_array_equal(diagnostics["missing"], np.bincount(problems, missing))
     np.testing.assert_array_equal(diagnostics["evaluations"], np.bincount(problems))
