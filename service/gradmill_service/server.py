@@ -7,6 +7,8 @@ import math
 import signal
 import socket
 import sys
+from contextlib import suppress
+from functools import partial
 from types import FrameType
 
 import structlog
@@ -64,7 +66,7 @@ async def serve(listener: socket.socket, queue: Queue, settings: ServiceSettings
     draining = asyncio.Event()
     config = uvicorn.Config(
         create_app(queue, settings, draining),
-        http=Connection,
+        http=Connection if sys.platform == "win32" else _accepting_in_bulk(listener),
         h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         ws="none",
         lifespan="off",
@@ -83,6 +85,24 @@ async def serve(listener: socket.socket, queue: Queue, settings: ServiceSettings
     _log.info("listening", url=url, docs=f"{url}/docs", keys=len(settings.keys))
     await _Server(config, draining).serve([listener])
     _log.info("stopped")
+
+
+def _accepting_in_bulk(listener: socket.socket) -> type[Connection]:
+    """uvloop accepts one connection in each turn of the loop. While an embedded worker computes on
+    that loop, a flood would wait in the kernel, out of reach of the queue's bound and its 429."""
+    opening: set[asyncio.Task[object]] = set()
+
+    class Accepting(Connection):
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            sibling = partial(Accepting, self.config, self.server_state, self.app_state)
+            with suppress(OSError):  # Usually because no more are waiting.
+                for _ in range(_BACKLOG):
+                    accepted = self.loop.connect_accepted_socket(sibling, listener.accept()[0])
+                    opening.add(task := self.loop.create_task(accepted))
+                    task.add_done_callback(opening.discard)
+
+    return Accepting
 
 
 class _Server(uvicorn.Server):

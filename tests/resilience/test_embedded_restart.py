@@ -1,11 +1,14 @@
 """An embedded server that is stopped, and started again at the same address."""
 
 import asyncio
+import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
-from tests.service.wire import post, reply
+from tests.service.wire import THREE_ARMS, connection, head, post, read_reply, reply
 from tests.support.callbacks import CallbackServer
 from tests.support.jobs import calling
 from tests.support.processes import Api, wait_until
@@ -23,9 +26,28 @@ def stalling_on_the_third_call():
     return server
 
 
-def test_an_open_ask_can_be_told_a_job_goes_on_and_a_request_can_be_resumed():
+@pytest.fixture(scope="module")
+def api():
+    with Api(drain_s=1, max_queue_jobs=20) as started:
+        yield started
+
+
+def test_a_flood_of_new_connections_meets_the_queues_bound(api):
+    body = json.dumps(THREE_ARMS).encode()
+    with ExitStack() as stack:
+        # As if it were busy: all of them wait in the kernel.
+        api.signal(signal.SIGSTOP)
+        try:
+            flood = [
+                stack.enter_context(connection(api, head(len(body)) + body)) for _ in range(90)
+            ]
+        finally:
+            api.signal(signal.SIGCONT)
+        assert {read_reply(each)[0] for each in flood} == {200, 429}
+
+
+def test_an_open_ask_can_be_told_a_job_goes_on_and_a_request_can_be_resumed(api):
     with (
-        Api(drain_s=1) as api,
         stalling_on_the_third_call() as callback,
         stalling_on_the_third_call() as other,
         ThreadPoolExecutor(1) as thread,
@@ -43,6 +65,7 @@ def test_an_open_ask_can_be_told_a_job_goes_on_and_a_request_can_be_resumed():
 
         assert api.stop() == 0
         api.start()
+        assert reply(post(api, "/v1/tell", tells[0]))["gradient"] == expected
         assert reply(post(api, "/v1/tell", tells[1]))["gradient"] == pytest.approx(expected)
         assert reply(api.http.get(f"/v1/jobs/{job['id']}?wait=60"))["status"] == "succeeded"
         path = f"/v1/jobs/{waiting.result().json()['job']}"
