@@ -3,14 +3,18 @@
 import itertools
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
+from gradmill_engine.backend.choice import CPU_BACKEND
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.surrogates.cholesky import inverse_cholesky
 from gradmill_engine.surrogates.designs import open_design
+from gradmill_engine.surrogates.designs.comparisons import count_differences
 from gradmill_engine.surrogates.fit import expectation_from_past, fit_surrogate, past_of
-from gradmill_engine.surrogates.kernels import PARTS
+from gradmill_engine.surrogates.kernels import PARTS, centred_grams, quadratic_forms
+from gradmill_engine.surrogates.panels import PanelCholesky, panels_of
 from gradmill_engine.surrogates.past import USUAL_VARIANCES, Past
 from gradmill_engine.surrogates.smoothers import GroupSmoother, KernelSmoother
 from gradmill_protocol.catalog.auto_priors import choose_priors
@@ -110,31 +114,80 @@ def test_the_mean_and_gradient_are_those_of_the_function_that_predicts_other_out
 @pytest.mark.parametrize("part", range(len(PARTS)), ids=PARTS)
 def test_each_kernel_is_a_covariance_whose_expectation_is_known(space, part):
     space = SPACES[space]
-    design, count = open_design(space.policy, space.outcomes), space.outcomes.shape[1]
-    distances = design.distances(design, neighbours=True)
-    only = (torch.arange(len(PARTS)) == part).double()[None, :, None]
-    kernel = torch.cat([distances.values(only * row) for row in torch.eye(count)])
-    assert torch.linalg.eigvalsh(kernel).min() > -1e-10
-    assert kernel.diagonal().mean().item() == pytest.approx(1)
-    duals = normal(1, count)
-    found = design.expectation(only * duals, neighbours=True)
-    torch.testing.assert_close(tuple(found), space.exactly(duals @ kernel))
+    design = open_design(space.policy, space.outcomes, neighbours=True).in_float64()
+    distances, count = design.distances(design), space.outcomes.shape[1]
+    only = np.eye(len(PARTS))[None, :, part, None]
+    kernel = np.concatenate([distances.values(only * row) for row in np.eye(count)])
+    assert np.linalg.eigvalsh(kernel).min() > -1e-10
+    assert kernel.diagonal().mean() == pytest.approx(1)
+    duals = normal(1, count).numpy()
+    found = tuple(map(torch.from_numpy, design.expectation(only * duals)))
+    torch.testing.assert_close(found, space.exactly(torch.from_numpy(duals @ kernel)))
     contrast = duals - duals.mean()
     form = (contrast @ kernel @ contrast.T).item()
-    assert distances.quadratic_forms(contrast[None])[0, 0, part].item() == pytest.approx(form)
-    gram = distances.centred_gram(only.mT, torch.float64)[0, 0]
-    assert (contrast @ gram @ contrast.T).item() == pytest.approx(form)
+    assert quadratic_forms([distances], contrast[None])[0, 0, part] == pytest.approx(form)
+    (gram,) = centred_grams([distances], only.mT, torch.float64)
+    assert (contrast @ gram[0, 0].numpy() @ contrast.T).item() == pytest.approx(form)
+
+
+@pytest.mark.parametrize(("variables", "categories"), [(9, 2), (5, 3)])
+def test_panels_stand_for_the_whole_matrix(variables, categories):
+    space, old, new = space_of(variables, categories), 200, 30
+    design = open_design(space.policy, space.outcomes[:, : old + new], neighbours=True)
+    panels, last = panels_of(design, 100, old), design.take(slice(old, None))
+    assert len(panels) == 3
+    whole, vectors = design.distances(design), normal(1, 2, old + new).numpy()
+    contrasts = vectors[..., :old] - vectors[..., :old].mean(2, keepdims=True)
+    torch.testing.assert_close(
+        quadratic_forms(panels, contrasts),
+        quadratic_forms([whole.part(slice(old), slice(old))], contrasts),
+    )
+
+    grams = centred_grams([*panels, last.distances(last)], np.ones((1, 1, 5)), torch.float64)
+    matrix = np.zeros((old + new, old + new))
+    for gram in grams:
+        gram.diagonal(dim1=2, dim2=3).add_(1)
+        rows, columns = gram.shape[2:]
+        matrix[-columns:, -columns:][:rows] = gram[0, 0].numpy()
+    matrix = np.triu(matrix) + np.triu(matrix, 1).T
+    # Whatever centres the kernel, a contrast does not see it.
+    contrast = vectors[0] - vectors[0].mean(1, keepdims=True)
+    (dense,) = centred_grams([whole], np.ones((1, 1, 5)), torch.float64)
+    difference = matrix - np.eye(old + new) - dense[0, 0].numpy()
+    assert abs(contrast @ difference @ contrast.T).max() < 1e-9
+
+    factor = PanelCholesky([gram[:, 0] for gram in grams], len(panels), CPU_BACKEND)
+    earlier, later, across = vectors[..., :old], vectors[..., old:], matrix[:old, old:]
+    inverse, (whitened, predicted) = np.linalg.inv(matrix[:old, :old]), factor.whiten(earlier)
+    torch.testing.assert_close(
+        (predicted, factor.solve(whitened, later), grams[-1][0, 0].numpy()),
+        (
+            earlier @ inverse @ across,
+            (earlier - later @ across.T) @ inverse,
+            matrix[old:, old:] - across.T @ inverse @ across,
+        ),
+    )
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 9), (5, 600, 40), (1, 30, 400)])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_differences_are_counted_alike_in_blocks(shape, dtype):
+    columns = torch.randint(9, shape, generator=_generator).to(dtype)
+    differs = columns[..., None] != columns[:, :, None]
+    expected = torch.stack([differs.sum(1), (differs[:, 1:] | differs[:, :-1]).sum(1)])
+    assert torch.equal(count_differences(columns, columns, True, CPU_BACKEND), expected.float())
 
 
 def test_group_means_are_the_kernel_regression_on_one_variable():
     categories = torch.randint(6, (2, 15), generator=_generator)
-    variances, targets = normal(2, 3).exp(), normal(2, 1, 4, 15)
+    variances, targets = normal(2, 3).exp(), normal(2, 1, 4, 15).numpy()
     same = (categories[..., None] == categories[:, None])[:, None]
-    dense = KernelSmoother(inverse_cholesky(same * variances[..., None, None] + torch.eye(15)))
-    quick = GroupSmoother(categories, variances)
+    root = inverse_cholesky(same * variances[..., None, None] + torch.eye(15))
+    dense = KernelSmoother(root, CPU_BACKEND)
+    quick = GroupSmoother(categories, variances.numpy(), CPU_BACKEND)
     torch.testing.assert_close(quick.residuals(targets), dense.residuals(targets))
     torch.testing.assert_close((quick.diagonal, quick.volume), (dense.diagonal, dense.volume))
-    regressions, rows = torch.tensor([2, 1]), torch.tensor([[0, 9], [14, 3]])
+    regressions, rows = np.array([2, 1]), np.array([[0, 9], [14, 3]])
     torch.testing.assert_close(quick.columns(regressions, rows), dense.columns(regressions, rows))
 
 
@@ -169,8 +222,8 @@ def test_a_problem_is_fitted_alike_whichever_priors_its_neighbours_call_for():
         policy = Categorical(logits[part], layout)
         arguments = samples[part], rewards[part], omitted[part], stages, None, torch.float64
         fitted = fit_surrogate(policy, *arguments)
-        shared = fitted.blend.mutual_dependence(samples[part, 0])
-        return fitted.held_out, fitted.expectation.gradient, shared
+        shared = fitted.blend.mutual_dependence(samples[part, 0].numpy())
+        return fitted.held_out, fitted.expectation.gradient, torch.from_numpy(shared)
 
     alone = zip(figures(slice(0, 1)), figures(slice(1, 2)), strict=True)
     torch.testing.assert_close(figures(slice(2)), tuple(map(torch.cat, alone)))

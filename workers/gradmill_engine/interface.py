@@ -14,6 +14,7 @@ from torch import Tensor
 from gradmill_engine.distributions import Bernoulli, Categorical, Counts, Distribution, Reals
 from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.catalog.estimators import CATALOG
+from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate, StudyUse
 from gradmill_protocol.work.layout import Layout
 from gradmill_protocol.work.plans import Plan as Plan
@@ -162,6 +163,8 @@ class Learner:
     """On the CPU. A `state` must match these in names, dtypes and shapes; an axis of 0 is free."""
     learn: Callable[[Tensors, Tensors, Estimate], Tensors]
     """From what was learned and this request's lessons, to what is learned now."""
+    is_sound: Callable[[Mapping[str, Array]], bool] = lambda learned: True
+    """Whether a `state` holds values that it could have learned. A checksum is no signature."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +199,8 @@ class Estimator:
     enumerates: bool = False
     """Its replicates are the outcomes themselves, not independent draws."""
     pooling: Pooling | None = None
+    takes_bytes: bool = False
+    """Its samples may be uint8, in which small choices are stored, so they need no widening."""
 
 
 Chooser: TypeAlias = Callable[[Estimate], Estimator]

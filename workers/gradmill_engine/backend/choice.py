@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import ArrayLibrary, BackendArray
-from gradmill_engine.backend.devices import CPU
+from gradmill_engine.backend.devices import CPU, to_device
+from gradmill_protocol.wire.tensors import Array
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,17 +31,36 @@ class Backend:
         in_numpy = self.xp is _NUMPY
         return cast(BackendArray, tensor.numpy(force=tensor.requires_grad) if in_numpy else tensor)
 
+    def from_host(self, array: Array) -> BackendArray:
+        return cast(BackendArray, array if self.xp is _NUMPY else to_device(array, self.device))
+
     def empty(self, shape: tuple[int, ...], dtype: str = "float64") -> BackendArray:
         return self.xp.empty(shape, dtype=getattr(self.xp, dtype), device=self._place)
 
     def zeros(self, shape: tuple[int, ...], dtype: str = "float64") -> BackendArray:
         return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self._place)
 
+    def full(self, shape: tuple[int, ...], value: float) -> BackendArray:
+        array = self.empty(shape)
+        array[...] = value
+        return array
+
     def arange(self, stop: int, step: int = 1, dtype: str = "int64") -> BackendArray:
         return self.xp.arange(0, stop, step, dtype=getattr(self.xp, dtype), device=self._place)
 
     def astype(self, array: BackendArray, dtype: str) -> BackendArray:
         return self.xp.asarray(array, dtype=getattr(self.xp, dtype))
+
+    def finite_or(self, array: BackendArray, otherwise: float) -> BackendArray:
+        return self.xp.where(self.xp.isfinite(array), array, otherwise)
+
+    def places(self, rows: BackendArray) -> tuple[BackendArray, BackendArray]:
+        """An index into a table [B, N, ...], from each problem's own `rows` [B] or [B, V]."""
+        problems = self.arange(len(rows))
+        return problems[:, None] if rows.ndim > 1 else problems, rows
+
+    def pick(self, table: BackendArray, rows: BackendArray) -> BackendArray:
+        return table[self.places(rows)]
 
     def flat_indices(self, indices: BackendArray, size: int) -> BackendArray:
         """Turn indices [..., N] into a last axis of `size` into ones into the flattened whole."""

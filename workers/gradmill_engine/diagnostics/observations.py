@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Self
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from gradmill_engine.backend.arrays import BackendArray, as_tensor, sort_rows
 from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.hashing import hash_rows
 from gradmill_engine.interface import Context, Rows
 from gradmill_engine.reductions.weighted_mean import WeightedMean
 
@@ -106,13 +106,17 @@ def _rows_in_a_group(context: Context, rows: int) -> int:
 def _identify(
     samples: Tensor, live: BackendArray | None, binary: bool, backend: Backend
 ) -> BackendArray | int:
+    """A collision of hashes is rare, and only makes the status more cautious."""
+
+    def hashes(rows: slice) -> BackendArray:
+        found = hash_rows(samples[:, rows], backend, bits=binary)
+        return found if live is None else backend.xp.where(live[:, rows], found, _NO_SAMPLE)
+
     # Only on a CPU: looking at the outcome would make CUDA wait.
-    if backend.on_host and live is None and samples.numel() >= _MANY_VALUES:
-        leading = _hash(samples, _LEADING_ROWS, binary, backend)
-        if _count_distinct(leading).min() >= ENOUGH_DISTINCT:
-            return ENOUGH_DISTINCT
-    hashes = _hash(samples, None, binary, backend)
-    return hashes if live is None else backend.xp.where(live, hashes, _NO_SAMPLE)
+    tries_leading = backend.on_host and samples.numel() >= _MANY_VALUES
+    if tries_leading and _count_distinct(hashes(slice(_LEADING_ROWS))).min() >= ENOUGH_DISTINCT:
+        return ENOUGH_DISTINCT
+    return hashes(slice(None))
 
 
 def _count_distinct(hashes: BackendArray) -> BackendArray:
@@ -124,23 +128,3 @@ def _a_few_distinct(hashes: Tensor) -> Tensor:
     ordered = hashes.sort(dim=1).values
     ordered[:, 1:].masked_fill_(ordered[:, 1:] == ordered[:, :-1], _NO_SAMPLE)
     return ordered.topk(min(ENOUGH_DISTINCT, ordered.shape[1]), largest=False).values
-
-
-def _hash(samples: Tensor, rows: int | None, binary: bool, backend: Backend) -> BackendArray:
-    """int64, for the first `rows`. A collision is rare, and only makes the status more cautious."""
-    problems, _, variables = samples.shape
-    if binary and samples.is_floating_point():
-        multipliers = _multipliers(variables, samples.device, torch.float64).expand(problems, 1, -1)
-        return backend.view(torch.bmm(multipliers, samples[:, :rows].mT)[:, 0].long())
-    values = backend.view(samples.long())[:, :rows]
-    if variables == 1:
-        return values[..., 0]
-    return (values * backend.view(_multipliers(variables, samples.device, torch.int64))).sum(-1)
-
-
-@lru_cache(maxsize=8)
-def _multipliers(variables: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """As floats they sum to under 2^53, so that a sum is exact in any order."""
-    end = 2**53 // variables if dtype.is_floating_point else 2**62
-    fixed = torch.Generator().manual_seed(0)
-    return torch.randint(end, (variables,), generator=fixed).to(device, dtype)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from gradmill_engine.backend.arrays import as_tensor
 from gradmill_engine.distributions.base import Distribution, PowerSums, Quantity, per_row
 from gradmill_engine.distributions.categorical import AsCategorical, Categorical
 from gradmill_engine.randomness.noise import Noise
@@ -49,7 +50,16 @@ class Bernoulli(Bits, AsCategorical):
 
     @cached_property
     def mode(self) -> Tensor:
-        return (self.logits > 0).double()
+        return self.mode_byte.double()
+
+    @cached_property
+    def mode_byte(self) -> Tensor:
+        return as_tensor(self.backend.astype(self.backend.view(self.logits) > 0, "uint8"))
+
+    @cached_property
+    def rare(self) -> Tensor:
+        """[B, D]: the chance of the value that is not the mode."""
+        return self.logits.abs().neg_().sigmoid_()
 
     def as_categorical(self) -> Categorical:
         return self._categorical
@@ -59,8 +69,11 @@ class Bernoulli(Bits, AsCategorical):
         return gradient[..., 1]
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
-        draws = noise.count_edges_passed(self.complements[..., None], rows)
-        return draws.to(torch.float64, memory_format=torch.contiguous_format)
+        return self._draw(noise, rows).to(torch.float64, memory_format=torch.contiguous_format)
+
+    def sample_bytes(self, noise: Noise, rows: int) -> Tensor:
+        """The same draws as uint8, which take an eighth of the time to move."""
+        return self._draw(noise, rows).byte().contiguous()
 
     def log_prob(self, samples: Tensor) -> Tensor:
         return logsigmoid((2 * samples - 1) * per_row(self.logits, samples.ndim - 2)).sum(-1)
@@ -72,6 +85,9 @@ class Bernoulli(Bits, AsCategorical):
 
     def kl(self, reference: Self) -> Quantity:
         return kl_of_trials(self.logits, reference.logits, 1.0)
+
+    def _draw(self, noise: Noise, rows: int) -> Tensor:
+        return noise.count_edges_passed(self.complements[..., None], rows)
 
     @cached_property
     def _categorical(self) -> Categorical:

@@ -22,7 +22,7 @@ class Learning:
             self.learned = {name: tensor.to(device) for name, tensor in initial.items()}
             return
         self.learned = {name: to_device(a, device) for name, a in estimate.state.learned.items()}
-        if not _matches(self.learned, initial):
+        if not (_matches(self.learned, initial) and learner.is_sound(estimate.state.learned)):
             raise damaged_state()
 
     def take(self, lessons: Tensors) -> None:
@@ -35,8 +35,9 @@ class Learning:
         if self._learner is not None and self._lessons:
             now = self._learner.learn(self.learned, self._lessons, self._estimate)
             # A lesson that overflowed is dropped, or it would spoil every later training step.
-            if all(bool((t.double().abs() <= LARGEST_VALUE**3).all()) for t in now.values()):
-                state.learned = {name: to_host(tensor) for name, tensor in now.items()}
+            arrays = {name: to_host(tensor) for name, tensor in now.items()}
+            if all(float(abs(each).max(initial=0)) <= LARGEST_VALUE**3 for each in arrays.values()):
+                state.learned = arrays
         text = write_state(state)
         assert len(text) <= MAX_STATE_CHARACTERS, "a learner must bound what it keeps"
         return text

@@ -105,12 +105,14 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
     tensors |= {_MEMO_PREFIX + name: tensor for name, tensor in rows.memo.items()}
     memo = {name: to_host(tensor) for name, tensor in tensors.items() if tensor is not None}
     if rows.points is None and layout.family.is_choice and layout.categories <= 256:
-        memo["samples"] = memo["samples"].astype(np.uint8)
+        memo["samples"] = np.ascontiguousarray(memo["samples"], np.uint8)
     wanted = memo["live"].copy() if "live" in memo else np.ones(grid, bool)
     wanted[:, : draw.rows_answered] = False
-    problems = np.nonzero(wanted)[0]
+    places = np.flatnonzero(wanted)
+    problems = places // grid[1]
     discrete = rows.points is None and layout.family.sent_as_integers
-    values = memo["samples" if rows.points is None else "points"][wanted]
+    values = memo["samples" if rows.points is None else "points"]
+    values = values.reshape(-1, *values.shape[2:]).take(places, 0)
     if values.dtype != np.uint8:
         values = values.astype(np.int32 if discrete else floats, copy=False)
     for part in layout.parts:
@@ -118,9 +120,9 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
             # The rare sample that underflows must still be positive.
             values[:, part.variables] = np.maximum(values[:, part.variables], np.finfo(floats).tiny)
     answer_of, row_weights = np.arange(len(values)), memo["weights"][wanted]
-    if merges_repeats(estimate) and len(values):
-        firsts, answer_of = _find_repeats(problems, values, layout.family.is_bit and discrete)
-        problems, values = problems[firsts], values[firsts]
+    if merges_repeats(estimate) and len(values) and (repeats := _find_repeats(problems, values)):
+        firsts, answer_of = repeats
+        problems, values = problems[firsts], values.take(firsts, 0)
         row_weights = np.bincount(answer_of, row_weights)
     # Which answer each row gets; -1 for none.
     memo["answer_of"] = np.full(grid, -1)
@@ -128,8 +130,9 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
     memo["evaluations"] = np.bincount(problems, minlength=grid[0])
     samples = points = None
     if rows.points is None:
-        samples = values.astype(np.int32 if discrete else floats, copy=False)
-        samples = samples.reshape(len(values), *layout.sample_shape)
+        if values.dtype == np.uint8 and not estimate.compact_samples:
+            values = values.astype(np.int32)
+        samples = values.reshape(len(values), *layout.sample_shape)
     else:
         points = layout.from_engine(values) if layout.sizes else values
         points = points.reshape(len(values), *layout.point_shape)
@@ -159,12 +162,10 @@ def with_known(question: Question, known: Array, rewards: Array) -> Question:
 def recall(
     question: Question, answer: Answer, policy: Policy, device: torch.device
 ) -> tuple[Rows, Answers, Tensor]:
-    """The rows as `ask` made them, their answers, and each problem's evaluations."""
+    """The rows with their samples as stored, their answers, and each problem's evaluations."""
     kept = {name: to_device(array, device) for name, array in question.memo.items()}
     samples, weights, points, live = map(kept.get, _ROW_FIELDS)
     assert weights is not None
-    if samples is not None and samples.dtype == torch.uint8:
-        samples = samples.long() if policy.layout.family.is_index else samples.double()
     memo = {n.removeprefix(_MEMO_PREFIX): t for n, t in kept.items() if n.startswith(_MEMO_PREFIX)}
 
     def spread(answers: Array) -> Tensor:
@@ -186,24 +187,33 @@ def recall(
     return rows, Answers(earned, slopes, shifts), kept["evaluations"]
 
 
-def _find_repeats(problems: Array, values: Array, are_bits: bool) -> tuple[Array, Array]:
-    """The first of each set of equal rows, in their order, and for each row the set it is in."""
-    rows = values.reshape(len(values), -1)
-    # In this byte order the keys come sorted by problem, so that sorting them is quicker.
-    parts = (problems.astype(">u4")[:, None], np.packbits(rows, axis=1) if are_bits else rows)
-    columns = [np.ascontiguousarray(part).view(np.uint8) for part in parts]
-    padding = np.zeros((len(rows), -sum(each.shape[1] for each in columns) % 8), np.uint8)
-    keys = np.concatenate([*columns, padding], axis=1)
-    if _surely_distinct(keys.view(np.uint64)):
-        return np.arange(len(rows)), np.arange(len(rows))
-    whole_rows = keys.view(f"V{keys.shape[1]}")[:, 0]
-    _, firsts, sets = np.unique(whole_rows, return_index=True, return_inverse=True)
-    order = firsts.argsort()
-    return firsts[order], order.argsort()[sets]
+def widened(samples: Tensor, policy: Policy) -> Tensor:
+    """Stored samples, in the dtype that their distribution draws."""
+    if samples.dtype != torch.uint8:
+        return samples
+    return samples.long() if policy.layout.family.is_index else samples.double()
 
 
-def _surely_distinct(words: Array) -> bool:
-    """Most requests have no repeats, and sorting their hashes is far quicker than sorting them."""
+def _find_repeats(problems: Array, values: Array) -> tuple[Array, Array] | None:
+    """The first of each set of equal rows, in their order, and for each row the set it is in.
+    None if no row repeats."""
+    rows = values.reshape(len(values), -1).view(np.uint8)
+    words = np.zeros((len(rows), 1 + -(-rows.shape[1] // 8)), np.uint64)
+    words[:, 0], words[:, 1:].view(np.uint8)[:, : rows.shape[1]] = problems, rows
+    # Hashes are sorted far more quickly than rows. The rows' numbers take their lowest bits.
     multipliers = np.full(words.shape[1], _ODD_MULTIPLIER, np.uint64).cumprod()
-    hashes = np.sort((words ^ (words >> 32)) @ multipliers)
-    return bool((hashes[1:] != hashes[:-1]).all())
+    bits, numbers = len(rows).bit_length(), np.arange(len(rows), dtype=np.uint64)
+    keys = np.sort(((words ^ (words >> 29)) @ multipliers) >> bits << bits | numbers)
+    is_first = np.ones(len(rows), bool)
+    is_first[1:] = keys[1:] >> bits != keys[:-1] >> bits
+    if is_first.all():
+        return None
+    order, first_of = (keys & (2**bits - 1)).view(np.int64), np.empty(len(rows), np.int64)
+    first_of[order] = order[is_first][is_first.cumsum() - 1]
+    if not (words == words.take(first_of, 0)).all():
+        # Two different rows share a hash.
+        whole_rows = words.view(f"V{words[0].nbytes}")[:, 0]
+        _, firsts, sets = np.unique(whole_rows, return_index=True, return_inverse=True)
+        first_of = firsts[sets]
+    is_first = first_of == np.arange(len(rows))
+    return np.flatnonzero(is_first), (is_first.cumsum() - 1)[first_of]

@@ -12,7 +12,7 @@ from gradmill_engine.estimators.registry import choose_estimator
 from gradmill_engine.interface import Answers
 from gradmill_engine.runs.contexts import Contexts
 from gradmill_engine.runs.fusing import fuse
-from gradmill_engine.runs.questions import Answer, Answered, Draw, Question, recall
+from gradmill_engine.runs.questions import Answer, Answered, Draw, Question, recall, widened
 from gradmill_engine.runs.round_sizes import first_round
 from gradmill_engine.runs.rounds import Rounds
 from gradmill_engine.runs.schedule import choose_block
@@ -59,6 +59,8 @@ class Run:
             self._course = Rounds(self._contexts, opening)
         else:
             self._course = SinglePass(estimates, self._contexts, estimator, plan, blocks_per_chunk)
+        # A later round may have another estimator.
+        self._takes_bytes = estimator.takes_bytes and not in_rounds
         self._rows_answered = 0
         self._leading: dict[int, tuple[Answers, Tensor]] = {}
 
@@ -89,6 +91,8 @@ class Run:
         """An outside reward's answer, in the form that `tell` takes. Call it in order."""
         draw, memo, device = self._course.draw_of(question), question.memo, self._contexts.device
         draw.rows, answers, spent = recall(question, answer, self.estimate.policy, device)
+        if draw.rows.samples is not None and not self._takes_bytes:
+            draw.rows.samples = widened(draw.rows.samples, self.estimate.policy)
         own = memo["answer_of"]
         places = np.where(own >= 0, own + self._rows_answered, memo.get("earlier_sources", -1))
         self._rows_answered += len(question.problems)

@@ -114,7 +114,7 @@ class TableReward:
             indices = backend.flat_indices(view(samples).swapaxes(1, 2), tables.shape[-1])
             entries = backend.astype(view(tables).take(indices), "float64")
             return as_tensor(entries.sum(1) if entries.shape[1] > 1 else entries[:, 0])
-        entries = view(tables.double())
+        entries, samples = view(tables.double()), samples.double()
         off, on = entries[..., 0], entries[..., 1]
         start = off
         # A huge entry that is never drawn must cost no digits, so such a table is counted from

@@ -6,15 +6,17 @@ outvoted at once.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from gradmill_engine.backend.arrays import BackendArray, as_tensor
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.base import Quantity
 from gradmill_engine.surrogates.blend import Blend
 from gradmill_engine.surrogates.designs import Design, open_design
 from gradmill_engine.surrogates.fixed import FixedFits
+from gradmill_engine.surrogates.panels import panels_of
 from gradmill_engine.surrogates.past import USUAL_VARIANCES, Past, Posterior
 from gradmill_protocol.catalog.auto_priors import Stages
 
@@ -47,10 +49,12 @@ class Fit(NamedTuple):
     """Of h."""
     blend: Blend
     """Of the fitted rows, with rewards in units of `scale` [B, 1]."""
-    scale: Tensor
+    scale: BackendArray
     review: Review | None
 
 
+# Here and below: a candidate that overflows is dropped.
+@np.errstate(all="ignore")
 def fit_surrogate(
     policy: Bernoulli | Categorical,
     samples: Tensor,
@@ -64,93 +68,108 @@ def fit_surrogate(
 
     h is the average, with the weights `omitted` [B, M], of the fits that each leave out one row.
     """
-    old, fitted = 0 if past is None else past.known.shape[1], omitted.shape[1]
+    backend, xp = policy.backend, policy.backend.xp
+    old, (problems, fitted) = 0 if past is None else past.known.shape[1], omitted.shape
     if past is not None:
         samples = torch.cat([past.samples.to(samples.dtype), samples], 1)
-    everything = open_design(policy, samples)
-    design, basis = everything.take(slice(old, None)), everything.take(slice(old + fitted))
     neighbours = past is not None or any(p.variances[3] for stage in stages for p in stage)
-    is_square = past is not None or (basis.variables > 1 and bool(stages))
+    everything = open_design(policy, samples, neighbours=neighbours)
+    basis, new = everything.take(slice(old + fitted)), everything.take(slice(old, old + fitted))
     # Measured from one of them, equal rewards give a gradient of exactly 0.
-    reference = rewards[:, :1]
-    scale = (rewards[:, :fitted] - reference).abs().amax(1, keepdim=True)
-    scale = torch.where(scale > 0, scale, 1.0)
-    targets = (rewards - reference) / scale
-    if past is not None:
-        past = past._replace(rewards=(past.rewards - reference) / scale)
+    reference = backend.view(rewards)[:, :1]
+    targets = backend.view(rewards) - reference
+    scale = xp.amax(abs(targets[:, :fitted]), 1)[:, None]
+    scale = xp.where(scale > 0, scale, 1.0)
+    targets /= scale
 
-    # The first row's distances give the intercept. Only a factorisation needs the others'.
-    listed, new = basis if is_square else basis.take(slice(1)), slice(old, None)
-    distances = listed.distances(basis, neighbours=neighbours)
-    among_new = distances.part(new, new) if is_square and basis.variables > 1 else None
-    fixed = FixedFits(design.take(slice(fitted)), among_new, targets[:, :fitted], stages, dtype)
+    has_kernel = new.variables > 1 and bool(stages)
+    among_new = new.distances(new) if has_kernel or past is not None else None
+    fixed = FixedFits(new, among_new if has_kernel else None, targets[:, :fitted], stages, dtype)
     posterior = None
     if past is not None:
-        posterior = Posterior(distances, past, fixed.spread, dtype)
+        past = past._replace(rewards=as_tensor((backend.view(past.rewards) - reference) / scale))
+        posterior = Posterior(panels_of(basis, problems, old), among_new, past, fixed.spread, dtype)
     from_past = [posterior.candidates(targets[:, :fitted])] if posterior else []
-    blend = Blend([*fixed.candidates, *from_past], omitted)
-    parts = blend.residuals()
-    duals, residuals = fixed.duals(parts), omitted * blend.held_out + parts.sum(1)
+    blend = Blend([*fixed.candidates, *from_past], backend.view(omitted))
+    parts, held_out = blend.residuals(), blend.held_out
+    duals, residuals = fixed.duals(parts), backend.view(omitted) * held_out + parts.sum(1)
     review = None
     if posterior is not None:
         duals = _add_past(duals, posterior, parts, blend.shares)
-        without = blend.held_out_among(slice(-2)) * scale
-        review = Review(posterior.improved_variances(), blend.shares[:, -2], without)
+        trust, without = blend.shares[:, -2], blend.held_out_among(slice(-2)) * scale
+        review = Review(posterior.improved_variances(), as_tensor(trust), as_tensor(without))
 
-    first = distances.part(slice(old, old + 1), slice(None))
+    # The first row gives the intercept.
+    if among_new and past is None:
+        first = among_new.part(slice(1), slice(None))
+    else:
+        first = new.take(slice(1)).distances(basis)
     intercept = -residuals[:, :1] - first.values(duals)
-    held_out = blend.held_out
     if fitted < rewards.shape[1]:
-        predictions = _predict(design, slice(fitted, rewards.shape[1]), basis, duals, neighbours)
-        misses = targets[:, fitted:] - intercept - predictions
-        held_out, residuals = torch.cat([held_out, misses], 1), torch.cat([residuals, misses], 1)
-    value, gradient = basis.expectation(duals * scale[..., None], neighbours=neighbours)
-    expectation = Quantity(value + (intercept * scale + reference)[:, 0], gradient)
-    return Fit(design, held_out * scale, residuals * scale, expectation, blend, scale, review)
+        scored = slice(old + fitted, samples.shape[1])
+        misses = targets[:, fitted:] - intercept - _predict(everything, scored, basis, duals)
+        held_out, residuals = (xp.concatenate([each, misses], 1) for each in (held_out, residuals))
+    if fixed.in_float64:
+        everything = everything.in_float64()
+    value, gradient = everything.take(slice(old + fitted)).expectation(duals * scale[..., None])
+    value += (intercept * scale + reference)[:, 0]
+    return Fit(
+        everything.take(slice(old, None)),
+        as_tensor(held_out * scale),
+        as_tensor(residuals * scale),
+        Quantity(as_tensor(value), as_tensor(gradient)),
+        blend,
+        scale,
+        review,
+    )
 
 
+@np.errstate(all="ignore")
 def past_of(policy: Bernoulli | Categorical, samples: Tensor, rewards: Tensor) -> Past:
     """Rows [B, H, D] from any source, the most useful first, with a prior fitted to them."""
     known = torch.ones_like(rewards, dtype=torch.bool)
     variances = rewards.new_tensor(USUAL_VARIANCES).expand(len(rewards), -1)
     first = slice(None), slice(_TUNING_ROWS)
     tuning = Past(samples[first], rewards[first], known[first], variances)
-    design = open_design(policy, tuning.samples)
-    distances, spread = design.distances(design, neighbours=True), design.spread()
+    design = open_design(policy, tuning.samples, neighbours=True)
+    panels, spread = panels_of(design, *tuning.known.shape), design.spread()
     for _ in range(_TUNING_UPDATES):
-        variances = Posterior(distances, tuning, spread, torch.float32).improved_variances()
+        variances = Posterior(panels, None, tuning, spread, torch.float32).improved_variances()
         tuning = tuning._replace(variances=variances)
     return Past(samples, rewards, known, variances)
 
 
+@np.errstate(all="ignore")
 def expectation_from_past(policy: Bernoulli | Categorical, past: Past) -> Quantity:
     """Of the surrogate that the past alone gives. Nothing corrects it, so it is biased."""
-    design = open_design(policy, past.samples)
-    distances = design.distances(design, neighbours=True)
-    posterior = Posterior(distances, past, design.spread(), torch.float64)
-    residuals = posterior.earlier_duals(
-        past.rewards.new_ones(len(past.rewards)), past.rewards[:, :0]
-    )
+    design, backend = open_design(policy, past.samples, neighbours=True), policy.backend
+    panels, rewards = panels_of(design, *past.known.shape), backend.view(past.rewards)
+    posterior = Posterior(panels, None, past, design.spread(), torch.float64)
+    residuals = posterior.earlier_duals(backend.full((len(rewards),), 1.0), rewards[:, :0])
     duals = posterior.weights[..., None] * residuals[:, None]
-    first = distances.part(slice(1), slice(None))
-    intercept = past.rewards[:, 0] - residuals[:, 0] - first.values(duals)[:, 0]
-    value, gradient = design.expectation(duals, neighbours=True)
-    return Quantity(value + intercept, gradient)
+    first = panels[0].part(slice(1), slice(None))
+    intercept = rewards[:, 0] - residuals[:, 0] - first.values(duals)[:, 0]
+    value, gradient = design.in_float64().expectation(duals)
+    return Quantity(as_tensor(value + intercept), as_tensor(gradient))
 
 
-def _add_past(duals: Tensor, posterior: Posterior, residuals: Tensor, shares: Tensor) -> Tensor:
+def _add_past(
+    duals: BackendArray, posterior: Posterior, residuals: BackendArray, shares: BackendArray
+) -> BackendArray:
     """[B, parts, H + M], from the fixed priors' duals and the last two candidates, the past's."""
     new = residuals[:, -2:].sum(1)
     earlier = posterior.earlier_duals(shares[:, -2:].sum(1), new)
-    own = posterior.weights[..., None] * torch.cat([earlier, new], 1)[:, None]
-    return own + pad(duals, (earlier.shape[1], 0))
+    both = (
+        posterior.weights[..., None] * posterior.backend.xp.concatenate([earlier, new], 1)[:, None]
+    )
+    both[..., earlier.shape[1] :] += duals
+    return both
 
 
-def _predict(design: Design, rows: slice, basis: Design, duals: Tensor, neighbours: bool) -> Tensor:
-    step = max(64, _PAIRS_AT_ONCE // duals[:, 0].numel())
+def _predict(design: Design, rows: slice, basis: Design, duals: BackendArray) -> BackendArray:
+    step = max(64, _PAIRS_AT_ONCE // (len(duals) * duals.shape[2]))
     pieces = (
         design.take(slice(start, start + step)) for start in range(rows.start, rows.stop, step)
     )
-    return torch.cat(
-        [each.distances(basis, neighbours=neighbours).values(duals) for each in pieces], 1
-    )
+    values = [each.distances(basis).values(duals) for each in pieces]
+    return design.backend.xp.concatenate(values, 1)

@@ -18,8 +18,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
+from gradmill_engine.backend.choice import Backend
 
 PARTS = ("singles", "pairs", "triples", "neighbours", "balance")
 
@@ -31,8 +35,22 @@ def interaction_parts(one: Tensor, two: Tensor, three: Tensor, variables: int) -
     return torch.stack([total / count for total, count in zip(products, counts, strict=True)])
 
 
+def interactions(
+    duals: BackendArray, one: BackendArray, two: BackendArray, three: BackendArray, variables: int
+) -> tuple[BackendArray, BackendArray, BackendArray, BackendArray]:
+    """The total [B] of the first three parts, from duals [B, parts, N] and each row's sums of m_d,
+    m_d² and m_d³. Then its slope in a row's m_d, as coefficients [B, N] of 1, m_d and m_d²."""
+    singles, pairs, triples = (
+        duals[:, order] / max(math.comb(variables, order + 1), 1) for order in range(3)
+    )
+    of_pairs = (one * one - two) / 2
+    of_triples = (one * (of_pairs - two) + three) / 3
+    total = (singles * one + pairs * of_pairs + triples * of_triples).sum(1)
+    return total, singles + pairs * one + triples * of_pairs, -(pairs + triples * one), triples
+
+
 @lru_cache(maxsize=32)
-def _cubics(variables: int, categories: int, device: torch.device) -> Tensor:
+def _cubics(variables: int, categories: int, backend: Backend) -> BackendArray:
     """[3, 4]: each of the first three parts, as coefficients of the distance's powers 0 to 3."""
     # The sum of m_d^j is D − fall_j x distance.
     one, two, three = (1 - (1 - categories) ** -power for power in (1, 2, 3))
@@ -48,28 +66,38 @@ def _cubics(variables: int, categories: int, device: torch.device) -> Tensor:
         ),
     )
     scales = [[1 / math.perm(d, order) if order <= d else 0] for order in (1, 2, 3)]
-    table = torch.tensor(products, dtype=torch.float64) * torch.tensor(scales, dtype=torch.float64)
-    return table.to(device)
+    return backend.from_host(np.array(products, float) * scales)
 
 
 @dataclass(frozen=True, slots=True)
 class Distances:
     """What the kernels need to know about N rows, each against M others."""
 
+    backend: Backend
     differing: Tensor
     """[B, N, M] in float32: on how many variables the two rows differ."""
     differing_neighbours: Tensor | None
     """The same for pairs of neighbouring variables, where some fit needs it."""
-    balance: Tensor
+    balance: BackendArray
     """[B, N]."""
-    other_balance: Tensor
+    other_balance: BackendArray
     """[B, M]."""
     variables: int
     categories: int
 
+    @property
+    def cubics(self) -> BackendArray:
+        return _cubics(self.variables, self.categories, self.backend)
+
+    @property
+    def links(self) -> int:
+        """The pairs of neighbours."""
+        return max(self.variables - 1, 1)
+
     def part(self, rows: slice, others: slice) -> Self:
         neighbours = self.differing_neighbours
         return type(self)(
+            self.backend,
             self.differing[:, rows, others],
             None if neighbours is None else neighbours[:, rows, others],
             self.balance[:, rows],
@@ -78,63 +106,85 @@ class Distances:
             self.categories,
         )
 
-    def centred_gram(
-        self, variances: Tensor, dtype: torch.dtype, used: Sequence[bool] = (True,) * 5
-    ) -> Tensor:
-        """[B, C, N, N] for rows against themselves, from the parts' variances [B, C, parts].
-        A part that is not `used` must have no variance.
+    def values(self, duals: BackendArray) -> BackendArray:
+        """[B, N]: Σ duals[c, j] part_c(row, other row j), for duals [B, parts, M]."""
+        by_power, view = (self.cubics.mT @ duals[:, :3])[..., None], self.backend.view
+        distance = view(self.differing.double())
+        powers = distance * distance
+        total = distance @ by_power[:, 1] + powers @ by_power[:, 2]
+        powers *= distance
+        total += powers @ by_power[:, 3] + by_power[:, :1].sum(2)
+        if self.differing_neighbours is not None:
+            lost = view(self.differing_neighbours.double()) @ duals[:, 3, :, None]
+            total += duals[:, 3:4, None].sum(3) - lost / self.links
+        return total[..., 0] + self.balance * dot_rows(duals[:, 4], self.other_balance)[:, None]
 
-        Any term that depends on one row alone is absorbed by a fit's intercept. Taking those terms
-        off keeps float32 precise at peaked logits, where all of the kernel is close to 1.
-        """
-        cubics = _cubics(self.variables, self.categories, variances.device)
-        _, first, second, third = (variances[..., :3] @ cubics).to(dtype)[..., None, None].unbind(2)
-        distance = self.differing[:, None].to(dtype)
+
+def centred_grams(
+    panels: Sequence[Distances],
+    variances: BackendArray,
+    dtype: torch.dtype,
+    used: Sequence[bool] = (True,) * len(PARTS),
+) -> list[Tensor]:
+    """[B, C, N, M] for each of the `panels` of rows against themselves, from the parts' variances
+    [B, C, parts]. The whole matrix is one panel. A part that is not `used` must have no variance.
+
+    Any term that depends on one row alone is absorbed by a fit's intercept. Taking those terms off
+    keeps float32 precise at peaked logits, where all of the kernel is close to 1.
+    """
+    top, backend = panels[0], panels[0].backend
+    factors = variances[..., :3] @ top.cubics
+    # The constant is not needed, so the neighbours' factor takes its place.
+    factors[..., 0] = variances[..., 3] / -top.links
+    linked, first, second, third = as_tensor(factors[..., None, None]).to(dtype).unbind(2)
+    grams = []
+    for panel in panels:
+        distance = panel.differing[:, None].to(dtype)
         if used[1] or used[2]:
             gram = (distance * third).add_(second)
             torch.addcmul(first, gram, distance, out=gram).mul_(distance)
         else:
             gram = first * distance
-        if used[3] and self.differing_neighbours is not None:
-            weight = variances[..., 3, None, None] / -max(self.variables - 1, 1)
-            gram.addcmul_(self.differing_neighbours[:, None].to(dtype), weight.to(dtype))
-        # A tenth of the mean stays, or the direction of the intercept would be all rounding.
-        means = gram.mean(3)
-        offsets = 0.45 * means.mean(2, keepdim=True) - means
-        balance = (self.balance - self.balance.mean(1, keepdim=True))[:, None]
-        balance = (balance * variances[..., 4:].sqrt()).to(dtype)
-        ones = torch.ones_like(offsets)
-        left = torch.stack([offsets, ones, balance], 3).flatten(0, 1)
-        right = torch.stack([ones, offsets, balance], 2).flatten(0, 1)
-        gram = gram.contiguous()
-        gram.flatten(0, 1).baddbmm_(left, right)
-        return gram
+        if used[3] and panel.differing_neighbours is not None:
+            gram.addcmul_(panel.differing_neighbours[:, None].to(dtype), linked)
+        grams.append(gram.contiguous())
 
-    def values(self, duals: Tensor) -> Tensor:
-        """[B, N]: Σ duals[c, j] part_c(row, other row j), for duals [B, parts, M]."""
-        cubics = _cubics(self.variables, self.categories, duals.device)
-        constant, first, second, third = (cubics.T @ duals[:, :3])[..., None].unbind(1)
-        distance = self.differing.double()
-        powers = distance.square()
-        total = distance @ first + powers @ second + powers.mul_(distance) @ third
-        total = total[..., 0] + constant.sum(1)
-        if self.differing_neighbours is not None:
-            lost = (self.differing_neighbours.double() @ duals[:, 3, :, None])[..., 0]
-            total += duals[:, 3].sum(1, keepdim=True) - lost / max(self.variables - 1, 1)
-        return total + self.balance * (duals[:, 4] * self.other_balance).sum(1, keepdim=True)
+    # The centre is that of the first panel's rows. A tenth of their mean stays, or the direction
+    # of the intercept would be all rounding.
+    problems, count, rows, columns = grams[0].shape
+    means = backend.view(grams[0].sum(2)) / rows
+    offsets = means[..., :rows].sum(2)[..., None] * (0.45 / rows) - means
+    balance = top.other_balance - top.balance.sum(1)[:, None] / rows
+    balance = balance[:, None] * backend.xp.sqrt(variances[..., 4:])
+    terms = backend.view(grams[0].new_ones(2, problems, count, 3, columns))
+    terms[0, :, :, 0], terms[1, :, :, 1], terms[:, :, :, 2] = offsets, offsets, balance
+    terms = terms.reshape(2, -1, 3, columns)
+    for gram in grams:
+        left, right = terms[..., -gram.shape[3] :]
+        gram.flatten(0, 1).baddbmm_(as_tensor(left[..., : gram.shape[2]].mT), as_tensor(right))
+    return grams
 
-    def quadratic_forms(self, vectors: Tensor) -> Tensor:
-        """[B, V, parts]: vᵀ part v, for rows against themselves and vectors [B, V, N] of sum 0."""
-        assert self.differing_neighbours is not None
-        distance = self.differing.to(vectors.dtype)
-        squares = distance.square()
-        matrices = (distance, squares, squares * distance, self.differing_neighbours.to(distance))
-        forms = torch.stack([(vectors @ each * vectors).sum(2) for each in matrices], 2).double()
-        cubics = _cubics(self.variables, self.categories, vectors.device)
-        balance = self.balance - self.balance.mean(1, keepdim=True)
-        parts = (
-            forms[..., :3] @ cubics[:, 1:].T,
-            forms[..., 3:] / -max(self.variables - 1, 1),
-            (vectors.double() @ balance[..., None]).square(),
-        )
-        return torch.cat(parts, 2)
+
+def quadratic_forms(panels: Sequence[Distances], vectors: BackendArray) -> BackendArray:
+    """[B, V, parts]: vᵀ part v, for vectors [B, V, H] of sum 0 over the rows of the `panels`."""
+    top, backend = panels[0], panels[0].backend
+    (problems, count, size), start = vectors.shape, 0
+    forms = backend.zeros((problems, count, len(PARTS)))
+    for panel in panels:
+        assert panel.differing_neighbours is not None
+        rows, own = panel.differing.shape[1], as_tensor(vectors[..., start:])
+        distance = panel.differing[..., : size - start].to(own.dtype)
+        squares, left = distance.square(), own[..., :rows]
+        in_pairs = panel.differing_neighbours[..., : size - start].to(own.dtype)
+        # An entry beyond the panel's own rows stands for its mirror image too.
+        right = 2 * vectors[..., start:, None]
+        right[:, :, :rows] /= 2
+        for place, matrix in enumerate((distance, squares, squares * distance, in_pairs)):
+            forms[..., place] += (backend.view(left @ matrix)[:, :, None] @ right)[..., 0, 0]
+        start += rows
+    forms[..., :3] = forms[..., :3] @ top.cubics[:, 1:].mT
+    forms[..., 3] /= -top.links
+    balance = top.other_balance[:, :size, None]
+    balance = balance - balance.sum(1)[:, None] / size
+    forms[..., 4:] = (backend.astype(vectors, "float64") @ balance) ** 2
+    return forms

@@ -1,14 +1,20 @@
 """A Gaussian process conditioned on rows that were evaluated before this request's were drawn."""
 
-from functools import lru_cache
+import math
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
+from gradmill_engine.backend.choice import Backend
 from gradmill_engine.surrogates.blend import Candidates
 from gradmill_engine.surrogates.cholesky import inverse_cholesky
-from gradmill_engine.surrogates.kernels import Distances
+from gradmill_engine.surrogates.kernels import Distances, centred_grams, quadratic_forms
+from gradmill_engine.surrogates.panels import PanelCholesky
 from gradmill_engine.surrogates.smoothers import KernelSmoother
 
 # Of `kernels.PARTS` and of noise, until the rewards say otherwise.
@@ -41,88 +47,107 @@ class Past(NamedTuple):
 
 
 class Posterior:
-    """The process given H earlier rows, at N new ones. `distances` lists the earlier rows first."""
+    """The process given H earlier rows, at N new ones."""
 
     def __init__(
-        self, distances: Distances, past: Past, spread: Tensor, dtype: torch.dtype
+        self,
+        panels: list[Distances],
+        among_new: Distances | None,
+        past: Past,
+        spread: BackendArray,
+        dtype: torch.dtype,
     ) -> None:
-        old, known = past.known.shape[1], past.known.double()
-        noise = torch.maximum(past.variances[:, -1], _LEAST_NOISE[dtype] * spread)
-        self._variances = torch.cat([past.variances[:, :-1], noise[:, None]], 1)
-        self._distances, self._has_rows = distances.part(slice(old), slice(old)), past.known.any(1)
-        self._count = known.sum(1, keepdim=True).clamp_(min=1)
-        self.weights = past.variances[:, :-1] / noise[:, None]
+        """`panels` are those of the earlier rows, against themselves and then the new ones."""
+        self._panels, self.backend = panels, panels[0].backend
+        backend, xp = self.backend, self.backend.xp
+        known, rewards = backend.view(past.known.double()), backend.view(past.rewards)
+        variances = backend.view(past.variances)
+        noise = xp.maximum(variances[:, -1], _LEAST_NOISE[dtype] * spread)[:, None]
+        self._variances = xp.concatenate([variances[:, :-1], noise], 1)
+        self.weights = variances[:, :-1] / noise
         """[B, parts], in units of the noise."""
-        self.mean = (past.rewards * known).sum(1, keepdim=True) / self._count
-        centred = (past.rewards - self.mean) * known
-        self._scale = (centred.square().sum(1, keepdim=True) / self._count + _TINY).sqrt()
+        count = known.sum(1)[:, None]
+        self._known, self._has_rows, self._count = known, count > 0, count.clip(1, None)
+        self._mean = dot_rows(rewards, known)[:, None] / self._count
+        centred = (rewards - self._mean) * known
+        self._scale = xp.sqrt(dot_rows(centred, centred)[:, None] / self._count + _TINY)
 
-        gram, mask = distances.centred_gram(self.weights[:, None], dtype)[:, 0], known.to(dtype)
-        # Padding is cut off from the other rows, which leaves it a dual of 0.
-        gram[:, :, :old] *= mask[:, None]
-        gram[:, :old, :old] *= mask[..., None]
-        gram.diagonal(dim1=1, dim2=2).add_(1)
-        self._known, self._root = mask, inverse_cholesky(gram[:, :old, :old])
-        # From here on, vectors over the earlier rows are whitened: multiplied by that root.
-        ones = torch.where(self._has_rows[:, None], known, 1.0)
-        whitened = torch.stack([ones, centred / self._scale], 1).to(dtype) @ self._root.mT
-        self._norm = torch.linalg.vector_norm(whitened[:, :1], dim=2, keepdim=True)
-        self._ones = whitened[:, :1] / self._norm
-        level = (whitened[:, 1:] * self._ones).sum(2, keepdim=True)
+        every = [*panels, among_new] if among_new else panels
+        grams = [gram[:, 0] for gram in centred_grams(every, self.weights[:, None], dtype)]
+        if not past.known.all():
+            _cut_off_padding(grams[: len(panels)], past.known)
+        for gram in grams:
+            gram.diagonal(dim1=1, dim2=2).add_(1)
+        self._factor, self._covariance = PanelCholesky(grams, len(panels), backend), grams[-1]
+        # From here on, vectors over the earlier rows are whitened.
+        vectors = xp.stack([xp.where(self._has_rows, known, 1.0), centred / self._scale], 1)
+        whitened, predicted = self._factor.whiten(vectors)
+        norm = xp.sqrt(whitened[:, :1] @ whitened[:, :1].mT)
+        self._ones = whitened[:, :1] / norm
+        level = whitened[:, 1:] @ self._ones.mT
         self._rewards = whitened[:, 1:] - level * self._ones
-        self._across = gram[:, old:, :old] @ self._root.mT
-        self._unexplained = 1 / self._norm - self._ones @ self._across.mT
-        self._among_new = gram[:, old:, old:]
-        prediction = level / self._norm + self._rewards @ self._across.mT
-        self._prediction = prediction[:, 0].double() * self._scale
+        self._unexplained = (1 - predicted[:, :1]) / norm
+        self._prediction = (predicted[:, 1:] + level * self._unexplained)[:, 0] * self._scale
 
-    def candidates(self, rewards: Tensor) -> Candidates:
-        """The reward as it was, and the same with another mean."""
-        covariance = torch.baddbmm(self._among_new, self._across, self._across.mT, alpha=-1)
-        covariance.addcmul_(self._unexplained, self._unexplained.mT)
+    def candidates(self, rewards: BackendArray) -> Candidates:
+        """The reward as it was, and the same with another mean. Call it once."""
+        backend, xp, unexplained = self.backend, self.backend.xp, as_tensor(self._unexplained)
+        covariance = self._covariance.addcmul_(unexplained, unexplained.mT)
         # The mean is taken off last, or a huge one would round the rewards away.
         misses = rewards - self._prediction
-        targets = torch.stack([misses - self.mean, misses - misses[:, :1]], 1)
+        targets = xp.stack([misses - self._mean, misses - misses[:, :1]], 1)
         # The likelihood of a fit with an intercept leaves out the prior density of its value.
-        density = (2 * torch.pi * _LEVEL_VARIANCE * self._scale.square()).log()
-        handicaps = torch.cat([_PERSISTENCE - density, torch.zeros_like(density)], 1)
-        handicaps.masked_fill_(~self._has_rows[:, None], torch.inf)
-        has_intercept = (False, True)
-        smoother = KernelSmoother(
-            inverse_cholesky(covariance[:, None], overwrite=True), has_intercept
-        )
+        density = xp.log(2 * math.pi * _LEVEL_VARIANCE * self._scale**2)
+        handicaps = xp.concatenate([_PERSISTENCE - density, xp.zeros_like(density)], 1)
+        handicaps = xp.where(self._has_rows, handicaps, math.inf)
+        root, has_intercept = inverse_cholesky(covariance[:, None], overwrite=True), (False, True)
+        smoother = KernelSmoother(root, backend, has_intercept)
         return Candidates(smoother, targets, handicaps[..., None], has_intercept)
 
-    def earlier_duals(self, share: Tensor, new_duals: Tensor) -> Tensor:
+    def earlier_duals(self, share: BackendArray, new_duals: BackendArray) -> BackendArray:
         """[B, H], in a surrogate that has a `share` [B] of this process, and `new_duals` [B, N]."""
-        new = new_duals[:, None].to(self._root.dtype)
-        lent = new @ self._across + (new * self._unexplained).sum(2, keepdim=True) * self._ones
-        own, lent = (torch.cat([self._rewards, lent], 1) @ self._root).double().unbind(1)
-        duals = (share[:, None] * self._scale * own - lent) * self._known
-        return duals.nan_to_num_(0.0, 0.0, 0.0)
+        new = self.backend.xp.asarray(new_duals[:, None], dtype=self._ones.dtype)
+        lent = self._factor.solve(-(new @ self._unexplained.mT) * self._ones, new)[:, 0]
+        duals = (share[:, None] * self._scale * self._solved[:, 0] + lent) * self._known
+        return self.backend.finite_or(duals, 0.0)
 
     def improved_variances(self) -> Tensor:
         """One of MacKay's updates of the marginal likelihood: each variance is multiplied by the
         part of the rewards that it explains, over the degrees of freedom that it uses."""
-        probes = (
-            _probes(self._root.shape[1], self._root.device).to(self._root) * self._known[:, None]
-        )
-        probes = probes - (probes * self._ones).sum(2, keepdim=True) * self._ones
-        unit = (self._rewards.square().sum(2, keepdim=True) / self._count[..., None]).to(probes)
-        vectors = torch.cat([self._rewards * unit.clamp(min=1e-30).rsqrt(), probes], 1) @ self._root
-        signal = self._distances.quadratic_forms(vectors) * self.weights[:, None]
-        forms = torch.cat([signal, vectors.square().sum(2, keepdim=True)], 2).clamp_(min=0)
-        explained, freedom = forms[:, 0], forms[:, 1:].mean(1)
-        variances, usual = self._variances, forms.new_tensor(USUAL_VARIANCES)
+        backend, xp, vectors = self.backend, self.backend.xp, self._solved
+        signal = quadratic_forms(self._panels, vectors) * self.weights[:, None]
+        noise = backend.astype((vectors * vectors).sum(2)[..., None], "float64")
+        forms = xp.concatenate([signal, noise], 2).clip(0, None)
+        unit = (dot_rows(self._rewards, self._rewards)[:, None] / self._count).clip(1e-30, None)
+        explained, freedom = forms[:, 0] / unit, forms[:, 1:].sum(1) / _PROBES
+        variances, usual = self._variances, backend.from_host(np.array(USUAL_VARIANCES))
         # The geometric mean lets a variance fall towards 0 as long as the rewards keep asking.
-        anchor = (usual * variances).sqrt()
+        anchor = xp.sqrt(usual * variances)
         improved = (variances * explained + _PRIOR_ROWS * anchor) / (freedom + _PRIOR_ROWS)
-        improved = (improved / improved.sum(1, keepdim=True)).clamp_(min=LEAST_VARIANCE)
-        return torch.where(improved.isfinite().all(1, keepdim=True), improved, usual)
+        improved = (improved / improved.sum(1)[:, None]).clip(LEAST_VARIANCE, None)
+        return as_tensor(xp.where(xp.isfinite(improved.sum(1))[:, None], improved, usual))
+
+    @cached_property
+    def _solved(self) -> BackendArray:
+        """[B, 1 + probes, H]: the duals of the earlier rewards alone, and of random vectors."""
+        xp, (problems, rows), ones = self.backend.xp, self._known.shape, self._ones
+        probes = xp.asarray(_probes(rows, self.backend) * self._known[:, None], dtype=ones.dtype)
+        vectors = xp.concatenate([self._rewards, probes - (probes @ ones.mT) * ones], 1)
+        shape = (problems, 1 + _PROBES, self._unexplained.shape[2])
+        return self._factor.solve(vectors, xp.zeros(shape, dtype=ones.dtype, device=ones.device))
+
+
+def _cut_off_padding(grams: list[Tensor], known: Tensor) -> None:
+    """From the other rows, which leaves it a dual of 0."""
+    columns = grams[0].shape[2]
+    mask = pad(known, (0, columns - known.shape[1]), value=True).to(grams[0].dtype)
+    for gram in grams:
+        own = mask[:, -gram.shape[2] :]
+        gram.mul_(own[:, None]).mul_(own[:, : gram.shape[1], None])
 
 
 @lru_cache(maxsize=8)
-def _probes(rows: int, device: torch.device) -> Tensor:
+def _probes(rows: int, backend: Backend) -> BackendArray:
     """Fixed signs. They only tune a prior, so nothing rests on their being fresh."""
     signs = torch.randint(2, (_PROBES, rows), generator=torch.Generator().manual_seed(0))
-    return (2 * signs - 1).to(device)
+    return backend.from_host(2.0 * signs.numpy() - 1)

@@ -11,101 +11,102 @@ under the fit that leaves it out is (My)_i / M_ii, so no refit is needed.
 import math
 from abc import ABC, abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from gradmill_engine.backend.arrays import BackendArray, as_tensor
+from gradmill_engine.backend.choice import Backend
 
 
 class Smoother(ABC):
     """C regressions on the same N rows."""
 
-    diagonal: Tensor
+    backend: Backend
+    diagonal: BackendArray
     """[B, C, N], of M."""
-    volume: Tensor
+    volume: BackendArray
     """[B, C]: log det(kernel + I) + log s, the price of flexibility in a marginal likelihood."""
 
     @abstractmethod
-    def residuals(self, targets: Tensor) -> Tensor:
+    def residuals(self, targets: BackendArray) -> BackendArray:
         """M targets, for targets [B, C or 1, V, N]: [B, C, V, N] in float64."""
 
-    def columns(self, regressions: Tensor, rows: Tensor) -> Tensor:
+    def columns(self, regressions: BackendArray, rows: BackendArray) -> BackendArray:
         """[B, V, N]: the columns `rows` [B, V] of M, in one regression [B] of each problem."""
-        picks = self.diagonal.new_zeros(*rows.shape, self.diagonal.shape[2])
-        picks.scatter_(2, rows[..., None], 1.0)
-        return _one_each(self.residuals(picks[:, None]), regressions)
+        backend = self.backend
+        picks = rows[:, None, :, None] == backend.arange(self.diagonal.shape[2])
+        return self._one_each(self.residuals(backend.astype(picks, "float64")), regressions)
+
+    def _one_each(self, table: BackendArray, regressions: BackendArray) -> BackendArray:
+        """[B, ...], of a table [B, C or 1, ...]."""
+        return table[:, 0] if table.shape[1] == 1 else self.backend.pick(table, regressions)
 
 
 class KernelSmoother(Smoother):
-    def __init__(self, root: Tensor, has_intercept: tuple[bool, ...] | None = None) -> None:
+    def __init__(
+        self, root: Tensor, backend: Backend, has_intercept: tuple[bool, ...] | None = None
+    ) -> None:
         """`root` [B, C, N, N] is the inverse Cholesky factor of kernel + I. With `has_intercept`,
         C is 1, and that one kernel gives a regression for each entry."""
-        self._root, self._shape = root.flatten(0, 1), root.shape[:2]
-        ones = self._root.sum(2)[:, None]
-        norm = torch.linalg.vector_norm(ones, dim=2, keepdim=True)
-        level = torch.bmm(ones / norm, self._root).unflatten(0, self._shape).double()
-        log_norm = norm.view(self._shape).log()
+        self.backend, self._root, xp = backend, backend.view(root), backend.xp
+        ones = backend.view(root.sum(3))[:, :, None]
+        squared_norm = (ones * ones).sum(3)
+        level = backend.astype((ones / xp.sqrt(squared_norm[..., None])) @ self._root, "float64")
+        for_intercept = backend.astype(xp.log(squared_norm[..., 0]), "float64")
         if has_intercept is not None:
-            kept = root.new_tensor(has_intercept)
-            level, log_norm = level * kept[:, None, None], log_norm * kept
+            kept = backend.from_host(np.array(has_intercept, float))
+            level, for_intercept = level * kept[:, None, None], for_intercept * kept
         self._level = level
-        self.diagonal = root.square().sum(2) - level[:, :, 0].square()
-        pivots = root.diagonal(dim1=2, dim2=3).log().sum(2, dtype=torch.float64)
-        self.volume = 2 * (log_norm - pivots)
+        self.diagonal = backend.view(root.square().sum(2)) - (level * level)[:, :, 0]
+        pivots = backend.astype(xp.log(self._root.diagonal(0, 2, 3)), "float64")
+        self.volume = for_intercept - 2 * pivots.sum(2)
 
-    def residuals(self, targets: Tensor) -> Tensor:
-        problems, count = self._shape
-        rows, root = targets.shape[3], self._root
-        flat = targets.to(root.dtype).expand(-1, max(count, targets.shape[1]), -1, -1)
-        solved = torch.bmm(torch.bmm(flat.reshape(problems * count, -1, rows), root.mT), root)
-        offsets = (targets * self._level).sum(3, keepdim=True)
-        return torch.addcmul(solved.view(flat.shape), offsets, self._level, value=-1)
+    def residuals(self, targets: BackendArray) -> BackendArray:
+        root, level = self._root, self._level
+        solved = self.backend.xp.asarray(targets, dtype=root.dtype) @ root.mT @ root
+        return solved - (targets @ level.mT) * level
 
-    def columns(self, regressions: Tensor, rows: Tensor) -> Tensor:
-        root = _one_each(self._root.unflatten(0, self._shape), regressions)
-        level = _one_each(self._level, regressions)
-        picked = root.gather(2, rows[:, None].expand(-1, root.shape[1], -1))
-        at_rows = level.mT.gather(1, rows[..., None])
-        return torch.addcmul(torch.bmm(picked.mT, root), at_rows, level, value=-1)
+    def columns(self, regressions: BackendArray, rows: BackendArray) -> BackendArray:
+        root, level = (self._one_each(each, regressions) for each in (self._root, self._level))
+        pick = self.backend.pick
+        return pick(root.mT, rows) @ root - pick(level.mT, rows) * level
 
 
 class GroupSmoother(Smoother):
     """For one variable: each category's mean reward, shrunk towards the mean of all. Its cost is
     linear in the rows, whatever the number of categories."""
 
-    def __init__(self, categories: Tensor, variances: Tensor) -> None:
+    def __init__(self, categories: Tensor, variances: BackendArray, backend: Backend) -> None:
         """`variances` [B, C] is that of a category's effect, in units of the noise's."""
-        categories = categories.contiguous()
+        self.backend, xp, categories = backend, backend.xp, categories.contiguous()
         ordered = categories.sort(dim=1).values
         self._groups = torch.searchsorted(ordered, categories)
-        sizes = (torch.searchsorted(ordered, categories, right=True) - self._groups)[:, None]
+        ends = torch.searchsorted(ordered, categories, right=True)
+        sizes = backend.view(ends - self._groups)[:, None]
         ones = 1 / (1 + sizes * variances[..., None])
         self._pooling = ones * variances[..., None]
-        weight = ones.sum(2, keepdim=True)
-        self._level = ones * weight.rsqrt()
-        self.diagonal = 1 - self._pooling - self._level.square()
-        self.volume = weight[..., 0].log() - (ones.log() / sizes).sum(2)
+        weight = ones.sum(2)
+        self._level = ones / xp.sqrt(weight[..., None])
+        self.diagonal = 1 - self._pooling - self._level * self._level
+        self.volume = xp.log(weight) - (xp.log(ones) / sizes).sum(2)
 
-    def residuals(self, targets: Tensor) -> Tensor:
-        groups, level = self._groups[:, None, None].expand(targets.shape), self._level[:, :, None]
-        totals = torch.zeros_like(targets).scatter_add_(3, groups, targets).gather(3, groups)
-        solved = targets - self._pooling[:, :, None] * totals
-        return solved - (targets * level).sum(3, keepdim=True) * level
+    def residuals(self, targets: BackendArray) -> BackendArray:
+        values, level = as_tensor(targets), self._level[:, :, None]
+        groups = self._groups[:, None, None].expand(values.shape)
+        totals = torch.zeros_like(values).scatter_add_(3, groups, values).gather(3, groups)
+        solved = targets - self._pooling[:, :, None] * self.backend.view(totals)
+        solved -= (targets @ level.mT) * level
+        return solved
 
 
 class MeanSmoother(Smoother):
     """The intercept alone."""
 
-    def __init__(self, rewards: Tensor) -> None:
-        problems, rows = rewards.shape
-        self.diagonal = rewards.new_full((problems, 1, rows), 1 - 1 / rows)
-        self.volume = rewards.new_full((problems, 1), math.log(rows))
+    def __init__(self, problems: int, rows: int, backend: Backend) -> None:
+        self.backend = backend
+        self.diagonal = backend.full((problems, 1, rows), 1 - 1 / rows)
+        self.volume = backend.full((problems, 1), math.log(rows))
 
-    def residuals(self, targets: Tensor) -> Tensor:
-        return targets - targets.mean(3, keepdim=True)
-
-
-def _one_each(table: Tensor, regressions: Tensor) -> Tensor:
-    """[B, ...], of a table [B, C or 1, ...]."""
-    if table.shape[1] == 1:
-        return table[:, 0]
-    starts = torch.arange(len(table), device=table.device) * table.shape[1]
-    return table.flatten(0, 1).index_select(0, starts + regressions)
+    def residuals(self, targets: BackendArray) -> BackendArray:
+        return targets - targets.sum(3)[..., None] / targets.shape[3]

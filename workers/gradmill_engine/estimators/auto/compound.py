@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradmill_engine.backend.arrays import as_tensor
 from gradmill_engine.distributions import Bernoulli, Categorical, Distribution, Mixed, Subset
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.distributions.mixed import join
@@ -193,6 +194,8 @@ def _from_errors(part: Distribution, samples: Tensor, errors: Tensor) -> list[Te
 
 def _allowance(distribution: Distribution, rewards: Tensor) -> Tensor:
     """RLOO's, since these draws are as likely as its own to miss a rare outcome."""
-    reach, stretch = reach_of(rewards - rewards.mean(1, keepdim=True))
+    backend = distribution.backend
+    deviations = backend.view(rewards - rewards.mean(1, keepdim=True))
+    reach, stretch = map(as_tensor, reach_of(deviations, backend))
     unseen = distribution.unseen_score(torch.full_like(reach, 1 / rewards.shape[1]))
     return (unseen * per_entry(reach * stretch, unseen)).square()

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
-from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.backend.arrays import BackendArray, as_tensor
+from gradmill_engine.backend.choice import backend_for
+from gradmill_engine.distributions import Bernoulli, Categorical, Subset
 from gradmill_engine.interface import Rows
+from gradmill_engine.randomness.noise import Noise
 
 Choices: TypeAlias = Bernoulli | Categorical
 
@@ -20,7 +22,7 @@ class Draws(NamedTuple):
     """
 
     samples: Tensor
-    """[B, N, D]."""
+    """[B, N, D]: as the distribution has them, or in uint8."""
     own: Tensor
     """The probability that a row accounts for exactly."""
     others: Tensor
@@ -44,15 +46,21 @@ class Draws(NamedTuple):
         return omitted / omitted.sum(1, keepdim=True)
 
 
-def as_rows(draws: Draws, *, distinct: bool) -> Rows:
+def draw_plainly(policy: Choices | Subset, noise: Noise, rows: int) -> Tensor:
+    if isinstance(policy, Bernoulli):
+        return policy.sample_bytes(noise, rows)
+    return policy.sample(noise, rows)
+
+
+def as_rows(draws: Draws, *, distinct: bool, replicates: int = 1) -> Rows:
     """`distinct` is for a race, whose spare rows go unevaluated once it runs out of outcomes."""
-    memo, weights = draws._asdict(), reward_weights(draws)
-    samples = memo.pop("samples")
-    if not distinct:
-        return Rows(samples, weights, memo=memo)
-    complete = (draws.others == 0).all(1, keepdim=True)
-    live = ~complete | (draws.own > 0)
-    return Rows(samples, torch.where(complete, draws.own, weights), live=live, memo=memo)
+    memo, backend = draws._asdict(), backend_for(draws.samples.device)
+    own, others, omitted = map(backend.view, draws[1:4])
+    weights, live = reward_weights(own, others, omitted), None
+    if distinct:
+        complete = (others == 0).all(1)[:, None]
+        weights, live = backend.xp.where(complete, own, weights), as_tensor(~complete | (own > 0))
+    return Rows(memo.pop("samples"), as_tensor(weights / replicates), live=live, memo=memo)
 
 
 def draws_of(rows: Rows) -> Draws:
@@ -60,13 +68,11 @@ def draws_of(rows: Rows) -> Draws:
     return Draws(rows.samples, **rows.memo)
 
 
-def reward_weights(draws: Draws) -> Tensor:
+def reward_weights(own: BackendArray, others: BackendArray, omitted: BackendArray) -> BackendArray:
     """[B, N] weights that sum to 1 and give E[f] without bias, for any f.
 
     They are the gradient's formula with 1 for the score and the other rows' mean for h. Plain
     importance weights do not sum to 1, so a reward's offset would become noise.
     """
-    rows = draws.own.shape[1]
-    unaccounted = 1 - draws.own.sum(1, keepdim=True)
-    lent = draws.others.sum(1, keepdim=True) - draws.others
-    return draws.own + draws.others + (unaccounted * (1 - draws.omitted) - lent) / (rows - 1)
+    unaccounted, lent = 1 - own.sum(1)[:, None], others.sum(1)[:, None] - others
+    return own + others + (unaccounted * (1 - omitted) - lent) / (own.shape[1] - 1)

@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
+from gradmill_engine.backend.choice import Backend
 from gradmill_engine.diagnostics.intervals import MOST_STRETCH
 from gradmill_engine.distributions.base import MOST_RARE_DRAWS, TAIL_DRAWS, per_entry
 from gradmill_engine.estimators.auto.draws import Draws
@@ -32,93 +34,94 @@ def summarise(
     """`paired` adds the covariance of rows that predict each other. `remembered` says that the
     surrogate rests on earlier rows whose reward may have changed since. `also_seen` are the
     rewards of earlier rows that are certain."""
-    sampled = draws.others * fit.held_out
-    corrections = draws.own * fit.residuals + sampled
-    risks = draws.risk * fit.held_out.square()
-    expected = fit.expectation.value + corrections.sum(1)
+    backend = fit.design.backend
+    xp, view = backend.xp, backend.view
+    own, others, omitted, risk, effort = map(view, draws[1:])
+    held_out = view(fit.held_out)
+    sampled = others * held_out
+    kinds = [own * view(fit.residuals) + sampled, risk * held_out * held_out]
+    weights = xp.stack([*kinds, backend.full(own.shape, 1.0)] if remembered else kinds, 1)
+    sums = weights.sum(2)
+    expected = view(fit.expectation.value) + sums[:, 0]
     # A close fit proves nothing about outcomes that were never drawn. One of them may miss it by as
     # much as any reward strays from the mean.
     seen = rewards if also_seen is None else torch.cat([rewards, also_seen], 1)
-    reach, stretch = reach_of(seen - expected[:, None])
+    reach, stretch = reach_of(view(seen) - expected[:, None], backend)
     # No other row predicts anything about the categories of a lone variable, however likely.
     lone = fit.design.variables == 1
-    one_draw = reach * (stretch * MOST_RARE_DRAWS if lone else 1) / draws.effort
-    weights = torch.stack([corrections, risks, *([torch.ones_like(risks)] * remembered)], 1)
+    one_draw = reach * (stretch * MOST_RARE_DRAWS if lone else 1) / effort
 
-    gradient = fit.expectation.gradient
-    variance, allowance = torch.empty_like(gradient), torch.empty_like(gradient)
-    drawn = (draws.omitted > 0).sum(1).double() if independent else None
-    total, total_risk = (per_entry(each, gradient) for each in weights.sum(2).unbind(1)[:2])
+    gradient = view(fit.expectation.gradient)
+    variance, allowance = backend.empty(gradient.shape), backend.empty(gradient.shape)
+    drawn = backend.astype((omitted > 0).sum(1), "float64") if independent else None
+    total, total_risk = per_entry(sums[:, 0], gradient), per_entry(sums[:, 1], gradient)
     for part, sign, chance, totals in fit.design.events(weights):
-        correction = torch.addcmul(totals[:, 0], chance, total, value=-1).mul_(sign)
-        spread = (1 - 2 * chance).mul_(totals[:, 1]).addcmul_(chance.square(), total_risk)
+        correction, otherwise = totals[:, 0] - chance * total, 1 - chance
+        spread = (otherwise - chance) * totals[:, 1] + chance * chance * total_risk
         variance[:, part] = _about_the_mean(spread, correction, drawn)
-        gradient[:, part] += correction
-        whole = (1 - chance).mul_(chance).mul_(per_entry(reach * stretch, chance))
-        unseen = torch.minimum(whole, per_entry(one_draw, chance))
+        gradient[:, part] += correction * sign
+        whole = otherwise * chance * per_entry(reach * stretch, chance)
+        unseen = xp.minimum(whole, per_entry(one_draw, chance))
         if remembered:
             # No row of this request vouches for such an entry, so even its sign may be out of date.
-            unseen = torch.maximum(unseen, gradient[:, part].abs() * (totals[:, 2] == 0))
-        torch.square(unseen, out=allowance[:, part])
+            unseen = xp.maximum(unseen, abs(gradient[:, part]) * (totals[:, 2] == 0))
+        allowance[:, part] = unseen * unseen
     if paired:
-        rows_variance = variance.flatten(1).sum(1)
+        rows_variance = variance.reshape(len(variance), -1).sum(1)
         # That sum is noisy and may be negative, so it is not trusted to take off more than half.
-        growth = (_covariance_of_pairs(draws, fit) / rows_variance).nan_to_num_(0.0, 0.0, 0.0)
-        variance *= per_entry(1 + growth.clamp_(min=-0.5), variance)
+        growth = backend.finite_or(_covariance_of_pairs(others, fit) / rows_variance, 0.0)
+        variance *= per_entry(1 + growth.clip(-0.5, None), variance)
+    # The probability that one more draw might have stood for.
+    largest_weight = xp.maximum(xp.sqrt(xp.amax(risk, 1)), 1 / effort)
     return Summary(
-        gradient,
-        variance,
+        as_tensor(gradient),
+        as_tensor(variance),
         min(rewards.shape[1] - 1, MOST_DEGREES),
         unseen_draws=draws.effort,
-        allowance=allowance,
-        expected_reward=expected,
-        expected_reward_variance=_about_the_mean(risks.sum(1), sampled.sum(1), drawn),
-        expected_reward_allowance=(reach * _largest_weight(draws)).square() * TAIL_DRAWS,
+        allowance=as_tensor(allowance),
+        expected_reward=as_tensor(expected),
+        expected_reward_variance=as_tensor(_about_the_mean(sums[:, 1], sampled.sum(1), drawn)),
+        expected_reward_allowance=as_tensor((reach * largest_weight) ** 2 * TAIL_DRAWS),
     )
 
 
-def reach_of(deviations: Tensor) -> tuple[Tensor, Tensor]:
+def reach_of(deviations: BackendArray, backend: Backend) -> tuple[BackendArray, BackendArray]:
     """[B] each: the largest deviation, and how many times larger that of a rare category may be.
     Where the largest holds most of the variance, the next may well be larger still."""
-    largest = deviations.abs().amax(1)
-    dominance = 1 / (deviations / largest[:, None]).square_().sum(1)
-    return largest, 1 + MOST_STRETCH * dominance.nan_to_num_(0.0)
+    largest = backend.xp.amax(abs(deviations), 1)
+    shares = deviations / largest[:, None]
+    return largest, 1 + backend.finite_or(MOST_STRETCH / dot_rows(shares, shares), 0.0)
 
 
-def _about_the_mean(squares: Tensor, total: Tensor, count: Tensor | None) -> Tensor:
+def _about_the_mean(
+    squares: BackendArray, total: BackendArray, count: BackendArray | None
+) -> BackendArray:
     """Independent terms, `count` [B] of them, vary about their mean. A race's vary about 0."""
     if count is not None:
         count = per_entry(count, squares)
-        squares = torch.addcmul(squares * count, total, total, value=-1).div_(
-            (count - 1).clamp_(min=1)
-        )
-    return squares.clamp_(min=0)
+        squares = (squares * count - total * total) * (1 / (count - 1).clip(1, None))
+    return squares.clip(0, None)
 
 
-def _largest_weight(draws: Draws) -> Tensor:
-    """[B]: the probability that one more draw might have stood for."""
-    return torch.maximum(draws.risk.amax(1).sqrt(), 1 / draws.effort)
-
-
-def _covariance_of_pairs(draws: Draws, fit: Fit) -> Tensor:
+def _covariance_of_pairs(others: BackendArray, fit: Fit) -> BackendArray:
     """[B]: Σ_{i≠j} others_i others_j Δ_ij Δ_ji score_i · score_j, with Δ as in `Blend`.
 
     Two rows that alone show some effect predict each other, so both have no error, although the
     effect was nearly missed. Where the surrogate fits closely, that is half of the variance.
     """
-    leverage = fit.blend.leverage()
+    backend, leverage = fit.design.backend, fit.blend.leverage()
     fitted = leverage.shape[1]
-    others = draws.others[:, :fitted]
+    others = others[:, :fitted]
     # Rows i are a systematic sample, which favours those that can add the most.
-    priority = (others * leverage).square_()
+    priority = (others * leverage) ** 2
     ends = priority.cumsum(1)
     spacing = ends[:, -1:] / _PAIRED_ROWS
-    marks = (torch.arange(_PAIRED_ROWS, device=ends.device) + 0.5) * spacing
-    rows = torch.searchsorted(ends, marks).clamp_(max=fitted - 1)
-    stands_for = spacing / priority.gather(1, rows) * others.gather(1, rows)
-    scores = fit.design.take(rows).score_products(fit.design.take(slice(fitted)))
-    terms = fit.blend.mutual_dependence(rows).mul_(scores).mul_(others[:, None]).sum(2)
-    return (terms * stands_for).sum(1) * fit.scale[:, 0].square()
+    marks = (backend.arange(_PAIRED_ROWS, dtype="float64") + 0.5) * spacing
+    rows = (ends[:, None, :-1] < marks[..., None]).sum(2)
+    stands_for = spacing * backend.pick(others / priority, rows)
+    scores = fit.design.take(slice(fitted)).score_products(rows)
+    terms = (fit.blend.mutual_dependence(rows) * scores) @ others[..., None]
+    return dot_rows(terms, stands_for) * fit.scale[:, 0] ** 2
 
 
 @dataclass(slots=True)

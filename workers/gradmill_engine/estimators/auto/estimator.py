@@ -35,7 +35,7 @@ _NEARLY_ENUMERATED = 0.02
 def build_estimator(recipe: Recipe) -> Estimator:
     learner = history.LEARNER if recipe.remembers else None
     steps = partial(_ask, recipe), partial(_tell, recipe), partial(_plan, recipe)
-    return Estimator(*steps, learner, label=recipe.label)
+    return Estimator(*steps, learner, label=recipe.label, takes_bytes=True)
 
 
 def estimate_from_draws(
@@ -80,15 +80,14 @@ def _ask(recipe: Recipe, context: Context, noise: Noise) -> Rows:
     assert context.replicates == 1
     draw = race if recipe.draws == "race" else tilted
     count = _rows_worth_spending(recipe, context) if recipe.remembers else context.plan.rows
-    rows = as_rows(draw(context.choices, noise, count), distinct=draw is race)
-    rows.weights = rows.weights / recipe.replicates
-    return rows
+    draws = draw(context.choices, noise, count)
+    return as_rows(draws, distinct=draw is race, replicates=recipe.replicates)
 
 
 def _rows_worth_spending(recipe: Recipe, context: Context) -> int:
     # A chunk's problems share one count. Each gain is noisy, so their mean decides, unless some
     # problem is far behind: a new one gets the whole budget.
-    gains = history.recall(context, 0).gains
+    gains = history.gains_of(context)
     gain = math.exp(float(torch.minimum(gains.mean(), 2 * gains.min())))
     share = min(max(_GAIN_KEPT_AS_PRECISION / gain, 0.5), 1.0)
     # An error bar needs enough distinct rows, and independent draws may repeat.
@@ -124,6 +123,8 @@ def enumerate_where_complete(
         outcomes = policy.as_categorical().allowed.sum(2).double().prod(1)
     summary.exact = exact = draws.effort.isinf() & (outcomes <= rewards.shape[1])
     centred = draws.own * (rewards - rewards[:, :1])
-    summary.gradient[exact] = policy.weighted_score(draws.samples, centred)[exact]
+    summary.gradient[exact] = policy.weighted_score(policy.as_samples(draws.samples), centred)[
+        exact
+    ]
     assert summary.expected_reward is not None
     summary.expected_reward[exact] = (rewards[:, 0] + centred.sum(1))[exact]

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradmill_engine.backend.arrays import as_tensor
+from gradmill_engine.backend.hashing import first_occurrences, hash_rows
 from gradmill_engine.estimators.auto.draws import Draws
-from gradmill_engine.estimators.auto.repeats import first_occurrences, hash_rows
 from gradmill_engine.interface import Context, Learner, Tensors
 from gradmill_engine.surrogates.fit import Fit
 from gradmill_engine.surrogates.past import LEAST_VARIANCE, USUAL_VARIANCES, Past
 from gradmill_protocol.catalog import auto_costs
 from gradmill_protocol.catalog.auto_costs import MOST_REMEMBERED_ROWS, state_bytes_per_row
-from gradmill_protocol.wire.tensors import LARGEST_VALUE
+from gradmill_protocol.wire.tensors import LARGEST_VALUE, Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout
-from gradmill_protocol.work.state import damaged_state
 
 # With less of the vote than this, the earlier rewards are taken to be another function's.
 _LEAST_TRUST = 0.02
@@ -41,31 +41,43 @@ class Memory(NamedTuple):
     past: Past
     packed: Tensor
     """The past's samples, as they are stored."""
+    labels: Tensor
+    """[B]: their hashes."""
     gains: Tensor
     """[B]: the log of how many times smaller the squared error has been for having a past."""
 
 
+def gains_of(context: Context) -> Tensor:
+    """As in `Memory`."""
+    learned, _, seen, places = _look_up(context)
+    return learned["gains"][places] * seen
+
+
 def recall(context: Context, most_rows: int) -> Memory:
-    learned, layout = context.learned, context.distribution.layout
-    _check(learned)
-    labels = _hashes(context)
+    layout, (learned, labels, seen, places) = context.distribution.layout, _look_up(context)
+    counts = learned["counts"][places] * seen
+    rows = min(most_rows, int(counts.max()))
+    packed = learned["samples"][:, :rows].index_select(0, places).mul_(seen[:, None, None])
+    usual = learned["variances"].new_tensor(USUAL_VARIANCES)
+    past = Past(
+        _unpack(packed, layout).clamp_(max=layout.categories - 1),
+        learned["rewards"][:, :rows].index_select(0, places).mul_(seen[:, None]),
+        torch.arange(rows, device=labels.device) < counts[:, None],
+        torch.where(seen[:, None] > 0, learned["variances"][places], usual),
+    )
+    return Memory(past, packed, labels, learned["gains"][places] * seen)
+
+
+def _look_up(context: Context) -> tuple[Tensors, Tensor, Tensor, Tensor]:
+    """What was learned; and the chunk's labels, whether each is in there, and where."""
+    learned, labels = context.learned, _hashes(context)
     found = labels[:, None] == learned["labels"]
     if not found.numel():
         # Labels that are not found read the first problem and clear it, so there must be one.
         learned = {name: pad(t, (0, 0) * (t.ndim - 1) + (0, 1)) for name, t in learned.items()}
         found = pad(found, (0, 1))
     seen, places = found.byte().max(1)
-    counts = learned["counts"][places] * seen
-    rows = min(most_rows, int(counts.max()))
-    packed = learned["samples"][places, :rows] * seen[:, None, None]
-    usual = learned["variances"].new_tensor(USUAL_VARIANCES)
-    past = Past(
-        _unpack(packed, layout).clamp_(max=layout.categories - 1),
-        learned["rewards"][places, :rows] * seen[:, None],
-        torch.arange(rows, device=labels.device) < counts[:, None],
-        torch.where(seen[:, None] > 0, learned["variances"][places], usual),
-    )
-    return Memory(past, packed, learned["gains"][places] * seen)
+    return learned, labels, seen, places
 
 
 def lessons(context: Context, memory: Memory, draws: Draws, rewards: Tensor, fit: Fit) -> Tensors:
@@ -83,19 +95,17 @@ def lessons(context: Context, memory: Memory, draws: Draws, rewards: Tensor, fit
         without, with_past = ((draws.risk[:, :fitted] * errors.square()).sum(2) + _TINY).log()
         gain = (without - with_past).clamp(-_LARGEST_GAIN, _LARGEST_GAIN)
         gains = gains.lerp(gain, _GAIN_RATE) * trusted
-    samples, rewards = (
-        draws.samples[:, :MOST_REMEMBERED_ROWS].long(),
-        rewards[:, :MOST_REMEMBERED_ROWS],
-    )
+    backend = context.distribution.backend
+    samples, rewards = (each[:, :MOST_REMEMBERED_ROWS] for each in (draws.samples, rewards))
     packed = torch.cat([_pack(samples, layout), memory.packed], 1)
     known = pad(known, (samples.shape[1], 0), value=True)
     if context.deterministic:
         # A repeat teaches nothing, and late in a run it would push out the rows that do.
-        known &= first_occurrences(hash_rows(packed.long()))
+        known &= as_tensor(first_occurrences(hash_rows(packed, backend), backend))
     order = (~known).byte().argsort(dim=1, stable=True)[:, :MOST_REMEMBERED_ROWS]
     entry = {
-        "labels": _hashes(context),
-        "samples": packed.take_along_dim(order[..., None], 1),
+        "labels": memory.labels,
+        "samples": as_tensor(backend.pick(backend.view(packed), backend.view(order))),
         "rewards": torch.cat([rewards, past.rewards], 1).gather(1, order),
         "counts": known.sum(1).clamp_(max=MOST_REMEMBERED_ROWS),
         "variances": variances,
@@ -134,25 +144,22 @@ def _learn(learned: Tensors, taught: Tensors, estimate: Estimate) -> Tensors:
     merged["counts"].clamp_(max=rows)
     labels, order = merged["labels"].sort(stable=True)
     firsts = order[pad(labels.diff() != 0, (1, 0), value=True)].sort().values
-    return {name: tensor[firsts[:room]] for name, tensor in merged.items()}
+    return {name: tensor.index_select(0, firsts[:room]) for name, tensor in merged.items()}
 
 
-LEARNER = Learner(_initial, _learn)
-
-
-def _check(learned: Tensors) -> None:
-    """The checksum finds accidents, but is no signature."""
+def _is_sound(learned: Mapping[str, Array]) -> bool:
     rewards, counts, variances = learned["rewards"], learned["counts"], learned["variances"]
-    sound = (
-        len({len(tensor) for tensor in learned.values()}) == 1
+    return bool(
+        len({len(array) for array in learned.values()}) == 1
         and learned["samples"].shape[1] == rewards.shape[1] <= MOST_REMEMBERED_ROWS
         and ((counts >= 0) & (counts <= rewards.shape[1])).all()
         and ((variances >= LEAST_VARIANCE) & (variances <= 1)).all()
-        and (rewards.abs() <= LARGEST_VALUE).all()
-        and (learned["gains"].abs() <= _LARGEST_GAIN).all()
+        and (abs(rewards) <= LARGEST_VALUE).all()
+        and (abs(learned["gains"]) <= _LARGEST_GAIN).all()
     )
-    if not sound:
-        raise damaged_state()
+
+
+LEARNER = Learner(_initial, _learn, _is_sound)
 
 
 def _hashes(context: Context) -> Tensor:
@@ -172,19 +179,32 @@ def _width(layout: Layout) -> int:
 
 def _pack(samples: Tensor, layout: Layout) -> Tensor:
     """Each row as one string of bits, the lowest first."""
-    bits, width, device = _bits(layout), _width(layout), samples.device
-    string = (samples[..., None] >> torch.arange(bits, device=device) & 1).flatten(2)
-    string = pad(string, (0, 8 * width - string.shape[2])).unflatten(2, (width, 8))
-    return torch.sum(string << torch.arange(8, device=device), 3).byte()
+    (problems, rows, _), width = samples.shape, _width(layout)
+    first_bytes, shifts, span, dtype = _places_of_numbers(layout, samples.device)
+    window = samples.mT.to(dtype, memory_format=torch.contiguous_format) << shifts
+    columns = window.new_zeros(problems, width + span, rows)
+    for byte in range(span):
+        places = (first_bytes + byte)[:, None].expand(window.shape)
+        columns.scatter_add_(1, places, window >> 8 * byte & 255)
+    return columns[:, :width].mT.to(torch.uint8, memory_format=torch.contiguous_format)
 
 
 def _unpack(packed: Tensor, layout: Layout) -> Tensor:
-    """Each number is cut from the few bytes that it can span."""
-    bits, device = _bits(layout), packed.device
-    starts = torch.arange(layout.variables, device=device) * bits
-    spanned = range((bits + 14) // 8)
-    columns = pad(packed, (0, len(spanned))).mT.contiguous().long()
-    window = columns.index_select(1, starts // 8)
-    for byte in spanned[1:]:
-        window.add_(columns.index_select(1, starts // 8 + byte), alpha=256**byte)
-    return window.bitwise_right_shift_(starts[:, None] % 8).bitwise_and_(2**bits - 1).mT
+    first_bytes, shifts, span, dtype = _places_of_numbers(layout, packed.device)
+    columns = pad(packed.mT.to(dtype, memory_format=torch.contiguous_format), (0, 0, 0, span))
+    window = columns.index_select(1, first_bytes)
+    for byte in range(1, span):
+        window.add_(columns.index_select(1, first_bytes + byte), alpha=256**byte)
+    return window.bitwise_right_shift_(shifts).bitwise_and_(2 ** _bits(layout) - 1).mT
+
+
+def _places_of_numbers(
+    layout: Layout, device: torch.device
+) -> tuple[Tensor, Tensor, int, torch.dtype]:
+    """The byte [D] and the bit [D, 1] at which each variable's number starts, how many bytes it
+    can span, and a dtype that holds so many."""
+    bits = _bits(layout)
+    span = 1 if 8 % bits == 0 else (bits + 14) // 8
+    dtype = torch.uint8 if span == 1 else torch.int32 if span < 4 else torch.int64
+    starts = torch.arange(0, layout.variables * bits, bits, device=device)
+    return starts // 8, (starts[:, None] % 8).to(dtype), span, dtype

@@ -39,9 +39,7 @@ def subset(recipe: Recipe, context: Context, rows: Rows, places: Tensor) -> Rows
     omitted /= omitted.sum(1, keepdim=True)
     samples = draws.samples.take_along_dim(places[..., None], 1)
     left = Draws(samples, own, others, omitted, risk, draws.effort * share[:, 0])
-    kept = as_rows(left, distinct=recipe.draws == "race")
-    kept.weights = kept.weights / recipe.replicates
-    return kept
+    return as_rows(left, distinct=recipe.draws == "race", replicates=recipe.replicates)
 
 
 def on_the_mode(rows: Rows) -> Tensor:
@@ -54,9 +52,11 @@ def on_the_mode(rows: Rows) -> Tensor:
 
 def _add_tilted(policy: Choices, noise: Noise, earlier: Draws, total: int) -> Draws:
     """The new rows come from the same stratum: all outcomes, or all but the mode."""
-    tilt, at_mode = Tilt(policy), earlier.own > 0
-    before = at_mode.sum(1, keepdim=True)
-    mode_rows = ((total * tilt.mode_share).round() - before).clamp_(min=1) * (before > 0)
+    tilt, backend = Tilt(policy), policy.backend
+    at_mode = backend.view(earlier.own) > 0
+    before = at_mode.sum(1)[:, None]
+    mode_rows = ((total * tilt.mode_share).round() - before).clip(1, None) * (before > 0)
     later = tilted(policy, noise, total - at_mode.shape[1], mode_rows)
-    samples = torch.cat([earlier.samples, later.samples], 1)
-    return weigh_tilted(tilt, samples, torch.cat([at_mode, later.own > 0], 1))
+    samples = torch.cat([earlier.samples.to(later.samples.dtype), later.samples], 1)
+    at_mode = backend.xp.concatenate([at_mode, backend.view(later.own) > 0], 1)
+    return weigh_tilted(tilt, samples, at_mode)

@@ -5,17 +5,20 @@ to run it. Where they keep repeating, a beam search runs the rest of it. Waits h
 the switch may come at any time, and changes nothing about the distribution of the result.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
+from gradmill_engine.backend.arrays import BackendArray, as_tensor
+from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.hashing import first_occurrences, hash_rows
 from gradmill_engine.distributions import Bernoulli, Subset
-from gradmill_engine.estimators.auto.draws import Choices, Draws
-from gradmill_engine.estimators.auto.repeats import first_occurrences, hash_rows
+from gradmill_engine.estimators.auto.draws import Choices, Draws, draw_plainly
 from gradmill_engine.estimators.parts.race import race_subsets, run_race
 from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.surrogates.designs.base import take_rows
 
 # A beam search costs about as much as this many plain draws for each row and category.
 _DRAWS_PER_BEAM_ENTRY = 6
@@ -26,10 +29,10 @@ _TINY = 1e-300
 class Arrivals(NamedTuple):
     """In order of time. A place that no outcome has taken has an infinite time."""
 
-    samples: Tensor
+    samples: BackendArray
     """[B, N, D]."""
-    hashes: Tensor
-    log_times: Tensor
+    hashes: BackendArray
+    log_times: BackendArray
 
 
 def race(policy: Choices | Subset, noise: Noise, rows: int) -> Draws:
@@ -43,64 +46,76 @@ def continue_race(policy: Choices | Subset, noise: Noise, earlier: Draws, rows: 
     Waits have no memory, so the other outcomes arrive as in a new race, shifted so that the first
     of them comes at the earlier cutoff.
     """
-    count, fresh = earlier.samples.shape[1], first_arrivals(policy, noise, rows + 1)
-    hashes = torch.cat([hash_rows(earlier.samples), fresh.hashes], 1)
-    is_new = first_occurrences(hashes)[:, count:] & fresh.log_times.isfinite()
-    places = (~is_new).byte().argsort(dim=1, stable=True)[:, : rows + 1 - count]
-    waits = fresh.log_times.gather(1, places)
-    delays = waits + torch.log(-torch.expm1(waits[:, :1] - waits))
-    later = torch.logaddexp(earlier.effort.log()[:, None], delays)
-    later = torch.where(is_new.gather(1, places), later, torch.inf)
-    samples = torch.cat([earlier.samples, take_rows(fresh.samples, places)], 1)
+    backend, xp, count = policy.backend, policy.backend.xp, earlier.samples.shape[1]
+    fresh = first_arrivals(policy, noise, rows + 1)
     # Of the earlier times, it only matters that they were finite.
-    return _weigh_arrivals(policy, samples, torch.cat([torch.zeros_like(earlier.own), later], 1))
+    samples = earlier.samples.to(as_tensor(fresh.samples).dtype)
+    known = _arrivals(samples, backend.zeros(earlier.own.shape), backend)
+    hashes = xp.concatenate([known.hashes, fresh.hashes], 1)
+    is_new = first_occurrences(hashes, backend)[:, count:] & xp.isfinite(fresh.log_times)
+    added = _first(fresh, is_new, rows + 1 - count, backend)
+    waits = added.log_times
+    delays = waits + xp.log(-xp.expm1(waits[:, :1] - waits))
+    later = xp.logaddexp(xp.log(backend.view(earlier.effort))[:, None], delays)
+    added = added._replace(log_times=xp.where(waits < math.inf, later, math.inf))
+    every = _joined(known, added, backend)
+    return _weigh_arrivals(policy, every.samples, every.log_times)
 
 
-def _weigh_arrivals(policy: Choices | Subset, samples: Tensor, log_times: Tensor) -> Draws:
-    """The last arrival only sets the cutoff."""
-    real = log_times[:, :-1] < torch.inf
-    samples = torch.where(real[..., None], samples[:, :-1], samples[:, :1])
-    log_probs = torch.where(real, _log_probs(policy, samples), -torch.inf)
-    return weigh_race(samples, log_probs, log_times[:, -1:])
+def _weigh_arrivals(
+    policy: Choices | Subset, samples: BackendArray, log_times: BackendArray
+) -> Draws:
+    """The last arrival only sets the cutoff. Empty places list the first outcome."""
+    backend, real = policy.backend, log_times[:, :-1] < math.inf
+    drawn = as_tensor(backend.pick(samples, backend.arange(real.shape[1]) * real))
+    log_probs = backend.xp.where(real, _log_probs(policy, drawn), -math.inf)
+    return weigh_race(drawn, log_probs, log_times[:, -1:], backend)
 
 
-def weigh_race(samples: Tensor, log_probs: Tensor, log_cutoff: Tensor) -> Draws:
+def weigh_race(
+    samples: Tensor, log_probs: BackendArray, log_cutoff: BackendArray, backend: Backend
+) -> Draws:
     """Given the others' times, x is in with chance π = 1 − exp(−p τ), where τ [B, 1] is the time
     of the first outcome that is not.
 
     In or out, x is then predicted from the first N − 1 of the others, so h omits the last arrival.
     Where the outcomes run out, spare rows have a log-probability of −inf, and weigh nothing.
     """
-    real = log_probs > -torch.inf
-    rate = (log_probs + log_cutoff).exp().clamp_(_TINY, 1e3)
+    xp = backend.xp
+    rate = xp.exp(log_probs + log_cutoff).clip(_TINY, 1e3)
     # p / π − p, written so that it holds when p underflows and when τ is infinite.
-    others = torch.where(real, (-log_cutoff).exp() * rate / torch.expm1(rate), 0.0)
-    own = log_probs.exp()
-    omitted = torch.zeros_like(own)
+    others = xp.where(log_probs > -math.inf, xp.exp(-log_cutoff) * rate / xp.expm1(rate), 0.0)
+    own, omitted = xp.exp(log_probs), backend.zeros(log_probs.shape)
     omitted[:, -1] = 1
-    return Draws(samples, own, others, omitted, others * (own + others), log_cutoff[:, 0].exp())
+    figures = own, others, omitted, others * (own + others), xp.exp(log_cutoff[:, 0])
+    return Draws(samples, *map(as_tensor, figures))
 
 
 def first_arrivals(policy: Choices | Subset, noise: Noise, wanted: int) -> Arrivals:
+    backend, xp = policy.backend, policy.backend.xp
     variables, categories = policy.layout.variables, policy.layout.categories
     allowed = _DRAWS_PER_BEAM_ENTRY * categories * (wanted if variables > 1 else 1)
     largest = max(2 * wanted, _MOST_VALUES_AT_ONCE // (policy.problems * variables))
     found: Arrivals | None = None
-    now = policy.probs.new_zeros(policy.problems, 1)
-    count, draws, needed = torch.zeros_like(now), 2 * wanted, 2.0 * wanted
+    now = count = backend.zeros((policy.problems, 1))
+    draws, needed = 2 * wanted, 2.0 * wanted
     while needed <= allowed:
-        samples, times = policy.sample(noise, draws), noise.exponential(draws)[:, 0].cumsum(1) + now
-        found = _first_distinct(found, Arrivals(samples, hash_rows(samples), times.log()), wanted)
-        before, count = count, found.log_times.isfinite().sum(1, keepdim=True)
+        samples = draw_plainly(policy, noise, draws)
+        times = backend.view(noise.exponential(draws))[:, 0].cumsum(1) + now
+        found = _first_distinct(found, _arrivals(samples, xp.log(times), backend), wanted, backend)
+        before, count = (
+            count,
+            backend.astype(xp.isfinite(found.log_times), "float64").sum(1)[:, None],
+        )
         # New outcomes only get rarer, so this many more draws are needed at the least.
-        needed = float(((wanted - count) * draws / (count - before).clamp(min=0.5)).max())
+        needed = float(((wanted - count) * draws / (count - before).clip(0.5, None)).max())
         if not needed:
             return found
         now, allowed = times[:, -1:], allowed - draws
         draws = min(max(round(2 * needed), wanted // 2), largest)
-    samples, log_times = _search(policy, noise, wanted)
-    later = Arrivals(samples, hash_rows(samples), torch.logaddexp(now.log(), log_times))
-    return _first_distinct(found, later, wanted)
+    samples, waits = _search(policy, noise, wanted)
+    later = _arrivals(samples, xp.logaddexp(xp.log(now), backend.view(waits)), backend)
+    return _first_distinct(found, later, wanted, backend)
 
 
 def _search(policy: Choices | Subset, noise: Noise, wanted: int) -> tuple[Tensor, Tensor]:
@@ -108,26 +123,46 @@ def _search(policy: Choices | Subset, noise: Noise, wanted: int) -> tuple[Tensor
         return race_subsets(policy, noise, wanted)
     rest = run_race(policy.as_categorical().log_probs, noise, wanted)
     log_times = torch.where(rest.log_probs > -torch.inf, rest.log_times, torch.inf)
-    return policy.from_indices(rest.samples[:, 0]), log_times[:, 0]
+    samples = rest.samples[:, 0]
+    return samples.byte() if isinstance(policy, Bernoulli) else samples, log_times[:, 0]
 
 
-def _first_distinct(earlier: Arrivals | None, later: Arrivals, wanted: int) -> Arrivals:
-    if earlier is not None:
-        later = Arrivals(*(torch.cat(pair, 1) for pair in zip(earlier, later, strict=True)))
-    samples, hashes, log_times = later
+def _arrivals(samples: Tensor, log_times: BackendArray, backend: Backend) -> Arrivals:
+    # The only samples that are floats are a subset's, which are bits.
+    return Arrivals(backend.view(samples), hash_rows(samples, backend, bits=True), log_times)
+
+
+def _joined(earlier: Arrivals, later: Arrivals, backend: Backend) -> Arrivals:
+    return Arrivals(*(backend.xp.concatenate(pair, 1) for pair in zip(earlier, later, strict=True)))
+
+
+def _first_distinct(
+    earlier: Arrivals | None, later: Arrivals, wanted: int, backend: Backend
+) -> Arrivals:
+    every = later if earlier is None else _joined(earlier, later, backend)
     # An empty place must not hide a later arrival of whichever outcome it lists.
-    counts = first_occurrences(torch.where(log_times < torch.inf, hashes, hashes[:, :1])).cumsum(1)
-    places = torch.arange(1, wanted + 1, device=counts.device).repeat(len(counts), 1)
-    rows = torch.searchsorted(counts, places).clamp_(max=counts.shape[1] - 1)
-    log_times = torch.where(places <= counts[:, -1:], log_times.gather(1, rows), torch.inf)
-    return Arrivals(take_rows(samples, rows), hashes.gather(1, rows), log_times)
+    hashes = backend.xp.where(every.log_times < math.inf, every.hashes, every.hashes[:, :1])
+    return _first(every, first_occurrences(hashes, backend), wanted, backend)
 
 
-def _log_probs(policy: Choices | Subset, samples: Tensor) -> Tensor:
+def _first(arrivals: Arrivals, counted: BackendArray, wanted: int, backend: Backend) -> Arrivals:
+    """The first `wanted` of those that are `counted` [B, N], and then empty places."""
+    counts, ranks = counted.cumsum(1), backend.arange(wanted)
+    # Each counted arrival writes its number at its rank, and the others write past the end.
+    rows = backend.zeros((len(counts), wanted + 1), "int64")
+    slots = backend.xp.where(counted & (counts <= wanted), counts - 1, wanted)
+    rows[backend.places(slots)] = backend.arange(counts.shape[1])
+    places = backend.places(rows[:, :wanted])
+    samples, hashes, log_times = (each[places] for each in arrivals)
+    return Arrivals(samples, hashes, backend.xp.where(ranks < counts[:, -1:], log_times, math.inf))
+
+
+def _log_probs(policy: Choices | Subset, samples: Tensor) -> BackendArray:
+    view = policy.backend.view
     if isinstance(policy, Subset):
-        return policy.log_prob(samples)
+        return view(policy.log_prob(samples))
     if not isinstance(policy, Bernoulli):
-        return policy.lookup(policy.probs, samples).log_().sum(2)
-    sizes = policy.logits.abs()
-    flips = (samples - policy.mode[:, None]).abs_()
-    return -(sizes[:, None] @ flips.mT)[:, 0] - (-sizes).exp().log1p().sum(1, keepdim=True)
+        return view(policy.lookup(policy.probs, samples).log_().sum(2))
+    sizes, flips = policy.logits.abs(), (samples ^ policy.mode_byte[:, None]).double()
+    at_mode = view(logsigmoid(sizes)).sum(1)[:, None]
+    return at_mode - (view(flips) @ view(sizes)[..., None])[..., 0]

@@ -8,12 +8,15 @@ drawn from the rest of q. The mode's probability is known, so none of it is left
 `weights` are about as good as those of plain draws.
 """
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
+from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
 from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
-from gradmill_engine.estimators.auto.draws import Choices, Draws
+from gradmill_engine.estimators.auto.draws import Choices, Draws, draw_plainly
 from gradmill_engine.randomness.noise import Noise
 
 # The share of q that is p itself. No weight exceeds its inverse.
@@ -21,48 +24,48 @@ _PLAIN_SHARE = 0.2
 _TINY = 1e-300
 
 
-def tilted(policy: Choices, noise: Noise, rows: int, mode_rows: Tensor | None = None) -> Draws:
-    tilt = Tilt(policy)
-    samples = policy.sample(noise, rows)
-    level, coin = noise.uniform(rows, 2)[:, 0].unbind(2)
+def tilted(
+    policy: Choices, noise: Noise, rows: int, mode_rows: BackendArray | None = None
+) -> Draws:
+    tilt, backend, xp = Tilt(policy), policy.backend, policy.backend.xp
+    samples = draw_plainly(policy, noise, rows)
+    uniforms = backend.view(noise.uniform(rows, 2))
+    level, coin = uniforms[:, 0, :, 0], uniforms[:, 0, :, 1]
     if mode_rows is None:
         mode_rows = (rows * tilt.mode_share).round()
-    stratified = mode_rows > 0
-    # Spread evenly, so that the first rows, which may be the only ones fitted, are like the rest.
-    ends = (torch.arange(rows + 1, device=level.device) * mode_rows).div(
-        rows, rounding_mode="floor"
-    )
-    at_mode = ends.diff() > 0
-    rest = torch.where(stratified, tilt.rest_share, 1.0)
-    plain_share = tilt.floor * torch.where(stratified, tilt.leaves_mode, 1.0) / rest
-    moved = coin > plain_share
-    entry = tilt.draw_move(level)
-    if bool(stratified.any()):
+    stratified, at_mode = mode_rows > 0, backend.zeros(level.shape, "bool")
+    moved, entry = coin > tilt.floor, tilt.draw_move(level)
+    if stratified.any():
+        # Spread evenly, so that the first rows, which may be the only ones fitted, are typical.
+        ends = backend.arange(rows + 1) * backend.astype(mode_rows, "int64") // rows
+        at_mode = ends[:, 1:] > ends[:, :-1]
+        moved = xp.where(stratified, coin > tilt.floor * tilt.leaves_mode / tilt.rest_share, moved)
         # A plain draw that is not the mode has a first variable that differs from it.
         leading = stratified & ~moved
-        entry = torch.where(leading, tilt.draw_first_change(level), entry)
-        kept_from = torch.where(at_mode, samples.shape[2], tilt.variable_of(entry) * leading)
-        before = torch.arange(samples.shape[2], device=level.device) < kept_from[..., None]
-        samples = torch.where(before, policy.mode[:, None].to(samples.dtype), samples)
+        entry = xp.where(leading, tilt.draw_first_change(level), entry)
+        kept_from = xp.where(at_mode, samples.shape[2], tilt.variable_of(entry) * leading)
+        before = backend.arange(samples.shape[2]) < kept_from[..., None]
+        samples = torch.where(as_tensor(before), tilt.mode[:, None], samples)
         moved = (moved | leading) & ~at_mode
-    variable = tilt.variable_of(entry)[..., None]
-    value = tilt.value_of(entry).to(samples.dtype)[..., None]
-    samples.scatter_(2, variable, torch.where(moved[..., None], value, samples.gather(2, variable)))
+    values = backend.view(samples)
+    places = backend.places(entry)[0], backend.arange(rows), tilt.variable_of(entry)
+    values[places] = xp.where(moved, tilt.value_of(entry), values[places])
     return weigh_tilted(tilt, samples, at_mode)
 
 
-def weigh_tilted(tilt: "Tilt", samples: Tensor, at_mode: Tensor) -> Draws:
+def weigh_tilted(tilt: "Tilt", samples: Tensor, at_mode: BackendArray) -> Draws:
     """`at_mode` [B, N] marks the rows that were set on the mode. Where a problem has any, its
     other rows are independent draws from the rest of q, and otherwise from all of q. So any union
     or subset of such rows can be weighed, if it keeps a row on the mode where there was one."""
-    mode_rows = at_mode.sum(1, keepdim=True)
+    backend = tilt.backend
+    is_set = backend.astype(at_mode, "float64")
+    is_drawn, mode_rows = 1 - is_set, is_set.sum(1)[:, None]
     drawn = samples.shape[1] - mode_rows
-    density = drawn / torch.where(mode_rows > 0, tilt.rest_share, 1.0)
-    own = at_mode * (tilt.mode_chance / mode_rows.clamp(min=1))
-    others = ~at_mode / (density * tilt.ratio(samples))
-    omitted = (~at_mode).double() / drawn
-    effort = (density * tilt.rare_ratio)[:, 0]
-    return Draws(samples, own, others, omitted, (own + others).square(), effort)
+    density = drawn / backend.xp.where(mode_rows > 0, tilt.rest_share, 1.0)
+    own = is_set * (tilt.mode_chance / mode_rows.clip(1, None))
+    others = is_drawn / (density * tilt.ratio(samples))
+    figures = own, others, is_drawn / drawn, (own + others) ** 2, (density * tilt.rare_ratio)[:, 0]
+    return Draws(samples, *map(as_tensor, figures))
 
 
 class Tilt:
@@ -72,68 +75,89 @@ class Tilt:
     """
 
     def __init__(self, policy: Choices) -> None:
-        self._policy = policy
-        alternatives = self._alternatives()
-        self._width, self._off_mode = alternatives.shape[2], alternatives.sum(2)
+        self._policy, self.backend, xp = policy, policy.backend, policy.backend.xp
+        self.mode = policy.mode_byte if isinstance(policy, Bernoulli) else policy.mode
+        """[B, D], in the dtype of the draws."""
+        alternatives = self._alternatives
+        self._width = alternatives.shape[2]
+        self._off_mode = alternatives.sum(2) if self._width > 1 else alternatives[..., 0]
         self._at_mode = 1 - self._off_mode
-        squares = alternatives.square_().sum(2)
+        squares, off_squares = (
+            dot_rows(alternatives, alternatives),
+            dot_rows(self._off_mode, self._off_mode),
+        )
         # |score|² at the mode, and its mean. Neither is a difference of numbers near 1.
-        least = (self._off_mode.square() + squares).sum(1, keepdim=True)
-        mean = (self._off_mode * (1 + self._at_mode) - squares).sum(1, keepdim=True)
+        least = (off_squares + squares)[:, None]
+        mean = 2 * self._off_mode.sum(1)[:, None] - least
         # Where a mask leaves one outcome, every score is 0 and there is nothing to tilt towards.
         moves = mean > _TINY
-        self._slope = torch.where(moves, (1 - _PLAIN_SHARE) / mean, 0.0)
-        self.floor = torch.where(moves, _PLAIN_SHARE + self._slope * least, 1.0)
+        self._slope = xp.where(moves, (1 - _PLAIN_SHARE) / mean, 0.0)
+        self.floor = xp.where(moves, _PLAIN_SHARE + self._slope * least, 1.0)
         self.rare_ratio = 1 + self._slope
         """q / p for an outcome with one rare category, but otherwise typical."""
-        self._log_at_mode = torch.log1p(-self._off_mode)
-        log_mode = self._log_at_mode.sum(1, keepdim=True)
-        self.mode_chance, self.leaves_mode = log_mode.exp(), -log_mode.expm1()
+        self._at_mode_so_far = self._at_mode.cumprod(1)
+        self.mode_chance = self._at_mode_so_far[:, -1:]
         self.mode_share = self.floor * self.mode_chance * moves
         self.rest_share = 1 - self.mode_share
 
-    def ratio(self, samples: Tensor) -> Tensor:
+    @property
+    def leaves_mode(self) -> BackendArray:
+        """1 − `mode_chance`, as a sum that keeps its digits."""
+        return dot_rows(self._at_mode_before, self._off_mode)[:, None]
+
+    def ratio(self, samples: Tensor) -> BackendArray:
         """[B, N]: q / p. A category adds 2 (p of the mode − its own p) to |score|²."""
-        policy = self._policy
+        policy, backend = self._policy, self.backend
         if isinstance(policy, Bernoulli):
-            lead = policy.complements - policy.probs
-            gaps = (lead[:, None] @ samples.double().mT)[:, 0] - lead.clamp(max=0).sum(
-                1, keepdim=True
-            )
+            # No term is negative, so float32 is good to its last digits.
+            flips = backend.view((samples ^ self.mode[:, None]).float())
+            leads = backend.astype(self._at_mode - self._off_mode, "float32")
+            gaps = (flips @ leads[..., None])[..., 0]
         else:
-            gaps = (self._at_mode[..., None] - policy.probs.gather(2, samples.mT)).sum(1)
-        return self.floor + 2 * self._slope * gaps.clamp_(min=0)
+            drawn = backend.view(policy.probs.gather(2, samples.mT))
+            gaps = (self._at_mode.sum(1)[:, None] - drawn.sum(1)).clip(0, None)
+        return self.floor + 2 * self._slope * gaps
 
-    def draw_move(self, levels: Tensor) -> Tensor:
+    def draw_move(self, levels: BackendArray) -> BackendArray:
         """Entries [B, N], in proportion to their probability times what they add to |score|²."""
-        masses = self._alternatives()
-        masses.mul_(masses.neg().add_(self._at_mode[..., None]).clamp_(min=0))
-        return _draw_entries(masses, levels)
+        masses = as_tensor(self._at_mode[..., None] - self._alternatives).clamp_(min=0)
+        return self._draw_entries(self.backend.view(masses), levels)
 
-    def draw_first_change(self, levels: Tensor) -> Tensor:
+    def draw_first_change(self, levels: BackendArray) -> BackendArray:
         """Entries [B, N]: where a plain draw first differs from the mode, given that it does."""
-        same_before = (self._log_at_mode.cumsum(1) - self._log_at_mode).exp_()
-        return _draw_entries(self._alternatives().mul_(same_before[..., None]), levels)
+        factors = self.backend.empty(self._alternatives.shape)
+        factors[...] = self._at_mode_before[..., None]
+        return self._draw_entries(factors, levels)
 
-    def variable_of(self, entries: Tensor) -> Tensor:
+    def variable_of(self, entries: BackendArray) -> BackendArray:
         return entries // self._width
 
-    def value_of(self, entries: Tensor) -> Tensor:
+    def value_of(self, entries: BackendArray) -> BackendArray:
         if isinstance(self._policy, Bernoulli):
-            return 1 - self._policy.mode.gather(1, entries)
+            return 1 - self.backend.pick(self.backend.view(self.mode), entries)
         return entries % self._width
 
-    def _alternatives(self) -> Tensor:
-        """A new table [B, D, categories or 1] of the probabilities, without the mode's."""
+    @cached_property
+    def _alternatives(self) -> BackendArray:
+        """[B, D, categories or 1]: the probabilities, without the mode's."""
         policy = self._policy
         if isinstance(policy, Bernoulli):
-            return torch.minimum(policy.probs, policy.complements)[..., None]
-        return policy.probs.scatter(2, policy.mode[..., None], 0.0)
+            return self.backend.view(policy.rare)[..., None]
+        return self.backend.view(policy.probs.scatter(2, policy.mode[..., None], 0.0))
 
+    @cached_property
+    def _at_mode_before(self) -> BackendArray:
+        """[B, D]: the chance that all earlier variables are at their modes."""
+        first = self.backend.full((len(self._at_mode), 1), 1.0)
+        return self.backend.xp.concatenate([first, self._at_mode_so_far[:, :-1]], 1)
 
-def _draw_entries(masses: Tensor, levels: Tensor) -> Tensor:
-    """A problem with no mass gets some entry, which its rows never use."""
-    masses = masses.flatten(1)[:, None]
-    totals = masses.sum(2, keepdim=True)
-    masses[..., :1] += totals == 0
-    return invert_cdf(masses.div_(totals + (totals == 0)), levels[..., None])[..., 0]
+    def _draw_entries(self, factors: BackendArray, levels: BackendArray) -> BackendArray:
+        """In proportion to their probabilities times `factors`, which is overwritten. A problem
+        with no mass gets some entry, which its rows never use."""
+        factors *= self._alternatives
+        masses = factors.reshape(len(factors), 1, -1)
+        totals = masses.sum(2)[..., None]
+        masses[..., :1] += totals == 0
+        masses /= totals + (totals == 0)
+        entries = invert_cdf(as_tensor(masses), as_tensor(levels[..., None]))
+        return self.backend.view(entries)[..., 0]

@@ -10,8 +10,8 @@ from gradmill_engine.surrogates.designs.categories import CategoryDesign
 __all__ = ["Design", "open_design"]
 
 
-def open_design(policy: Bernoulli | Categorical, samples: Tensor) -> Design:
-    """`samples` [B, N, D] may be of any dtype."""
+def open_design(policy: Bernoulli | Categorical, samples: Tensor, *, neighbours: bool) -> Design:
+    """`samples` [B, N, D] may be of any dtype. `neighbours` is whether a prior has that part."""
     if isinstance(policy, Bernoulli):
-        return BitDesign.of(policy, samples)
-    return CategoryDesign(policy, samples.long())
+        return BitDesign.of(policy, samples, neighbours)
+    return CategoryDesign.of(policy, samples, neighbours)

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
-from gradmill_engine.distributions.base import Quantity
+from gradmill_engine.backend.arrays import BackendArray
+from gradmill_engine.backend.choice import Backend
 from gradmill_engine.surrogates.kernels import Distances
 
 
@@ -19,53 +19,48 @@ class Events(NamedTuple):
     """
 
     variables: slice
-    sign: Tensor
-    chance: Tensor
-    totals: Tensor
+    sign: BackendArray
+    chance: BackendArray
+    totals: BackendArray
     """[B, C, ...]: each kind of weight, summed over the rows in which the event happened."""
 
 
 class Design(ABC):
+    backend: Backend
     variables: int
     categories: int
 
     @abstractmethod
-    def take(self, rows: slice | Tensor) -> Self:
-        """The same rows of every problem, or indices [B, n]."""
+    def take(self, rows: slice) -> Self:
+        """The same rows of every problem. Nothing is copied."""
+
+    def in_float64(self) -> Self:
+        """For a fit so close that sums over rows or variables in float32 would add to its error."""
+        return self
 
     @abstractmethod
-    def distances(self, others: Self, *, neighbours: bool) -> Distances: ...
+    def distances(self, others: Self) -> Distances: ...
 
     @abstractmethod
-    def expectation(self, duals: Tensor, *, neighbours: bool) -> Quantity:
-        """Of Σ duals[c, i] part_c(x, row i), for duals [B, parts, N].
+    def expectation(self, duals: BackendArray) -> tuple[BackendArray, BackendArray]:
+        """Of Σ duals[c, i] part_c(x, row i), for duals [B, parts, N], and its gradient.
 
         Every part is linear in each variable, so its mean is its value at the mean of each m_d.
         """
 
     @abstractmethod
-    def events(self, weights: Tensor) -> Iterator[Events]:
+    def events(self, weights: BackendArray) -> Iterator[Events]:
         """For weights [B, C, N], a bounded number of logits at a time."""
 
     @abstractmethod
-    def score_products(self, others: Self) -> Tensor:
-        """[B, N, M]: the inner products of these rows' scores with the other rows'."""
+    def score_products(self, rows: BackendArray) -> BackendArray:
+        """[B, V, N]: the inner products of the scores of `rows` [B, V] with those of all."""
 
     @abstractmethod
     def first_variable(self) -> Tensor:
         """[B, N]: equal where the rows agree on it."""
 
     @abstractmethod
-    def spread(self) -> Tensor:
+    def spread(self) -> BackendArray:
         """[B]: the chance that two draws differ on a variable, plus that of one forced change.
         Peaked logits show less of a reward's variation, so penalties are in this unit."""
-
-
-def take_rows(table: Tensor, rows: slice | Tensor) -> Tensor:
-    """Of a table [B, N, D]."""
-    if isinstance(rows, slice):
-        return table[:, rows]
-    # Whole rows are copied several times as fast as `gather` picks their entries.
-    starts = torch.arange(len(table), device=table.device)[:, None] * table.shape[1]
-    taken = table.flatten(0, 1).index_select(0, (starts + rows).flatten())
-    return taken.view(*rows.shape, table.shape[2])

@@ -2,128 +2,162 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
+from gradmill_engine.backend.choice import Backend
 from gradmill_engine.distributions import Bernoulli
-from gradmill_engine.distributions.base import Quantity
-from gradmill_engine.surrogates.designs.base import Design, Events, take_rows
-from gradmill_engine.surrogates.kernels import Distances, interaction_parts
+from gradmill_engine.surrogates.designs.base import Design, Events
+from gradmill_engine.surrogates.kernels import Distances, interactions
+
+_TINY = 1e-300
 
 
-class _Sides(NamedTuple):
-    """[B, D] each."""
+class _Bits(NamedTuple):
+    """What the policy says of each bit: [B, D] each."""
 
-    sign: Tensor
+    backend: Backend
+    sign: BackendArray
     """1 where the likelier value is 1, and otherwise −1."""
-    rare: Tensor
+    rare: BackendArray
     """The chance of the other value."""
+    means: BackendArray
+    """Of the spins."""
+    squares: BackendArray
+    """Of those means."""
 
 
 class BitDesign(Design):
-    """A row is held as its flips: 1 where a bit has its rarer value. Its spins are 1 − 2 flips."""
+    """A row is held as its flips: 1 where a bit has its rarer value. Its spins are 1 − 2 flips.
+
+    They are in float32, which counts exactly up to 2^24.
+    """
 
     categories = 2
 
-    def __init__(self, sides: _Sides, flips: Tensor) -> None:
-        self._sides, self._flips, self.variables = sides, flips, flips.shape[2]
+    def __init__(
+        self, bits: _Bits, flips: Tensor, steps: Tensor | None, sums: BackendArray
+    ) -> None:
+        """`steps` [B, N, D + 1] are 1 where the flips change, with a 0 before and after them.
+        `sums` is from `_sum_over_flips`."""
+        self._bits, self._flips, self._steps, self._sums = bits, flips, steps, sums
+        self.backend, self.variables = bits.backend, flips.shape[2]
+        self._counts, self._rare_flipped, self._cubes_lost, self._balance = sums
 
     @classmethod
-    def of(cls, policy: Bernoulli, samples: Tensor) -> Self:
-        sides = _Sides(2 * policy.mode - 1, torch.minimum(policy.probs, policy.complements))
-        # Comparing into numbers is vectorised, and comparing into booleans is not.
-        flips = torch.empty_like(samples, memory_format=torch.contiguous_format)
-        torch.ne(samples, policy.mode[:, None].to(samples.dtype), out=flips)
-        return cls(sides, flips.double())
-
-    def take(self, rows: slice | Tensor) -> Self:
-        return type(self)(self._sides, take_rows(self._flips, rows))
-
-    def distances(self, others: Self, *, neighbours: bool) -> Distances:
-        mine, theirs = self._spins, others._spins
-        differing = torch.bmm(mine, theirs.mT).mul_(-0.5).add_(self.variables / 2)
-        in_pairs = None
-        if neighbours:
-            # Two neighbours both agree by (1 + m)(1 + m') / 4. The two ends are in one pair each.
-            crossed = torch.bmm(_pair_features(mine, 1), _pair_features(theirs, -1).mT)
-            in_pairs = crossed.mul_(-0.25).add_(differing).add_((self.variables - 3) / 4)
-        return Distances(differing, in_pairs, self._balance, others._balance, self.variables, 2)
-
-    def expectation(self, duals: Tensor, *, neighbours: bool) -> Quantity:
-        variables, (sign, rare) = self.variables, self._sides
+    def of(cls, policy: Bernoulli, samples: Tensor, neighbours: bool) -> Self:
+        backend = policy.backend
+        mode, rare = backend.view(policy.mode_byte), backend.view(policy.rare)
         means = 1 - 2 * rare
-        squares = means.square()
-        one, three = self._spin_sums(torch.stack([means, means * squares], 1)).unbind(1)
-        two = squares.sum(1, keepdim=True)
-        parts = interaction_parts(one, two, three, variables)
-        value = (parts * duals[:, :3].transpose(0, 1)).sum((0, 2))
+        bits = _Bits(backend, 2 * backend.astype(mode, "float64") - 1, rare, means, means * means)
+        flips, steps = samples.byte() ^ policy.mode_byte[:, None], None
+        if neighbours:
+            padded = pad(flips, (1, 1))
+            steps = (padded[..., 1:] ^ padded[..., :-1]).float()
+        flips = flips.to(torch.float32, memory_format=torch.contiguous_format)
+        return cls(bits, flips, steps, _sum_over_flips(bits, flips))
 
-        singles, pairs, triples = (
-            duals[:, order] / max(math.comb(variables, order + 1), 1) for order in range(3)
-        )
-        leading = singles + pairs * one + triples * (one.square() - two) / 2
-        totals = self._spin_totals(torch.stack([leading, triples, duals[:, 3]], 1))
+    def take(self, rows: slice) -> Self:
+        count = self._flips.shape[1]
+        if rows.indices(count) == (0, count, 1):
+            return self
+        steps = None if self._steps is None else self._steps[:, rows]
+        return type(self)(self._bits, self._flips[:, rows], steps, self._sums[..., rows])
+
+    def in_float64(self) -> Self:
+        flips, steps = self._flips.double(), None if self._steps is None else self._steps.double()
+        return type(self)(self._bits, flips, steps, _sum_over_flips(self._bits, flips))
+
+    def distances(self, others: Self) -> Distances:
+        mine, theirs = (self.backend.astype(each._counts, "float32") for each in (self, others))
+        differing = as_tensor(mine[..., None] + theirs[:, None])
+        differing.baddbmm_(self._flips.float(), others._flips.float().mT, alpha=-2)
+        in_pairs = None
+        if self._steps is not None and others._steps is not None:
+            # Where two neighbours differ, so do two of these: the first, the second, and the step
+            # between them. The bits at the ends are in one pair each, and the others in two.
+            halves = self._steps.new_full((self.variables + 1,), 0.5, dtype=torch.float32)
+            halves[:: self.variables] = -0.5
+            my_steps, their_steps = self._steps.float() * halves, others._steps.float()
+            in_pairs = differing + my_steps.sum(2, keepdim=True)
+            in_pairs += (their_steps @ halves)[:, None]
+            in_pairs.baddbmm_(my_steps, their_steps.mT, alpha=-2)
+        sizes = self.variables, self.categories
+        return Distances(self.backend, differing, in_pairs, self._balance, others._balance, *sizes)
+
+    def expectation(self, duals: BackendArray) -> tuple[BackendArray, BackendArray]:
+        variables, (backend, sign, rare, means, squares) = self.variables, self._bits
+        one = means.sum(1)[:, None] - 2 * self._counts + 4 * self._rare_flipped
+        two = squares.sum(1)[:, None]
+        three = dot_rows(means, squares)[:, None] - 2 * (self._counts - self._cubes_lost)
+        value, constant, linear, quadratic = interactions(duals, one, two, three, variables)
+        linked = self._steps is not None and variables > 1
+        weights = [constant[:, None], quadratic[:, None], *[duals[:, 3:4]] * linked]
+        totals = self._spin_totals(backend.xp.concatenate(weights, 1), self._flips)
         slopes = totals[:, 0] + squares * totals[:, 1]
-        slopes -= means * (pairs + triples * one).sum(1, keepdim=True)
-        if neighbours and variables > 1:
-            spins = self._spins
-            joint = (duals[:, 3:4] @ (spins[..., 1:] * spins[..., :-1]).double())[:, 0]
-            share = 1 / (4 * (variables - 1))
-            by_left = totals[:, 2, :-1] + joint * means[:, 1:]
-            by_right = totals[:, 2, 1:] + joint * means[:, :-1]
-            slopes += share * (pad(by_left, (0, 1)) + pad(by_right, (1, 0)))
-            terms = by_left * means[:, :-1] + totals[:, 2, 1:] * means[:, 1:]
+        if self._steps is not None and linked:
+            joint = self._spin_totals(duals[:, 3:4], self._steps)[:, 0, 1:-1]
+            share, alone = 1 / (4 * (variables - 1)), totals[:, 2]
+            by_left = alone[:, :-1] + joint * means[:, 1:]
+            slopes[:, :-1] += share * by_left
+            slopes[:, 1:] += share * (alone[:, 1:] + joint * means[:, :-1])
+            terms = by_left * means[:, :-1] + alone[:, 1:] * means[:, 1:]
             value += share * terms.sum(1) + duals[:, 3].sum(1) / 4
 
-        strength = (duals[:, 4] * self._balance).sum(1, keepdim=True) / self._balance_deviation
-        net = (sign * means).sum(1, keepdim=True)
-        value += (strength * (net.square() - two) / 2)[:, 0]
-        slopes = sign * (slopes - strength * means) + strength * net
-        return Quantity(value, slopes.mul_(2 * rare * (1 - rare)))
+        strength = dot_rows(duals[:, 4], self._balance) / _balance_deviation(variables)
+        net = dot_rows(sign, means)
+        value += strength * (net * net - two[:, 0]) / 2
+        slopes += means * (linear.sum(1) - strength)[:, None]
+        slopes *= sign
+        slopes += (strength * net)[:, None]
+        slopes *= rare * (1 + means)
+        return value, slopes
 
-    def events(self, weights: Tensor) -> Iterator[Events]:
-        sign, rare = self._sides
-        yield Events(slice(None), -sign, rare, torch.bmm(weights, self._flips))
+    def events(self, weights: BackendArray) -> Iterator[Events]:
+        # A row at the mode adds nothing, but may weigh so much that the others would underflow.
+        totals = self._totals(weights * (self._counts > 0)[:, None], self._flips)
+        yield Events(slice(None), -self._bits.sign, self._bits.rare, totals)
 
-    def score_products(self, others: Self) -> Tensor:
-        rare = self._sides.rare[:, None]
-        centred = self._flips - rare
-        return centred @ others._flips.mT - (centred * rare).sum(2, keepdim=True)
+    def score_products(self, rows: BackendArray) -> BackendArray:
+        backend, rare = self.backend, self._bits.rare
+        shared = as_tensor(backend.pick(backend.view(self._flips), rows)) @ self._flips.mT
+        mine = dot_rows(rare, rare)[:, None] - backend.pick(self._rare_flipped, rows)
+        return backend.view(shared) + (mine[..., None] - self._rare_flipped[:, None])
 
     def first_variable(self) -> Tensor:
         return self._flips[..., 0]
 
-    def spread(self) -> Tensor:
-        rare = self._sides.rare
-        return (2 * (rare * (1 - rare)).sum(1) + 1) / self.variables
+    def spread(self) -> BackendArray:
+        rare = self._bits.rare
+        return (2 * (rare.sum(1) - dot_rows(rare, rare)) + 1) / self.variables
 
-    @cached_property
-    def _spins(self) -> Tensor:
-        """In float32, which counts exactly up to 2^24."""
-        return self._flips.float().mul_(-2).add_(1)
+    def _totals(self, weights: BackendArray, table: Tensor) -> BackendArray:
+        """[B, C, D]: Σ_i weights[c, i] table[i, d]. They are scaled into the range of float32."""
+        scale = self.backend.xp.amax(abs(weights), 2)[..., None] + _TINY
+        return self.backend.view(as_tensor(weights / scale).to(table.dtype) @ table) * scale
 
-    @cached_property
-    def _balance(self) -> Tensor:
-        net = torch.bmm(self._sides.sign[:, None].float(), self._spins.mT)[:, 0].double()
-        return (net.square() - self.variables) / (2 * self._balance_deviation)
-
-    @property
-    def _balance_deviation(self) -> float:
-        return math.sqrt(max(math.comb(self.variables, 2), 1))
-
-    def _spin_sums(self, tables: Tensor) -> Tensor:
-        """[B, C, N]: Σ_d tables[c, d] spin[i, d]."""
-        return torch.baddbmm(tables.sum(2, keepdim=True), tables, self._flips.mT, alpha=-2)
-
-    def _spin_totals(self, weights: Tensor) -> Tensor:
-        """[B, C, D]: Σ_i weights[c, i] spin[i, d]."""
-        return torch.baddbmm(weights.sum(2, keepdim=True), weights, self._flips, alpha=-2)
+    def _spin_totals(self, weights: BackendArray, flips: Tensor) -> BackendArray:
+        totals = self._totals(-2 * weights, flips)
+        totals += weights.sum(2)[..., None]
+        return totals
 
 
-def _pair_features(spins: Tensor, end_sign: int) -> Tensor:
-    ends = end_sign * spins[..., :1], end_sign * spins[..., -1:]
-    return torch.cat([spins[..., 1:] * spins[..., :-1], *ends], 2)
+def _sum_over_flips(bits: _Bits, flips: Tensor) -> BackendArray:
+    """[4, B, N]: each row's number of flips, their sums of `rare` and of 1 − mean³, and the row's
+    balance. The two sums are small at peaked logits, so they keep their digits."""
+    backend, sign, rare, means, squares = bits
+    problems, _, variables = flips.shape
+    tables = backend.view(flips.new_ones(problems, 4, variables))
+    tables[:, 1], tables[:, 2], tables[:, 3] = rare, 1 - means * squares, sign
+    sums = backend.astype(backend.view(as_tensor(tables) @ flips.mT), "float64").swapaxes(0, 1)
+    net = sign.sum(1)[:, None] - 2 * sums[3]
+    sums[3] = (net * net - variables) / (2 * _balance_deviation(variables))
+    return sums
+
+
+def _balance_deviation(variables: int) -> float:
+    return math.sqrt(max(math.comb(variables, 2), 1))
