@@ -4,11 +4,13 @@ import bisect
 import json
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from benchmarks.largest_requests import largest
+from benchmarks.sending import Request
 from gradmill_protocol import validation
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import LimitExceeded
@@ -17,17 +19,6 @@ from gradmill_service.errors import MAX_HEADER_BYTES
 
 SMALL = {"logits": [0, 1], "reward": {"table": [1, 2]}}
 _READERS = {"/v1/estimate": validation.read_estimate, "/v1/ask": validation.read_ask}
-
-
-@dataclass
-class Request:
-    body: bytes
-    media_type: str = MSGPACK
-    path: str = "/v1/estimate"
-    headers: dict = field(default_factory=dict)
-    method: str = "POST"
-    before: "Request | None" = None
-    """Sent first, and not measured."""
 
 
 @dataclass
@@ -153,6 +144,10 @@ def trials(limits, callback_url):
         variables = 2 * limits.max_study_elements // limits.max_study_rows
         return _study_rows(variables, elements // variables)
 
+    def many_bits(size):
+        bits = {"logits": _values(size, np.float16), "distribution": "bernoulli", "samples": 3}
+        return bits | {"reward": {"url": callback_url}}
+
     def much_work(samples):
         return _bits((64, 256), batched=True, estimator="rloo", samples=samples, deadline_s=600)
 
@@ -179,6 +174,12 @@ def trials(limits, callback_url):
             stated("max_deadline_s", lambda n: _packed(SMALL | {"deadline_s": n})),
         ]
     ) | {
+        "max_request_memory_bytes": Trial(
+            lambda n: _packed(many_bits(n)),
+            lambda: largest("/v1/estimate", many_bits, limits)[0],
+            "MAX_REQUEST_MEMORY_BYTES",
+            far=2,
+        ),
         "repeats": Trial(lambda n: comparing(repeats=n), 10_000, "repeats"),
         "estimators": Trial(
             lambda n: comparing(estimators=["rloo"] * n, repeats=2), 64, "estimators"
@@ -203,6 +204,7 @@ def admitted_by_default(callback_url):
     return {
         "2^25 logits": partial(_checked, (2**15, 2**10)),
         "2^25 logits, rloo": partial(_checked, (2**15, 2**10), estimator="rloo"),
+        "2^25 categories": partial(_checked, (1, 2**25)),
         "auto on 256 x 150,000": lambda: (
             _packed(
                 {"logits": _values((256, 150_000)), "batched": True}

@@ -198,6 +198,7 @@ class Endpoints:
             request_id=exchange.request_id,
             trace=trace_context(exchange.headers),
         )
+        validation.check_memory(work, job.price, self.limits)
         exchange.job_id = job.id
         return job
 

@@ -62,7 +62,7 @@ async def test_answers_that_come_out_of_order_go_to_their_rows(queue, callback, 
     await assert_matches_the_table(queue, reply)
 
 
-@pytest.mark.parametrize("bound", ["MAX_CALL_BYTES", "_AHEAD_BYTES"])
+@pytest.mark.parametrize("bound", ["MAX_CALL_BYTES", "AHEAD_BYTES"])
 async def test_memory_bounds_shorten_calls(queue, callback, small_chunks, monkeypatch, bound):
     monkeypatch.setattr(pipeline, bound, 400)
     callback.handler = rewards_from(look_up, batched=True)

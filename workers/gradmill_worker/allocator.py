@@ -10,13 +10,15 @@ import platform
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # From malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+# The largest array that is kept, which is glibc's maximum, and all of them together.
+_KEPT_ARRAY_BYTES, _KEPT_BYTES = 32 * 2**20, 256 * 2**20
 
 
 def keep_freed_memory() -> None:
     """Reuse freed tensors' pages. Faulting in fresh ones can cost more than the arithmetic."""
     if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # glibc's maximum
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _KEPT_ARRAY_BYTES)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
         # A thread's own arena hands memory back whatever the threshold says.
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
 

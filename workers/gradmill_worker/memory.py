@@ -5,15 +5,11 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from gradmill_protocol.requests.estimates import DEFAULT_MAX_ROWS
-from gradmill_protocol.work.compare import Compare
-from gradmill_protocol.work.estimates import Callback, Estimate
 from gradmill_queue.jobs import Delivery, Job, Lane
+from gradmill_queue.sizing import calls_back
 
-# A job with a callback asks ahead until its rows hold 256 MiB, and then by one more chunk.
-_MOST_ROW_BYTES = 320 * 2**20
-_CHUNK_BYTES = 12 * 2**20
-# Such a job mostly waits, and few compute at once. Temporaries up to this size are not counted.
+# A job with a callback mostly waits, and few compute at once. So its temporaries are not counted,
+# up to this size.
 _PASSING_BYTES = 64 * 2**20
 
 
@@ -74,12 +70,5 @@ class MemoryBudget:
 
 
 def bytes_of(job: Job) -> int:
-    work, price = job.work, job.price
-    estimate = work.estimate if isinstance(work, Compare) else work
-    if not (isinstance(estimate, Estimate) and isinstance(callback := estimate.reward, Callback)):
-        return price.peak_bytes
-    # It holds the rows of its open calls, and the chunk from which the next is cut.
-    ahead = callback.concurrency * (callback.max_rows or DEFAULT_MAX_ROWS)
-    share = ahead / max(1, estimate.policy.problems * estimate.samples)
-    rows = min(int(price.row_bytes * share) + _CHUNK_BYTES, price.row_bytes, _MOST_ROW_BYTES)
-    return price.held_bytes + rows + max(0, price.working_bytes - _PASSING_BYTES)
+    price = job.price
+    return price.peak_bytes - calls_back(job.work) * min(price.working_bytes, _PASSING_BYTES)

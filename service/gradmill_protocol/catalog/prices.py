@@ -13,9 +13,10 @@ from gradmill_protocol.catalog.auto_costs import auto_cost, study_cost
 from gradmill_protocol.catalog.compound_costs import fitted_request, subset_race_seconds
 from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.catalog.workload import Workload, answers_in_closed_form, workload_of
+from gradmill_protocol.catalog.memory import BYTES_PER_BLOCK_ELEMENT, memory_of
+from gradmill_protocol.catalog.workload import answers_in_closed_form, workload_of
 from gradmill_protocol.work.compare import Compare
-from gradmill_protocol.work.estimates import Ask, BlackBox, Estimate, Tables, Tell
+from gradmill_protocol.work.estimates import Ask, Estimate, Tables, Tell
 from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.layout import Layout, Policy
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS
@@ -44,13 +45,9 @@ _SECONDS_PER_ROUND = 2e-3
 _GROWTH_OF_ROUNDS = 1.5
 _PASSES_OF_ROUNDS = 3
 
-# An element lives in several float64 temporaries at once. `make limits` holds these rates against
-# every estimator.
-_BYTES_PER_CHUNK_ELEMENT = 64
-_BYTES_PER_REPLICATE_ELEMENT = 64
-_OTHER_BYTES_PER_REPLICATE_ELEMENT = {"ram": 20, "go": 24, "arsm": 144, "gumbel_rao": 144}
-_BYTES_PER_PARAMETER = 160
-_BYTES_PER_LISTED_ELEMENT = 24
+# `catalog/memory.py` has the bytes of one pass. These are for rows that are kept beyond it.
+_BYTES_PER_KEPT_ELEMENT = 24
+_BYTES_PER_KEPT_LOGIT = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +59,7 @@ class Price:
     held_bytes: int
     """The request and its reply, held from start to end."""
     row_bytes: int = 0
-    """All the rows that go to an outside reward, if they are held at once."""
+    """The rows that wait for an outside reward."""
 
     @property
     def peak_bytes(self) -> int:
@@ -82,6 +79,7 @@ def price_of(work: Work) -> Price:
         case Estimate():
             return _of_estimate(work)
         case Ask():
+            # Its bytes are those of its tell, which must never be refused.
             return _of_estimate(work.estimate, with_fit=False)
         case Tell():
             size = work.rewards.nbytes + (0 if work.gradients is None else work.gradients.nbytes)
@@ -120,7 +118,8 @@ def _of_draws(estimate: Estimate, with_fit: bool) -> Price:
         return price
     spec = CATALOG[estimate.estimator]
     load = workload_of(spec, estimate.options, policy, reward, estimate.samples)
-    kept = (load.row_elements + 2 * load.rows) * _BYTES_PER_LISTED_ELEMENT
+    kept = (load.row_elements + 2 * load.rows) * _BYTES_PER_KEPT_ELEMENT
+    kept += policy.layout.working_size * _BYTES_PER_KEPT_LOGIT
     if estimate.precision:
         # Even a request that could end in an enumeration samples on the way there.
         sampled = _of_one_pass(structs.replace(estimate, samples=max(load.rows - 1, 1)), with_fit)
@@ -130,14 +129,15 @@ def _of_draws(estimate: Estimate, with_fit: bool) -> Price:
         working = max(price.working_bytes, sampled.working_bytes)
         return Price(seconds, working, price.held_bytes + policy.problems * kept, price.row_bytes)
     assert not isinstance(reward, Tables)
-    if reward.per_example and with_fit:
+    if reward.per_example:
         # Each group of examples has moments of its own, which take a few numbers for each logit.
         moments = (
             MINIBATCH_GROUPS * 32 * min(policy.logits.size, BLOCK_ELEMENTS + policy.logits[0].size)
         )
-        shifts = MINIBATCH_GROUPS * 16 * policy.problems * load.rows
-        seconds, working = price.seconds * (1 + MINIBATCH_GROUPS), price.working_bytes + moments
-        price = Price(seconds, working, price.held_bytes, price.row_bytes + shifts)
+        shifts = MINIBATCH_GROUPS * 16 * min(policy.problems * load.rows, 2 * BLOCK_ELEMENTS)
+        seconds = price.seconds * (1 + with_fit * MINIBATCH_GROUPS)
+        working, rows = price.working_bytes + moments, price.row_bytes + shifts
+        price = Price(seconds, working, price.held_bytes, rows)
     if reward.on_missing == "drop":
         # One problem's rows, and the weights of all.
         price = replace(
@@ -148,7 +148,7 @@ def _of_draws(estimate: Estimate, with_fit: bool) -> Price:
 
 def _of_one_pass(estimate: Estimate, with_fit: bool) -> Price:
     policy, reward, spec = estimate.policy, estimate.reward, CATALOG[estimate.estimator]
-    problems, parameters = policy.problems, policy.layout.working_size
+    problems = policy.problems
     load = workload_of(spec, estimate.options, policy, reward, estimate.samples)
     each = (
         load.seconds
@@ -157,21 +157,16 @@ def _of_one_pass(estimate: Estimate, with_fit: bool) -> Price:
         + load.rows * _SECONDS_PER_ROW
     )
     seconds = _SECONDS_PER_REQUEST + load.shared_seconds + problems * each
-    working = _working_bytes(spec.name, load, problems, parameters)
-    # The logits, and a reply that is held as arrays, stored, and encoded.
-    held = policy.logits.nbytes * (12 if estimate.full_diagnostics else 6)
-    if isinstance(tables := reward.tables if isinstance(reward, BlackBox) else reward, Tables):
-        held += sum(group.tables.nbytes for group in tables.groups)
     if isinstance(reward, Tables):
-        return Price(seconds, working, held)
+        return Price(seconds, *memory_of(estimate, load))
+    fit_bytes = 0
     values = load.rows * policy.layout.variables
     seconds += problems * (load.rows * _SECONDS_PER_LISTED_ROW + values * _SECONDS_PER_LISTED_VALUE)
     if estimate.estimator == "auto" and load.method == "sampling":
         extra = auto_cost(fitted_request(estimate))
         seconds += extra.draw_seconds + subset_race_seconds(estimate) + with_fit * extra.fit_seconds
-        working += extra.problem_bytes
-    listed = problems * max(load.row_elements, values + 2 * load.rows)
-    return Price(seconds, working, held, listed * _BYTES_PER_LISTED_ELEMENT)
+        fit_bytes = extra.problem_bytes
+    return Price(seconds, *memory_of(estimate, load, fit_bytes))
 
 
 def _distribution_seconds(layout: Layout) -> float:
@@ -180,16 +175,6 @@ def _distribution_seconds(layout: Layout) -> float:
         part.layout.working_size
         * (_SECONDS_PER_SUBSET_ELEMENT if part.layout.family.is_subset else _SECONDS_PER_PARAMETER)
         for part in layout.parts
-    )
-
-
-def _working_bytes(estimator: str, load: Workload, problems: int, parameters: int) -> int:
-    chunk = min(problems * (load.elements + parameters), BLOCK_ELEMENTS)
-    rate = _OTHER_BYTES_PER_REPLICATE_ELEMENT.get(estimator, _BYTES_PER_REPLICATE_ELEMENT)
-    return (
-        chunk * _BYTES_PER_CHUNK_ELEMENT
-        + load.replicate_elements * rate
-        + parameters * _BYTES_PER_PARAMETER
     )
 
 
@@ -213,7 +198,7 @@ def _of_steps(steps: int, policy: Policy | None, passes: int) -> Price:
     each = policy.layout.working_size if policy else 0
     one_pass = _distribution_seconds(policy.layout) if policy else 0.0
     seconds = steps * (_SECONDS_PER_STEP + passes * one_pass)
-    working = (min(steps * (1 + each), BLOCK_ELEMENTS) + each) * _BYTES_PER_CHUNK_ELEMENT
+    working = (min(steps * (1 + each), BLOCK_ELEMENTS) + each) * BYTES_PER_BLOCK_ELEMENT
     held = 64 * steps + (2 + (passes + 1) // 2) * (policy.logits.nbytes if policy else 0)
     return Price(_SECONDS_PER_REQUEST + seconds, passes * working, held)
 

@@ -43,7 +43,9 @@ def decode(body: bytes, media_type: str, limits: Limits | None = None) -> Any:
         if media_type == MSGPACK:
             return msgspec.msgpack.decode(body)
         # Unlike orjson, this parser reads the -Infinity that Python's own encoder writes.
-        return jiter.from_json(body.removeprefix(codecs.BOM_UTF8), catch_duplicate_keys=True)
+        # By default its cache would fill with ids and callbacks' headers.
+        text = body.removeprefix(codecs.BOM_UTF8)
+        return jiter.from_json(text, catch_duplicate_keys=True, cache_mode="keys")
     except (ValueError, TypeError, OverflowError, msgspec.DecodeError) as error:
         # The parser quotes a repeated key in full.
         reason = str(error)[:_LONGEST_REASON]

@@ -32,6 +32,9 @@ class Limits(BaseModel):
     max_work: PositiveInt = Field(
         default=2**34, description="Elements computed for a request: problems x samples x row size."
     )
+    max_request_memory_bytes: PositiveInt = Field(
+        default=3 * 2**30, description="Memory that the cost model expects one request to take."
+    )
     max_ask_rows: PositiveInt = Field(default=2**20, description="Problems x samples of an `ask`.")
     max_ask_elements: PositiveInt = Field(
         default=2**24, description="Elements computed for an `ask`."

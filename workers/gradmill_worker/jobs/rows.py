@@ -1,7 +1,6 @@
 """Rows on their way to a reward, and rewards on their way back, cut to any length."""
 
 import hashlib
-import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,10 +25,6 @@ class RowBatch:
 
     def __len__(self) -> int:
         return len(self.problems)
-
-    @property
-    def row_bytes(self) -> int:
-        return self.values.itemsize * math.prod(self.values.shape[1:])
 
     @property
     def expected(self) -> Expected:

@@ -1,6 +1,7 @@
 """A callback as the source of a run's rewards. Asking, calling and telling overlap."""
 
 import asyncio
+import math
 from collections import deque
 from contextlib import closing
 from functools import partial
@@ -8,7 +9,9 @@ from functools import partial
 import numpy as np
 
 from gradmill_engine import Answer, Question, Relay, Run
+from gradmill_protocol.catalog.memory import AHEAD_BYTES, JSON_BYTES_PER_GRADIENT, MAX_CALL_BYTES
 from gradmill_protocol.catalog.prices import price_of
+from gradmill_protocol.wire.encoding import JSON
 from gradmill_protocol.wire.examples import equally_wide
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
@@ -21,11 +24,6 @@ from gradmill_worker.jobs.driver import RewardSource, drive
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.missing import fill_of, filled, missing_rows, report_missing
 from gradmill_worker.jobs.rows import RowBatch, Spool, rows_of
-
-# Whatever `max_rows` says, a call carries no more than this, unless one row is larger.
-MAX_CALL_BYTES = 32 * 2**20
-# Asking pauses while the questions that wait for rewards hold this much.
-_AHEAD_BYTES = 256 * 2**20
 
 
 async def run_with_callback(
@@ -49,7 +47,8 @@ class _OpenQuestion:
         self.question = question
         self.first = first
         self.rows = self.unanswered = len(question.problems)
-        self.bytes = sum(array.nbytes for array in question.memo.values())
+        arrays = (question.samples, question.points, *question.memo.values())
+        self.bytes = sum(array.nbytes for array in arrays if array is not None)
         self.answer = Answer(np.empty(0), question.points)
 
     def fill(self, numbers: Array, answer: Answer) -> None:
@@ -107,7 +106,7 @@ class Pipeline(RewardSource):
             self._send_calls()
             self._pass_on_answers()
             self._relay.full = (
-                len(self._unsent) >= self._rows_per_call or self._open_bytes > _AHEAD_BYTES
+                len(self._unsent) >= self._rows_per_call or self._open_bytes > AHEAD_BYTES
             )
             if self._relay.answered or (self._more_to_ask and not self._relay.full):
                 return True
@@ -138,7 +137,10 @@ class Pipeline(RewardSource):
         self._rows_asked += len(rows)
         self._open.append(opened)
         self._open_bytes += opened.bytes
-        self._rows_that_fit = max(1, MAX_CALL_BYTES // rows.row_bytes)
+        # Gradients in JSON are the longest text, and parsing them takes several times as much.
+        as_text = rows.with_gradients and self._callback.media_type == JSON
+        width = JSON_BYTES_PER_GRADIENT if as_text else rows.values.itemsize
+        self._rows_that_fit = max(1, MAX_CALL_BYTES // (width * math.prod(rows.values.shape[1:])))
         self._with_gradients = rows.with_gradients
         columns = [numbers, rows.problems, rows.values, question.weights]
         if self._earlier:
@@ -150,7 +152,7 @@ class Pipeline(RewardSource):
     def _send_calls(self) -> None:
         while len(self._in_flight) < self._callback.concurrency:
             # Questions can hold far more than their rows. Rather a short call than more memory.
-            crowded = self._open_bytes > _AHEAD_BYTES and not self._in_flight
+            crowded = self._open_bytes > AHEAD_BYTES and not self._in_flight
             count = min(self._rows_per_call, len(self._unsent))
             if not count or (count < self._rows_per_call and self._more_to_ask and not crowded):
                 return
