@@ -78,3 +78,9 @@ def test_samples_left_out_rise_for_a_table_to_suit_every_estimator_named():
     request = {"logits": [0] * 300, "reward": {"table": list(range(300))}}
     estimate = read_compare(request | {"estimators": ["rloo", "ram"]}, LIMITS).estimate
     assert estimate.samples == 8 * 300
+
+
+def test_a_table_of_more_outcomes_than_a_float_can_count_costs_only_its_trials():
+    request = {"logits": [0] * 1100, "distribution": "bernoulli", "estimators": ["rloo"]}
+    request |= {"reward": {"table": [[0, 1]] * 1100}, "samples": 4, "repeats": 2}
+    assert read_compare(request, LIMITS).most_evaluations() == 8

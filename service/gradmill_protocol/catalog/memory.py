@@ -65,6 +65,9 @@ def memory_of(estimate: Estimate, load: Workload, extra_working_bytes: int = 0) 
     held = (1 + tensors) * policy.logits.nbytes + copies
     if isinstance(tables := reward.tables if isinstance(reward, BlackBox) else reward, Tables):
         held += sum(group.tables.nbytes + group.variables.nbytes for group in tables.groups)
+    elif not isinstance(reward, Callback):
+        # An ask is stored, and so is the reply to its tell.
+        held += (1 + tensors) * policy.logits.nbytes
     block = min(policy.problems * (load.elements + parameters), BLOCK_ELEMENTS)
     # The share of a problem's rows that one chunk holds: see the engine's `choose_block`.
     share = min(1.0, max(load.replicate_elements, parameters) / max(1, load.row_elements))

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from gradmill_protocol.work.estimates import BlackBox, Estimate, Tables
+from gradmill_protocol.work.estimates import BlackBox, Callback, Estimate, Tables
 
 
 class Compare(Struct, tag="compare"):
@@ -36,5 +36,7 @@ class Compare(Struct, tag="compare"):
         estimate = self.estimate
         trials = [(index, estimate.samples) for index in range(len(self.contenders))] + self.smaller
         sampled = sum(samples for index, samples in trials if self.contenders[index][0] != "exact")
-        reference = int(estimate.policy.largest_support()) if self.has_reference else 0
+        # A table's reference is in closed form, however many outcomes there are.
+        enumerated = self.has_reference and isinstance(estimate.reward, Callback)
+        reference = int(estimate.policy.largest_support()) if enumerated else 0
         return estimate.policy.problems * (sampled * self.repeats + reference)

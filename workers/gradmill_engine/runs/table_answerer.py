@@ -59,6 +59,7 @@ class TableAnswerer:
         """Enough that reading one part takes about as long as drawing the chunk did."""
         assert draw.rows is not None
         chunk, cost = draw.chunk, row_cost(self._reward, draw.rows.points is not None)
+        cost = max(cost, draw.context.distribution.layout.variables)
         rows = chunk.replicates * draw.context.plan.rows
         reads = (chunk.problems.stop - chunk.problems.start) * rows * cost
         return max(1, min(reads // (2 * BLOCK_ELEMENTS * len(chunk.blocks)), rows))
