@@ -93,6 +93,8 @@ class Rows:
     """[B, N]. Rows that are not live must weigh 0; they go unevaluated, and earn 0."""
     memo: Tensors = field(default_factory=dict)
     """Whatever else `tell` needs. Detached, because it may be stored."""
+    distinct: bool = False
+    """No two live rows of a problem are equal, so repeats need not be looked for."""
 
 
 @dataclass(slots=True)
@@ -116,7 +118,8 @@ class Summary:
     degrees: int = 0
     """Of freedom of that variance."""
     categories: Tensor | None = None
-    """If given, the two above are sparse: entry [b, d, i] adds to category [b, d, i]."""
+    """If given, the two above are sparse: entry [b, d, i] is that of category [b, d, i]. Where
+    a category is listed again, they are 0."""
     exact: Tensor | bool = False
     """[B], or one for all."""
     unseen_draws: Tensor | float | None = None

@@ -44,8 +44,10 @@ _MOST_BEAM_SECONDS = 2.0
 # What a whole request may spend on its race, and again on its surrogate.
 _MOST_SECONDS = 30.0
 # If fitting the rows in a `state` would take longer than this, only this many of them are used.
-_PAST_SECONDS = 0.05
+_PAST_SECONDS = 0.03
 _USEFUL_PAST_ROWS = 256
+# The past is compared and factorised in one triangle, which takes this share of the time.
+_SHARE_OF_A_SQUARE = 0.6
 # If two draws are the same outcome less often than this, a race ends without a beam search.
 _RARE_REPEAT = 0.15
 _LOGITS_AT_ONCE = 2**16
@@ -93,7 +95,7 @@ class AutoCost(NamedTuple):
     draw_seconds: float
     fit_seconds: float
     """Both for the whole request, beyond what plain draws cost."""
-    problem_bytes: int
+    chunk_bytes: int
 
 
 class _Outlook(NamedTuple):
@@ -126,13 +128,14 @@ def auto_cost(estimate: Estimate) -> AutoCost:
     draws = repeats * _draw_seconds(recipe.draws, layout, rows, outlook) + 3e-4 * chunks
     if recipe.draws == "race" and outlook.chance_of_a_repeat > _RARE_REPEAT:
         draws += 1.5e-4 * layout.variables * chunks
+    together = min(repeats, max(1, 2**19 // chunk_elements(recipe, layout, rows)))
     calls = (
         1e-3
         + 4e-4 * usual_factorisations(recipe.priors(layout, rows))
-        + 1e-3 * bool(recipe.past_rows)
+        + 3e-3 * bool(recipe.past_rows)
     )
     fits = repeats * _fit_seconds(recipe, layout, rows) + calls * min(chunks, repeats)
-    return AutoCost(draws, fits, _bytes(recipe, layout, rows))
+    return AutoCost(draws, fits, _bytes(recipe, layout, rows, together))
 
 
 def longest_race_seconds(estimate: Estimate) -> float | None:
@@ -156,7 +159,9 @@ def study_cost(layout: Layout, past_rows: int) -> AutoCost:
 
 def chunk_elements(recipe: Recipe, layout: Layout, rows: int) -> int:
     """One replicate's size, in the units by which problems are gathered into chunks."""
-    elements = rows * (layout.variables + 8) + _matrix_entries(recipe, layout, rows) // 16
+    elements = rows * (layout.variables + 8) + _fixed_entries(recipe, layout, rows) // 16
+    # A past takes many calls, so it pays to share them among more problems than suit the cache.
+    elements += recipe.past_rows * layout.variables // 8 + _past_entries(recipe, rows) // 32
     if recipe.draws == "race" and layout.variables > 1:
         elements += rows * layout.categories
     return elements
@@ -236,7 +241,7 @@ def _past_rows(estimate: Estimate) -> int:
 
 
 def _draw_seconds(draws: str, layout: Layout, rows: int, outlook: _Outlook) -> float:
-    plain = rows * (1e-7 + layout.variables * (2e-9 if layout.family.is_bit else 1.5e-8))
+    plain = rows * (1e-7 + layout.variables * (5e-10 if layout.family.is_bit else 8e-9))
     tables = 1e-8 * layout.parameters
     if draws == "tilted":
         return plain + tables
@@ -250,7 +255,7 @@ def _beam_seconds(layout: Layout, rows: int) -> float:
 
 def _fit_seconds(recipe: Recipe, layout: Layout, rows: int) -> float:
     priors, fitted = recipe.priors(layout, rows), min(rows, recipe.fitted_rows)
-    per_value = 4e-9 if layout.family.is_bit else 3e-8
+    per_value = 1.5e-9 if layout.family.is_bit else 3e-8
     seconds = rows * (3e-7 + layout.variables * per_value) + 3e-8 * layout.parameters
     seconds += (rows - fitted) * (fitted + recipe.past_rows) * (8e-9 + _comparison_seconds(layout))
     if recipe.past_rows:
@@ -264,9 +269,8 @@ def _fit_seconds(recipe: Recipe, layout: Layout, rows: int) -> float:
 
 
 def _past_seconds(layout: Layout, past_rows: int, fitted: int) -> float:
-    return _solve_seconds(past_rows + fitted) + (past_rows + fitted) ** 2 * _comparison_seconds(
-        layout
-    )
+    rows = past_rows + fitted
+    return _SHARE_OF_A_SQUARE * (_solve_seconds(rows) + rows**2 * _comparison_seconds(layout))
 
 
 def _comparison_seconds(layout: Layout) -> float:
@@ -279,23 +283,28 @@ def _solve_seconds(rows: int) -> float:
     return 2e-6 + 7e-9 * rows**2 + 1.5e-11 * rows**3
 
 
-def _matrix_entries(recipe: Recipe, layout: Layout, rows: int) -> int:
-    """Of float32, in the square matrices that a fit holds at once."""
-    fitted = min(rows, recipe.fitted_rows)
-    entries = 6 * (recipe.past_rows + fitted) ** 2 * bool(recipe.past_rows)
-    if layout.variables > 1:
-        entries += fitted**2 * (2 + 2 * usual_factorisations(recipe.priors(layout, rows)))
-    return entries
+def _fixed_entries(recipe: Recipe, layout: Layout, rows: int) -> int:
+    """Of float32, in the square matrices that the fixed priors hold at once."""
+    matrices = 2 + 2 * usual_factorisations(recipe.priors(layout, rows))
+    return min(rows, recipe.fitted_rows) ** 2 * matrices * (layout.variables > 1)
 
 
-def _bytes(recipe: Recipe, layout: Layout, rows: int) -> int:
-    values = (rows + recipe.past_rows) * (layout.variables * (40 if layout.family.is_bit else 64))
+def _past_entries(recipe: Recipe, rows: int) -> int:
+    """The same for the past, whose matrices are held as little more than triangles."""
+    return 3 * (recipe.past_rows + min(rows, recipe.fitted_rows)) ** 2 * bool(recipe.past_rows)
+
+
+def _bytes(recipe: Recipe, layout: Layout, rows: int, problems: int) -> int:
+    """For a chunk of so many `problems`. Where there are several, the chunk's own size bounds
+    their new rows, but not their matrices or their past."""
+    row = layout.variables * (40 if layout.family.is_bit else 64)
     beam = 64 * rows * layout.categories * (recipe.draws == "race" and layout.variables > 1)
     # A reward that no prior suits may call for all of them.
     stages = recipe.priors(layout, rows)
     spare = (most_factorisations(stages) - usual_factorisations(stages)) * (layout.variables > 1)
-    entries = _matrix_entries(recipe, layout, rows) + spare * min(rows, recipe.fitted_rows) ** 2
-    return 4 * entries + values + 400 * rows + beam
+    entries = _fixed_entries(recipe, layout, rows) + _past_entries(recipe, rows)
+    entries += spare * min(rows, recipe.fitted_rows) ** 2
+    return problems * (4 * entries + recipe.past_rows * row) + rows * (row + 400) + beam
 
 
 def _outlook(policy: Policy, rows: int, problems: int) -> _Outlook:

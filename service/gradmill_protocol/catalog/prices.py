@@ -38,6 +38,8 @@ _SECONDS_PER_SUBSET_ELEMENT = 150e-9
 # Listing rows for an outside reward, merging their repeats and reading the answers back.
 _SECONDS_PER_LISTED_ROW = 300e-9
 _SECONDS_PER_LISTED_VALUE = 15e-9
+# Most choices are listed as bytes.
+_SECONDS_PER_LISTED_CHOICE = 2e-9
 _SECONDS_PER_STEP = 25e-9
 # With `precision`, each round estimates its problem again. Rounds typically grow by this factor, so
 # together they cost a few times what the last does.
@@ -105,7 +107,7 @@ def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
     return replace(
         drawn,
         seconds=drawn.seconds + with_fit * past.fit_seconds,
-        working_bytes=max(drawn.working_bytes, past.problem_bytes),
+        working_bytes=max(drawn.working_bytes, past.chunk_bytes),
         held_bytes=drawn.held_bytes + estimate.study.samples.nbytes,
     )
 
@@ -160,12 +162,14 @@ def _of_one_pass(estimate: Estimate, with_fit: bool) -> Price:
     if isinstance(reward, Tables):
         return Price(seconds, *memory_of(estimate, load))
     fit_bytes = 0
-    values = load.rows * policy.layout.variables
-    seconds += problems * (load.rows * _SECONDS_PER_LISTED_ROW + values * _SECONDS_PER_LISTED_VALUE)
+    rate = (
+        _SECONDS_PER_LISTED_CHOICE if policy.layout.family.is_choice else _SECONDS_PER_LISTED_VALUE
+    )
+    seconds += problems * load.rows * (_SECONDS_PER_LISTED_ROW + policy.layout.variables * rate)
     if estimate.estimator == "auto" and load.method == "sampling":
         extra = auto_cost(fitted_request(estimate))
         seconds += extra.draw_seconds + subset_race_seconds(estimate) + with_fit * extra.fit_seconds
-        fit_bytes = extra.problem_bytes
+        fit_bytes = extra.chunk_bytes
     return Price(seconds, *memory_of(estimate, load, fit_bytes))
 
 

@@ -119,6 +119,21 @@ def dot_rows(first: BackendArray, second: BackendArray) -> BackendArray:
     return (first.reshape(rows, 1, -1) @ second.reshape(rows, -1, 1))[:, 0, 0]
 
 
+def squares_by_column(matrices: BackendArray) -> BackendArray:
+    """The sums of squares down each column. On the host it takes no temporary array."""
+    if isinstance(matrices, Tensor):
+        return (matrices * matrices).sum(-2)
+    array = as_numpy(matrices)
+    return cast(BackendArray, np.einsum("...ij,...ij->...j", array, array))
+
+
+def dot_integers(rows: BackendArray, factors: BackendArray) -> BackendArray:
+    """rows @ factors, modulo 2^64. A GPU has no matrix product of integers."""
+    if isinstance(rows, Tensor):
+        return (rows * factors).sum(-1)
+    return cast(BackendArray, np.einsum("...d,d", as_numpy(rows), as_numpy(factors)))
+
+
 def add_at(target: BackendArray, indices: BackendArray, values: BackendArray) -> None:
     """Add values to a contiguous target, at flat indices of their shape, which may repeat."""
     target, indices, values = target.reshape(-1), indices.reshape(-1), values.reshape(-1)

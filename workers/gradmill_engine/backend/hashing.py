@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor
+from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_integers
 from gradmill_engine.backend.choice import Backend
 
 
@@ -27,8 +27,10 @@ def hash_rows(samples: Tensor, backend: Backend, *, bits: bool = False) -> Backe
         padded = backend.zeros((problems, rows, variables + -variables % 4), "uint8")
         padded[..., :variables] = values
         values = padded.view(backend.xp.int32)
-    factors = backend.view(_multipliers(values.shape[2], samples.device, torch.int64))
-    return (backend.astype(values, "int64") * factors).sum(2)
+    else:
+        values = backend.astype(values, "int64")
+    factors = _multipliers(values.shape[2], samples.device, torch.int64)
+    return dot_integers(values, backend.view(factors))
 
 
 def first_occurrences(hashes: BackendArray, backend: Backend) -> BackendArray:

@@ -33,7 +33,7 @@ _SMALL_SAMPLE_QUANTILES = (12.7062047, 4.3026527, 3.1824463, 2.7764451, 2.570581
 
 class Variances(NamedTuple):
     measured: BackendArray
-    """[B, *E]."""
+    """[B, *E], or sparse as in the `Summary`."""
     allowed: BackendArray
     """[B, *E]: with the allowance."""
     of_expected_reward: BackendArray
@@ -65,12 +65,15 @@ def variances_of(
         allowance = scores.mul_(per_entry(as_tensor(rewards), scores)).square_()
     if summary.minibatch_variance is not None:
         allowance = allowance + _for_unseen_examples(summary.minibatch_variance, distribution)
-    if summary.categories is not None:
-        measured = torch.zeros_like(allowance).scatter_add_(2, summary.categories, measured)
+    if summary.categories is None:
+        allowed = view(measured) + view(allowance)
+    else:
+        # A sparse summary brings no allowance of its own, so this one may be written to.
+        allowed = view(allowance.scatter_add_(2, summary.categories, measured))
     of_reward, for_reward = summary.expected_reward_variance, summary.expected_reward_allowance
     return Variances(
         view(measured),
-        view(measured) + view(allowance),
+        allowed,
         (mean.variance() if of_reward is None else view(of_reward))
         + (TAIL_DRAWS * (reach * stretch * share) ** 2 if for_reward is None else view(for_reward)),
     )

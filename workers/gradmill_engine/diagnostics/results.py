@@ -81,7 +81,7 @@ class Results:
             allowed *= quantile
             self._write("interval", problems, allowed)
             del allowed
-            self._write("stderr", problems, self._backend.xp.sqrt(measured))
+            self._write("stderr", problems, self._backend.xp.sqrt(measured), summary.categories)
 
     @np.errstate(all="ignore")
     def finish(self) -> dict[str, Array]:

@@ -140,7 +140,8 @@ class Distribution(ABC):
         # Until some rare outcomes have come up, the rewards seen say little about theirs.
         rare_draws = dot_rows(mass, self.backend.astype(mass < one_draw, "float64")) / draw
         caution = 1 + _MOST_CAUTION / (1 + rare_draws / _RARE_DRAWS_TO_HALVE_IT)
-        most = (1 - mass) * (one_draw * MOST_RARE_DRAWS)
+        most = 1 - mass
+        most *= one_draw * MOST_RARE_DRAWS
         return as_tensor(self.backend.xp.minimum(mass * per_entry(caution, mass), most))
 
     def weighted_score(self, samples: Tensor, weights: Tensor) -> Tensor:

@@ -9,7 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from gradmill_engine.backend.arrays import as_numpy
+from gradmill_engine.backend.choice import CPU_BACKEND
 from gradmill_engine.backend.devices import to_device, to_host
+from gradmill_engine.backend.hashing import hash_rows
 from gradmill_engine.interface import Answers, Context, Rows, Summary
 from gradmill_engine.randomness.blocks import Chunk
 from gradmill_engine.runs.minibatches import shifts_of
@@ -95,15 +98,11 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
     asked = rows.samples if rows.points is None else rows.points
     assert asked is not None
     grid = asked.shape[:2]
-    weights = torch.as_tensor(rows.weights, dtype=torch.float64).expand(grid)
-    tensors = {
-        "samples": rows.samples,
-        "weights": weights,
-        "points": rows.points,
-        "live": rows.live,
-    }
+    tensors = {"samples": rows.samples, "points": rows.points, "live": rows.live}
     tensors |= {_MEMO_PREFIX + name: tensor for name, tensor in rows.memo.items()}
     memo = {name: to_host(tensor) for name, tensor in tensors.items() if tensor is not None}
+    weights = to_host(rows.weights) if isinstance(rows.weights, Tensor) else rows.weights
+    memo["weights"] = np.full(grid, weights, np.float64)
     if rows.points is None and layout.family.is_choice and layout.categories <= 256:
         memo["samples"] = np.ascontiguousarray(memo["samples"], np.uint8)
     wanted = memo["live"].copy() if "live" in memo else np.ones(grid, bool)
@@ -120,7 +119,8 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
             # The rare sample that underflows must still be positive.
             values[:, part.variables] = np.maximum(values[:, part.variables], np.finfo(floats).tiny)
     answer_of, row_weights = np.arange(len(values)), memo["weights"][wanted]
-    if merges_repeats(estimate) and len(values) and (repeats := _find_repeats(problems, values)):
+    may_repeat = len(values) > 1 and not rows.distinct
+    if merges_repeats(estimate) and may_repeat and (repeats := _find_repeats(problems, values)):
         firsts, answer_of = repeats
         problems, values = problems[firsts], values.take(firsts, 0)
         row_weights = np.bincount(answer_of, row_weights)
@@ -198,21 +198,21 @@ def _find_repeats(problems: Array, values: Array) -> tuple[Array, Array] | None:
     """The first of each set of equal rows, in their order, and for each row the set it is in.
     None if no row repeats."""
     rows = values.reshape(len(values), -1).view(np.uint8)
-    words = np.zeros((len(rows), 1 + -(-rows.shape[1] // 8)), np.uint64)
-    words[:, 0], words[:, 1:].view(np.uint8)[:, : rows.shape[1]] = problems, rows
+    hashes = as_numpy(hash_rows(torch.from_numpy(rows[None]), CPU_BACKEND))[0].view(np.uint64)
+    hashes = (hashes * _ODD_MULTIPLIER + problems.view(np.uint64)) * _ODD_MULTIPLIER
     # Hashes are sorted far more quickly than rows. The rows' numbers take their lowest bits.
-    multipliers = np.full(words.shape[1], _ODD_MULTIPLIER, np.uint64).cumprod()
-    bits, numbers = len(rows).bit_length(), np.arange(len(rows), dtype=np.uint64)
-    keys = np.sort(((words ^ (words >> 29)) @ multipliers) >> bits << bits | numbers)
+    bits = len(rows).bit_length()
+    keys = np.sort(hashes >> bits << bits | np.arange(len(rows), dtype=np.uint64))
     is_first = np.ones(len(rows), bool)
     is_first[1:] = keys[1:] >> bits != keys[:-1] >> bits
     if is_first.all():
         return None
     order, first_of = (keys & (2**bits - 1)).view(np.int64), np.empty(len(rows), np.int64)
     first_of[order] = order[is_first][is_first.cumsum() - 1]
-    if not (words == words.take(first_of, 0)).all():
+    if not ((rows == rows.take(first_of, 0)).all() and (problems == problems[first_of]).all()):
         # Two different rows share a hash.
-        whole_rows = words.view(f"V{words[0].nbytes}")[:, 0]
+        labelled = np.concatenate([problems[:, None].view(np.uint8), rows], 1)
+        whole_rows = labelled.view(f"V{labelled.shape[1]}")[:, 0]
         _, firsts, sets = np.unique(whole_rows, return_index=True, return_inverse=True)
         first_of = firsts[sets]
     is_first = first_of == np.arange(len(rows))

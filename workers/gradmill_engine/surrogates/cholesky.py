@@ -17,7 +17,7 @@ def inverse_cholesky(matrices: Tensor, *, overwrite: bool = False) -> Tensor:
     inverse = matrices if overwrite else matrices.new_empty(matrices.shape)
     flat = inverse.view(-1, *inverse.shape[-2:])
     # Each level costs a few calls, which only a batch of matrices repays at small sizes.
-    smallest = 64 if len(flat) < 3 else 32 if len(flat) < 16 else 16
+    smallest = 64 if len(flat) < 4 else 32 if len(flat) < 32 else 16
     _by_halves(matrices.reshape(flat.shape), flat, smallest)
     return inverse
 

@@ -1,7 +1,7 @@
 """`auto`: the least error for each reward evaluation, without bias."""
 
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import msgspec
 
@@ -40,6 +40,7 @@ def follow(stored: plans.Recipe) -> Estimator:
     return _EXACT if stored["method"] == "exact" else _RLOO
 
 
+@lru_cache
 def _with_surrogate(recipe: Recipe) -> Estimator:
     stored = {"method": "surrogate", **msgspec.to_builtins(recipe)}
     pooled = Pooling(

@@ -60,7 +60,8 @@ def as_rows(draws: Draws, *, distinct: bool, replicates: int = 1) -> Rows:
     if distinct:
         complete = (others == 0).all(1)[:, None]
         weights, live = backend.xp.where(complete, own, weights), as_tensor(~complete | (own > 0))
-    return Rows(memo.pop("samples"), as_tensor(weights / replicates), live=live, memo=memo)
+    samples = memo.pop("samples")
+    return Rows(samples, as_tensor(weights / replicates), live=live, memo=memo, distinct=distinct)
 
 
 def draws_of(rows: Rows) -> Draws:

@@ -9,7 +9,7 @@ from gradmill_engine.backend.choice import Backend
 
 # The most comparisons that are held at once. A GPU takes more, because it needs fewer calls more
 # than it needs a warm cache.
-_AT_ONCE = 2**21
+_AT_ONCE = 2**20
 _AT_ONCE_ON_A_GPU = 2**28
 # So many differences can be counted in a byte.
 _MOST_COUNTED = 254
