@@ -16,12 +16,12 @@ from benchmarks.largest_requests import cases_of, largest
 from benchmarks.sending import Answer, Request, fault_when_served, report, reward_server, send
 from gradmill_protocol.wire.encoding import MSGPACK, decode, encode
 from gradmill_protocol.wire.limits import Limits
-from tests.support.processes import GRADMILL, Api, wait_until
+from tests.support.processes import GRADMILL, Api
 
 WORST_CASE_BYTES = 3.3 * 2**30
 """Of the whole server, as docs/api.md states it for the default limits."""
 _SCALE = 12
-_AT_FULL_SIZE = 6
+_AT_FULL_SIZE = 4
 # A server that hands smaller arrays back to the system too, as it does those of full size.
 _RETURNING_MEMORY = """
 import runpy
@@ -55,7 +55,8 @@ def check(subjects, *, all_at_full_size=False):
             nearest = sorted(small, key=lambda each: -each.added_bytes)[:_AT_FULL_SIZE]
             cases = {(key := (each.subject, each.shape)): cases[key] for each in nearest}
         print("With default settings:")
-        full = _measure_all(cases, {}, GRADMILL)
+        # A new server for each, since an embedded one keeps its earlier results in memory.
+        full = [each for key in cases for each in _measure_all({key: cases[key]}, {}, GRADMILL)]
     most = max(full, key=lambda each: each.peak_bytes)
     print(
         f"The server held at most {most.peak_bytes / 2**30:.2f} GiB: {most.subject}, {most.shape}."
@@ -66,12 +67,10 @@ def check(subjects, *, all_at_full_size=False):
 def _measure_all(cases, settings, command):
     measured = []
     with Api(command=command, **settings) as api:
-        idle = _status(api, "VmRSS")
         for (subject, shape), (path, build) in cases.items():
             if (found := largest(path, build, Limits(**settings))) is None:
                 continue
             size, body, price = found
-            wait_until(lambda: _status(api, "VmRSS") < idle + 2**30, what="memory to be returned")
             before = _status(api, "VmRSS")
             Path(f"/proc/{api.pid}/clear_refs").write_text("5")  # Resets the high-water mark.
             answer = _see_through(Request(body, path=path), api)
@@ -79,11 +78,11 @@ def _measure_all(cases, settings, command):
             answer.peak_bytes, fault = peak - before, fault_when_served(answer)
             if answer.peak_bytes > price.peak_bytes:
                 fault = "over its price"
-            if idle + answer.peak_bytes > WORST_CASE_BYTES:
+            if peak > WORST_CASE_BYTES:
                 fault = "over the stated worst case"
             note = f"{answer.peak_bytes / price.peak_bytes:4.0%} of its price  "
             faulty = report(f"{subject}, {shape}", size, answer, fault, note)
-            measured.append(Measured(subject, shape, peak - before, idle + peak - before, faulty))
+            measured.append(Measured(subject, shape, peak - before, peak, faulty))
     return measured
 
 

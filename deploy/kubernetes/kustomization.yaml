@@ -13,8 +13,8 @@ images:
 configMapGenerator:
   - name: settings
     literals:
-      # An eighth of the default, so that the largest request fits the workers' memory limit.
-      - GRADMILL_MAX_ELEMENTS=8388608
+      # The default, 3 GiB. The workers' memory limit allows for two such requests.
+      - GRADMILL_MAX_REQUEST_MEMORY_BYTES=3221225472
 # GRADMILL_API_KEYS, GRADMILL_METRICS_KEY and REDIS_PASSWORD; GRADMILL_CALLBACK_SECRET is optional.
 secretGenerator:
   - name: secrets

@@ -51,7 +51,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: "1", memory: 2Gi}
-            limits: {memory: 8Gi}
+            limits: {memory: 9Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

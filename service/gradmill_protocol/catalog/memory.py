@@ -27,7 +27,7 @@ BYTES_PER_BLOCK_ELEMENT = 64
 # One problem is never split. Its distribution, moments and error bars take this much for each
 # logit. RLOO keeps twice the sums where a sample is not an index or a bit, and none for a category
 # that was not drawn.
-_BYTES_PER_LOGIT, _BYTES_PER_SQUARED_LOGIT, _BYTES_PER_SPARSE_LOGIT = 88, 168, 40
+_BYTES_PER_LOGIT, _BYTES_PER_SQUARED_LOGIT, _BYTES_PER_SPARSE_LOGIT = 96, 168, 40
 _BYTES_PER_TABLE_ENTRY = 26
 _BYTES_PER_ROW = 64
 # For each element of a replicate, as `Cost` counts them.
@@ -61,7 +61,7 @@ def memory_of(estimate: Estimate, load: Workload, extra_working_bytes: int = 0) 
     parameters, tensors = policy.layout.working_size, 3 if estimate.full_diagnostics else 1
     # A finished reply is copied to be stored or sent. By then the temporaries are gone, so they
     # count only where they take more.
-    copies = (2 * tensors + 1) * policy.logits.nbytes
+    copies = 2 * (1 + tensors) * policy.logits.nbytes
     held = (1 + tensors) * policy.logits.nbytes + copies
     if isinstance(tables := reward.tables if isinstance(reward, BlackBox) else reward, Tables):
         held += sum(group.tables.nbytes + group.variables.nbytes for group in tables.groups)

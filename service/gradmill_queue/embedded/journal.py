@@ -134,8 +134,13 @@ def _write(changes: list[_Change], connection: sqlite3.Connection) -> None:
         connection.execute(_SAVE, (*key, *columns))
         (number,) = connection.execute(f"SELECT number {_AT_KEY}", key).fetchone()
         connection.execute("DELETE FROM parts WHERE record = ? AND position >= ?", (number, start))
-        rows = [(number, position, part) for position, part in enumerate(parts, start)]
-        connection.executemany("INSERT INTO parts VALUES (?, ?, ?)", rows)
+        for position, part in enumerate(parts, start):
+            # As a parameter, SQLite would copy a part twice, and it may hold a gigabyte.
+            insert = "INSERT INTO parts VALUES (?, ?, zeroblob(?))"
+            row = connection.execute(insert, (number, position, len(part))).lastrowid
+            assert row is not None
+            with connection.blobopen("parts", "data", row) as blob:
+                blob.write(part)
 
 
 def _sync(connection: sqlite3.Connection) -> None:
