@@ -71,16 +71,20 @@ async def test_a_job_and_its_answers_are_on_disk_once_acknowledged(folder):
         assert (await feed.records.get(key_of(job), entries_from=0)).entries == [b"1", b"2"]
 
 
-async def test_a_job_that_keeps_killing_its_server_fails_alone(folder):
-    culprit, neighbour = make_job(), make_job()
+async def crashed_twice(folder, *jobs):
     for _ in range(2):
         async with server(folder) as (queue, feed):
-            for job in (culprit, neighbour):
+            for job in jobs:
                 await queue.submit(job, Idempotency(job.id, "d"))
                 await take_one(feed)
                 # A repeated submission waits until the job is on disk as it stands.
                 await queue.submit(job, Idempotency(job.id, "d"))
             folder = crash_image(folder)
+    return folder
+
+
+async def test_a_job_that_keeps_killing_its_server_fails_alone(folder):
+    folder = await crashed_twice(folder, culprit := make_job(), neighbour := make_job())
     async with server(folder) as (queue, feed):
         assert await feed.take("short", 9, wait=False) == []
         (last_try,) = await feed.reclaim(9)
@@ -96,13 +100,7 @@ async def test_a_job_that_keeps_killing_its_server_fails_alone(folder):
 
 async def test_a_job_fails_only_for_a_crash_that_came_while_it_ran_alone(folder):
     first, second, newcomer = make_job(), make_job(), make_job()
-    for _ in range(2):
-        async with server(folder) as (queue, feed):
-            for job in (first, second):
-                await queue.submit(job, Idempotency(job.id, "d"))
-                await take_one(feed)
-                await queue.submit(job, Idempotency(job.id, "d"))
-            folder = crash_image(folder)
+    folder = await crashed_twice(folder, first, second)
     async with server(folder) as (queue, feed):
         await queue.submit(newcomer)
         (last_try,) = await feed.reclaim(9)

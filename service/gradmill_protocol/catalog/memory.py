@@ -9,9 +9,8 @@ from typing import NamedTuple
 from gradmill_protocol.catalog.costs import SET_NODES
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.catalog.workload import Workload
-from gradmill_protocol.requests.estimates import DEFAULT_MAX_ROWS
 from gradmill_protocol.wire.encoding import JSON
-from gradmill_protocol.work.estimates import BlackBox, Callback, Estimate, Tables
+from gradmill_protocol.work.estimates import DEFAULT_MAX_ROWS, BlackBox, Callback, Estimate, Tables
 from gradmill_protocol.work.layout import Layout
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 

@@ -23,7 +23,6 @@ from gradmill_protocol.wire.fields import (
 from gradmill_protocol.wire.schemas import named_schema
 
 DEFAULT_SAMPLES = 256
-DEFAULT_MAX_ROWS = 4096
 EstimatorChoice = Annotated[Any, named_schema(ESTIMATOR_OPTIONS, "Estimator")]
 
 

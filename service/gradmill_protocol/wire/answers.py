@@ -54,7 +54,7 @@ def read_finite_rows(
     """As `read_answer`, but it leaves numbers out of range as they are, and says which rows have
     none: [rows] of booleans."""
     rewards, gradients = _read_answer(document, expected, limits)
-    finite = ~(np.abs(rewards) > LARGEST_VALUE).reshape(len(rewards), -1).any(1)
+    finite = np.asarray(~(np.abs(rewards) > LARGEST_VALUE).reshape(len(rewards), -1).any(1))
     if gradients is not None:
         finite &= (np.abs(gradients) <= LARGEST_VALUE).reshape(len(rewards), -1).all(1)
     return rewards, gradients, finite

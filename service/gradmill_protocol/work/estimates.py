@@ -10,6 +10,8 @@ from gradmill_protocol.work.state import State
 
 OnMissing: TypeAlias = Literal["refuse", "drop"] | float
 """What a NaN reward means. The engine sees NaN only under "drop"."""
+DEFAULT_MAX_ROWS = 4096
+"""In one call to a callback."""
 
 
 class FactorGroup(Struct):

@@ -7,7 +7,7 @@ number of rows, and small calls would multiply their time. The first calls show 
 import math
 from typing import NamedTuple
 
-from gradmill_protocol.requests.estimates import DEFAULT_MAX_ROWS
+from gradmill_protocol.work.estimates import DEFAULT_MAX_ROWS
 
 FIRST_ROWS = 8
 # A call should last about this long, and hold no more than this share of the job's rows.

@@ -6,11 +6,10 @@ from functools import partial
 import numpy as np
 
 from gradmill_engine import Answer
-from gradmill_protocol.requests.estimates import DEFAULT_MAX_ROWS
 from gradmill_protocol.wire.errors import CallbackFailed, InvalidRequest
 from gradmill_protocol.wire.examples import equally_wide
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.estimates import Callback
+from gradmill_protocol.work.estimates import DEFAULT_MAX_ROWS, Callback
 from gradmill_protocol.work.plans import RunPlan
 from gradmill_worker.jobs.callbacks.call_sizes import CallSizes
 from gradmill_worker.jobs.callbacks.client import RewardClient, RowsOutOfRange
