@@ -13,7 +13,7 @@ from gradmill_queue.quotas import Quota
 
 # Moving and decoding this much takes a CPU core some tenths of a second.
 _LONG_BYTES = 2**25
-# Short jobs are outside a worker's memory budget, so none may take this much.
+# A job of this much memory may have to wait for it, which must not hold up a short lane.
 _BUDGETED_BYTES = 2**28
 # About what Python spends on holding one small object.
 _OBJECT_BYTES = 32

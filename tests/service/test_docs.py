@@ -113,5 +113,6 @@ def test_each_limit_is_stated_with_its_default(name, default):
         str(default),
         f"2^{default.bit_length() - 1}" if default.bit_count() == 1 else None,
         f"{default / 2**20:g} MiB",
+        f"{default / 2**30:g} GiB",
         f"{default / 86_400:g} days",
     )

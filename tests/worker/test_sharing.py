@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gradmill_protocol.validation import read_compare
+from gradmill_queue import Outcome
 from gradmill_worker.jobs import executor
 from gradmill_worker.memory import bytes_of
 from gradmill_worker.shares import Shares
@@ -104,6 +105,26 @@ async def test_jobs_that_do_not_fit_in_memory_wait_in_the_queue(
     assert "gradient" in await reply_to(queue, calling(callback.url), **B)
     await queue.cancel(ids[0], "aa")
     await eventually(lambda: is_running(queue, ids[at_once]))
+
+
+async def test_short_jobs_of_many_megabytes_wait_for_memory_too(start_worker, monkeypatch):
+    request = {"logits": [0] * 1500, "distribution": "bernoulli", "estimator": "ram"}
+    request |= {"reward": {"table": [[0, 1]] * 1500}, "samples": 1501}
+    started, release = [], asyncio.Event()
+
+    async def held(self, handles):
+        started.append(handles[0].delivery.lane)
+        await release.wait()
+        return [Outcome(reply={})]
+
+    monkeypatch.setattr(executor.JobExecutor, "execute", held)
+    queue = await start_worker(max_worker_bytes=5 * bytes_of(make_job(request)))
+    replies = asyncio.gather(*(queue.run(make_job(request)) for _ in range(6)))
+    await eventually(lambda: len(started) >= 2)
+    await asyncio.sleep(0.05)
+    assert started == ["short"] * 2
+    release.set()
+    assert len(await replies) == len(started) == 6
 
 
 async def is_running(queue, job_id):

@@ -69,6 +69,11 @@ class MemoryBudget:
         return alone or self._fits(lane, share, amount)
 
 
+def is_budgeted(delivery: Delivery) -> bool:
+    """A small, short job is not: it holds little between its turns, and is soon over."""
+    return delivery.lane != "short" or delivery.job.price.peak_bytes > _PASSING_BYTES
+
+
 def bytes_of(job: Job) -> int:
     price = job.price
     return price.peak_bytes - calls_back(job.work) * min(price.working_bytes, _PASSING_BYTES)

@@ -14,7 +14,7 @@ class WorkerSettings(EnvironmentSettings):
     max_worker_jobs: PositiveInt = 1024
     """Jobs of one lane in hand at once. Most of them are waiting for a callback."""
     max_worker_bytes: PositiveInt = 2 * GIB
-    """The memory that long jobs, and jobs with callbacks, may take between them."""
+    """The memory that jobs may take between them, not counting small, short ones."""
     drain_s: float = Field(25.0, ge=0, le=86_400)
     """How long jobs may take to finish after SIGTERM, before they go to another worker."""
 

@@ -14,7 +14,7 @@ from gradmill_worker import allocator, metrics
 from gradmill_worker.fusing import group_for_fusing
 from gradmill_worker.jobs.executor import JobExecutor
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.memory import MemoryBudget
+from gradmill_worker.memory import MemoryBudget, is_budgeted
 from gradmill_worker.settings import WorkerSettings
 from gradmill_worker.shares import Shares
 
@@ -178,9 +178,8 @@ class Worker:
 
     async def _serve(self, handles: list[JobHandle]) -> list[Outcome]:
         first = handles[0]
-        # Short jobs skip the memory budget: they are small, and few are taken at a time.
         async with (
-            nullcontext() if first.delivery.lane == "short" else self._memory.hold(first.delivery)
+            self._memory.hold(first.delivery) if is_budgeted(first.delivery) else nullcontext()
         ):
             outcomes = await self._executor.execute(handles)
             if len(handles) == 1:
