@@ -12,6 +12,9 @@ from typing import NamedTuple, TypeAlias
 _NO_PENALTY = 1e-7
 # With fewer rows than this for each effect, the rewards cannot tell one prior from another.
 _ROWS_TO_CHOOSE = 0.42
+# With this many rows for each effect, and a few dozen more, it no longer matters how far a prior
+# shrinks the effects.
+_ROWS_TO_PIN_DOWN = 6
 # With no more outcomes than this for each row, many rows are repeats, which predict each other.
 _OUTCOMES_PER_ROW = 8
 
@@ -89,11 +92,13 @@ def choose_priors(rows: int, variables: int, categories: int, effects: float) ->
         return ((_NEARLY_ADDITIVE, *interactions),)
     pairs = math.comb(variables, 2) * (effects / variables) ** 2
     links = (variables - 1) * (effects / variables) ** 2
+    # In units of its penalty, this is the nearly additive prior with smaller single effects.
+    shrinking = (_MOSTLY_ADDITIVE,) * (rows < _ROWS_TO_PIN_DOWN * (effects + 8))
     return (
         (_NEARLY_ADDITIVE,),
         (_ADDITIVE,),
         interactions,
-        (_ALL_BUT_ADDITIVE, _MOSTLY_ADDITIVE, _SMOOTH, _NOISY, _SMOOTH_SEQUENCE, _WEAK_SEQUENCE),
+        (_ALL_BUT_ADDITIVE, *shrinking, _SMOOTH, _NOISY, _SMOOTH_SEQUENCE, _WEAK_SEQUENCE),
         (
             _INTERPOLATING,
             *[_QUADRATIC] * (rows > effects + pairs),
