@@ -5,7 +5,16 @@ import platform
 import subprocess
 import sys
 
-PARTS = ("training_step", "engine", "draws", "round_trips", "rollouts", "concurrency", "scaling")
+PARTS = (
+    "training_step",
+    "gpu",
+    "engine",
+    "draws",
+    "round_trips",
+    "rollouts",
+    "concurrency",
+    "scaling",
+)
 
 
 def main() -> None:
