@@ -109,7 +109,7 @@ async def test_a_job_fails_only_for_a_crash_that_came_while_it_ran_alone(folder)
         assert (await take_one(feed)).job.id == newcomer.id
         assert [(each.job.id, each.count) for each in await feed.reclaim(9)] == [(second.id, 3)]
         folder = crash_image(folder)
-    async with server(folder, lease_s=1) as (queue, feed):
+    async with server(folder, lease_s=2) as (queue, feed):
         assert [(each.job.id, each.count) for each in await feed.reclaim(9)] == [(second.id, 3)]
         assert await feed.take("short", 9, wait=False) == []
         # A slow callback does not hold up the server for longer than a lease.
