@@ -1,4 +1,4 @@
-"""Measure the parts that are asked for. The savings take about 20 minutes of one core."""
+"""Measure the parts that are asked for. The savings take about 30 minutes of one core."""
 
 import argparse
 
@@ -21,9 +21,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.studies", description=__doc__)
     parts = [*SAVINGS, *TIMINGS]
     parser.add_argument("--parts", nargs="*", choices=parts, default=parts, help="default: all")
-    parser.add_argument("--runs", type=int, default=20, help="each on an instance of its own")
     parser.add_argument(
-        "--first", type=int, default=1000, help="instance; the search was tuned on those under 100"
+        "--runs", type=int, default=20, help="instances; a noisy one is run several times"
+    )
+    parser.add_argument(
+        "--first", type=int, default=3000, help="instance; the search was tuned on those under 1000"
     )
     arguments = parser.parse_args()
     torch.set_num_threads(1)

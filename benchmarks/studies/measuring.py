@@ -1,4 +1,4 @@
-"""Scores and savings. Run i of every method meets instance `first + i` of a problem.
+"""Scores and savings. Every method meets the same instances of a problem.
 
 A method's score at N is the mean true reward of the row that it recommends after N evaluations.
 A saving is N over the evaluations that a study needs for the rival's score at N.
@@ -24,23 +24,32 @@ RIVALS = {
 # A noisy study's score may fall again, so it must stay at a rival's for this many evaluations.
 _STAY = 15
 _ROUNDING = 1e-12
+# Runs on each instance of a noisy problem. The best of a rival's 24 settings is chosen on the runs
+# that score it, and with one run each its luck was worth up to a fifth of its evaluations.
+_NOISY_RIVAL_RUNS, _NOISY_STUDY_RUNS = 5, 3
 
 
-def _rng(name: str, method: str, instance: int) -> Generator:
-    return np.random.default_rng([instance, *name.encode(), *method.encode()])
+def _runs(
+    name: str, method: str, instances: range, noisy_runs: int
+) -> Iterator[tuple[tasks.Task, Generator]]:
+    for instance in instances:
+        task = tasks.load(name, instance)
+        rng = np.random.default_rng([instance, *name.encode(), *method.encode()])
+        for own in [rng] if task.deterministic else rng.spawn(noisy_runs):
+            yield task, own
 
 
 def rival_scores(name: str, rival: str, instances: range, budgets: tuple[int, ...]) -> Floats:
     """[runs, settings, budgets]."""
-    method = RIVALS[rival]
-    return np.array([method(tasks.load(name, i), budgets, _rng(name, rival, i)) for i in instances])
+    runs = _runs(name, rival, instances, _NOISY_RIVAL_RUNS)
+    return np.array([RIVALS[rival](task, budgets, rng) for task, rng in runs])
 
 
 def study_scores(
     name: str, instances: range, rivals: list[Floats], method: Method = ours.search
 ) -> Floats:
     """[runs, evaluations], until all `rivals` are passed or twice the last budget is spent."""
-    runs = [method(tasks.load(name, i), _rng(name, "study", i)) for i in instances]
+    runs = [method(*run) for run in _runs(name, "study", instances, _NOISY_STUDY_RUNS)]
     targets = [(len(scores), scores.mean(0).max() - _ROUNDING) for scores in rivals]
     scores: list[list[float]] = []
     passed = 0

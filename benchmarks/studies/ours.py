@@ -29,24 +29,28 @@ def uneven_seconds(rng: Generator) -> float:
 
 
 def search(task: Task, rng: Generator, workers: int = 1) -> Iterator[float]:
-    """The true reward of the study's `best` after each evaluation."""
+    """The true reward of the study's `best` after each evaluation.
+
+    A row counts as paid for when it starts. So the Nth score is what `maximize` returns for N
+    evaluations: it starts N rows, and waits for those that are still running.
+    """
+    assert task.deterministic or workers == 1
     study = empty_study(task)
     searcher = Search(study.definition)
-    running: list[tuple[float, list[int]]] = []
+    running: list[tuple[float, list[int], float]] = []
     now, score = 0.0, -math.inf
     for done in itertools.count():
-        if idle := workers - len(running):
-            samples = searcher.suggest(study.rows, study.pending(0), idle, rng)
-            study.apply(Suggested(samples, math.inf))
-            for sample in samples.tolist():
-                heapq.heappush(running, (now + uneven_seconds(rng), sample))
-        now, sample = heapq.heappop(running)
-        rewards = task.observe([sample], rng)
-        study.apply(Added(np.array([sample]), rewards))
-        if task.deterministic:
-            score = max(score, rewards[0])
-        elif done % _BEST_EVERY == _BEST_EVERY - 1 or not done:
-            best = searcher.best(study.rows)
-            assert best is not None
-            score = float(task.reward(best.sample))
-        yield score
+        samples = searcher.suggest(study.rows, study.pending(0), workers - len(running), rng)
+        study.apply(Suggested(samples, math.inf))
+        for sample, reward in zip(samples.tolist(), task.observe(samples, rng), strict=True):
+            heapq.heappush(running, (now + uneven_seconds(rng), sample, reward))
+            if task.deterministic:
+                yield (score := max(score, reward))
+        now, sample, reward = heapq.heappop(running)
+        study.apply(Added(np.array([sample]), np.array([reward])))
+        if not task.deterministic:
+            if done % _BEST_EVERY == _BEST_EVERY - 1 or not done:
+                best = searcher.best(study.rows)
+                assert best is not None
+                score = float(task.reward(best.sample))
+            yield score

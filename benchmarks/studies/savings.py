@@ -42,7 +42,11 @@ def _cell(name: str, study: Floats, rival: Floats) -> str:
     return "; ".join("at {}: {:.2f}, score {:.3f} against {:.3f}".format(*at) for at in each)
 
 
-def _table(names: tuple[str, ...], rivals: tuple[str, ...], instances: range, workers: int) -> None:
+@cache
+def _table(
+    names: tuple[str, ...], rivals: tuple[str, ...], instances: range, workers: int
+) -> Floats:
+    """Prints it once, and gives the geometric mean saving over each rival."""
     print(f"\n| {workers} at a time |", " | ".join(_HEADINGS[rival] for rival in rivals), "|")
     print("|---" * (len(rivals) + 1) + "|")
     figures = []
@@ -54,8 +58,9 @@ def _table(names: tuple[str, ...], rivals: tuple[str, ...], instances: range, wo
         figures.append([_saving(name, study, rival) for rival in scores])
         cells = (_cell(name, study, rival) for rival in scores)
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
-    means = (f"{measuring.geometric_mean(column):.2f}" for column in np.transpose(figures))
-    print("| geometric mean |", " | ".join(means), "|", flush=True)
+    means = np.array([measuring.geometric_mean(column) for column in np.transpose(figures)])
+    print("| geometric mean |", " | ".join(f"{mean:.2f}" for mean in means), "|", flush=True)
+    return means
 
 
 def deterministic(instances: range) -> None:
@@ -73,7 +78,11 @@ def minibatch(instances: range) -> None:
 
 
 def parallel(instances: range) -> None:
-    _table(tasks.DETERMINISTIC, _DETERMINISTIC_RIVALS, instances, WORKERS)
+    alone, together = (
+        _table(tasks.DETERMINISTIC, _DETERMINISTIC_RIVALS, instances, workers)
+        for workers in (1, WORKERS)
+    )
+    print("| share kept |", " | ".join(f"{share:.2f}" for share in together / alone), "|")
 
 
 def gradient(instances: range) -> None:

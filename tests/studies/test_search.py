@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.studies import measuring
+from benchmarks.real import Task
+from benchmarks.studies import measuring, ours
 from gradmill_engine import Search
 from gradmill_engine.search import restarts
 from gradmill_engine.search.evidence import of_rewards
@@ -209,3 +210,40 @@ def test_heavy_noise_is_overcome_with_many_rows(rng):
         found.append(reward(searcher.best(study.rows).sample))
     # A search with the short steps that suit a deterministic reward gets about a half.
     assert np.mean(found) > 0.6
+
+
+def test_a_noisy_kernel_lets_adjacent_bits_share_their_effects(rng):
+    sizes = (2,) * 9 + (3, 2, 2)
+    kernel = Kernel(Definition(sizes, False, (False,) * len(sizes)))
+    samples = rng.integers(sizes, size=(200, len(sizes)))
+    coded = kernel.code(samples)
+    parts = kernel.parts(coded, coded)
+    signs, firsts = 2.0 * samples - 1, np.array([*range(8), 10])
+    shifted = signs[:, firsts] @ signs[:, firsts + 1].T / len(sizes)
+    assert parts[4] == pytest.approx(parts[0] + (shifted + shifted.T) / 2)
+    assert np.linalg.eigvalsh(parts[4]).min() > -1e-9
+    total = np.tensordot(USUAL_VARIANCES[:5], parts, 1)
+    assert kernel.gram(coded, USUAL_VARIANCES) == pytest.approx(total)
+    assert kernel.own(coded, USUAL_VARIANCES) == pytest.approx(total.diagonal())
+
+
+def test_a_noisy_search_guesses_an_untried_bit_from_those_beside_it(rng):
+    """No row so far has set the bits 3, 9, 15 or 21, so only their neighbours speak of them."""
+    slopes, untried = np.repeat([1, -1, 1, -1], 6), [3, 9, 15, 21]
+    samples = rng.integers(2, size=(99, 24))
+    samples[:, untried] = 0
+    rewards = samples @ slopes + rng.normal(0, 0.5, len(samples))
+    study = study_of([2] * 24, deterministic=False, samples=samples, rewards=rewards)
+    (hundredth,) = Search(study.definition).suggest(study.rows, study.pending(0), 1, rng)
+    assert hundredth.tolist() == (slopes > 0).tolist()
+
+
+def test_eight_workers_are_charged_for_the_rows_that_are_still_running(rng):
+    paid = []
+
+    def score(row):
+        paid.append(float(row.sum()))
+        return paid[-1]
+
+    scores = ours.search(Task("ones", (2,) * 20, (False,) * 20, score), rng, workers=8)
+    assert list(itertools.islice(scores, 30)) == np.maximum.accumulate(paid).tolist()

@@ -24,7 +24,7 @@ class Candidates:
         # A variable is changed in proportion to the choices that it offers.
         choices = np.where(self._ordered, np.minimum(self._sizes - 1, 4), self._sizes - 1)
         self._shares = np.cumsum(np.sqrt(choices)) / max(np.sqrt(choices).sum(), 1)
-        self._outcomes = math.prod(rows.definition.sizes)
+        self.outcomes = math.prod(rows.definition.sizes)
 
     def take(self, samples: Array) -> None:
         self._taken.update(self._definition.keys(samples))
@@ -34,11 +34,11 @@ class Candidates:
 
     def around(self, centre: Array, count: int, extra: float) -> Array:
         """About `count` variations, with more than `extra` changes if few such are left."""
-        found = self.variations(centre[None], count, extra)
+        found = self.changed(centre[None], count, extra)
         found = self.available(np.concatenate([centre[None], found]))
         while len(found) < count // 2 and extra < min(_MOST_EXTRA_CHANGES, len(centre)):
             extra = 2 * extra + 0.5
-            more = self.variations(centre[None], count, extra)
+            more = self.changed(centre[None], count, extra)
             found = self.available(np.concatenate([found, more]))
         return found if len(found) else self.fresh(count)
 
@@ -48,8 +48,9 @@ class Candidates:
         samples = samples[[row for key, row in places.items() if key not in self._taken]]
         return samples[self._rows.find(samples) < 0] if self._definition.deterministic else samples
 
-    def variations(self, parents: Array, count: int, extra_changes: float) -> Array:
-        """Copies of `parents`, each with 1 + Poisson(`extra_changes`) variables changed."""
+    def changed(self, parents: Array, count: int, extra_changes: float) -> Array:
+        """Copies of `parents`, each with 1 + Poisson(`extra_changes`) variables changed.
+        They need not be available."""
         rng = self._rng
         samples = parents[np.arange(count) % len(parents)]
         rows = np.repeat(np.arange(count), 1 + rng.poisson(extra_changes, count))
@@ -61,15 +62,15 @@ class Candidates:
             move = np.ceil(share * (sizes - 1)).astype(np.int64) * rng.choice([-1, 1], len(rows))
             new = np.where(ordered, np.clip(old + move, 0, sizes - 1), new)
         samples[rows, variables] = new
-        return self.available(samples)
+        return samples
 
     def fresh(self, count: int) -> Array:
         """`count` samples at random, or all that are left."""
         rng, dtype = self._rng, self._definition.dtype
         used = len(self._taken) + len(self._rows.outcomes) * self._definition.deterministic
-        if self._outcomes <= 2 * (used + count):
-            strides = self._outcomes // np.cumprod(self._sizes)
-            everything = (np.arange(self._outcomes)[:, None] // strides % self._sizes).astype(dtype)
+        if self.outcomes <= 2 * (used + count):
+            strides = self.outcomes // np.cumprod(self._sizes)
+            everything = (np.arange(self.outcomes)[:, None] // strides % self._sizes).astype(dtype)
             return rng.permutation(self.available(everything))[:count]
         found = np.zeros((0, len(self._sizes)), dtype)
         while len(found) < count:

@@ -2,6 +2,13 @@
 
 A study's variables differ in size, and some are ordered. For those, m_d falls smoothly with the
 distance between two values. It is still 1 for equal values, and near 0 on average.
+
+The parts are singles, pairs, triples, neighbours, and a last one that depends on the study:
+
+- Deterministic: the balance of a row's values.
+- Noisy: singles again, but with similar effects for adjacent bits, as pixels or layers often have,
+  so that they pool their evidence. The balance misleads here. Its one slope is soon fitted, and
+  then outweighs the faint evidence on single variables wherever the search goes.
 """
 
 import math
@@ -16,6 +23,7 @@ from gradmill_protocol.studies.rows import Definition
 from gradmill_protocol.wire.tensors import Array
 
 _WORD = 64
+_BLOCK = 96
 # The length scale of an ordered variable's Matérn kernel, as a share of its range.
 _REACH = 0.35
 # A bound that is worked out on a grid of this many values needs a margin for finer ones.
@@ -32,6 +40,9 @@ class Coded(NamedTuple):
     balance: Array
     """[N]."""
 
+    def cut(self, start: int, stop: int) -> "Coded":
+        return Coded(*(field[..., start:stop] for field in self))
+
 
 class Kernel:
     def __init__(self, definition: Definition) -> None:
@@ -46,6 +57,8 @@ class Kernel:
         }
         place = np.arange(len(sizes))
         self._has_next = _words((place < len(sizes) - 1) & (place % _WORD < _WORD - 1))
+        self.noisy = not definition.deterministic
+        self._bit_before_bit = self._has_next & _words((sizes == 2) & (np.roll(sizes, -1) == 2))
         self._bits = int(sizes.max() - 1).bit_length()
         # Where all variables are alike, the first three parts are a function of one count.
         self._by_matches = None
@@ -56,34 +69,61 @@ class Kernel:
         values = samples[:, self._free]
         planes = np.stack([_words(values >> bit & 1) for bit in range(self._bits)])
         ordered = values[:, self._ordered].T.astype(np.intp)
-        return Coded(
-            np.ascontiguousarray(planes.transpose(2, 0, 1)), ordered, self._balance(values)
-        )
+        balance = np.zeros(len(values)) if self.noisy else self._balance(values)
+        return Coded(np.ascontiguousarray(planes.transpose(2, 0, 1)), ordered, balance)
 
     def parts(self, rows: Coded, columns: Coded) -> Array:
         """[parts, rows, columns]."""
         matches, beside = self._matches(rows, columns)
         interactions = self._interactions(matches, self._ordered_m(rows, columns))
-        return np.concatenate([interactions, [beside, np.outer(rows.balance, columns.balance)]])
+        if self.noisy:
+            last = interactions[0] + self._shifted(rows.planes[..., None], columns.planes)
+        else:
+            last = np.outer(rows.balance, columns.balance)
+        return np.concatenate([interactions, [beside, last]])
 
     def between(self, rows: Coded, columns: Coded, variances: Array) -> Array:
         """[rows, columns]: the parts' sum, weighted by their `variances`."""
         matches, beside = self._matches(rows, columns)
+        weights = variances[:3] + np.array([self.noisy * variances[4], 0, 0])
         if self._by_matches is not None:
             (counts,) = matches.values()
-            total = (variances[:3] @ self._by_matches).take(counts)
+            total = (weights @ self._by_matches).take(counts)
         else:
             interactions = self._interactions(matches, self._ordered_m(rows, columns))
-            total = np.einsum("p,pij->ij", variances[:3], interactions)
+            total = np.einsum("p,pij->ij", weights, interactions)
         beside *= variances[3]
         total += beside
-        total += np.multiply.outer(variances[4] * rows.balance, columns.balance, out=beside)
+        if not self.noisy:
+            total += np.multiply.outer(variances[4] * rows.balance, columns.balance, out=beside)
+        elif self._bit_before_bit.any():
+            total += self._shifted(rows.planes[..., None], columns.planes, variances[4])
         return np.asarray(total)
+
+    def gram(self, rows: Coded, variances: Array) -> Array:
+        """`between(rows, rows)`, from its lower half, in blocks that fit the processor's cache."""
+        gram = np.empty((len(rows.balance),) * 2)
+        for start in range(0, len(gram), _BLOCK):
+            stop = start + _BLOCK
+            block = self.between(rows.cut(start, stop), rows.cut(0, stop), variances)
+            gram[start:stop, :stop], gram[:start, start:stop] = block, block[:, :start].T
+        return gram
 
     def own(self, rows: Coded, variances: Array) -> Array:
         """[rows]: the diagonal of `between(rows, rows)`."""
         present = len(self._sizes) >= np.array([1, 2, 3, 2])
-        return np.asarray(variances[:4] @ present + variances[4] * rows.balance**2)
+        last = 1 + self._shifted(rows.planes, rows.planes) if self.noisy else rows.balance**2
+        return np.asarray(variances[:4] @ present + variances[4] * last)
+
+    def _shifted(self, rows: Array, columns: Array, weight: float = 1.0) -> Array:
+        """The mean m between a bit in one row and the bits beside it in the other. Added to the
+        singles, it gives the effects of adjacent bits a correlation of a half."""
+        shape = np.broadcast_shapes(rows.shape[2:], columns.shape[2:])
+        agreement = np.full(shape, np.bitwise_count(self._bit_before_bit).sum(), np.int16)
+        for bits, ours, theirs in zip(self._bit_before_bit, rows[:, 0], columns[:, 0], strict=True):
+            agreement -= np.bitwise_count((ours & bits) ^ (theirs >> 1 & bits))
+            agreement -= np.bitwise_count((ours >> 1 & bits) ^ (theirs & bits))
+        return agreement * (weight / len(self._sizes))
 
     def _matches(self, rows: Coded, columns: Coded) -> tuple[dict[int, Array], Array]:
         """How many unordered variables of each size agree, and the share of neighbours that do."""

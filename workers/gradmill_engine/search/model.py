@@ -15,6 +15,8 @@ from gradmill_protocol.wire.tensors import Array
 
 # Of the kernel's five parts, of what is peculiar to one outcome, and of noise.
 USUAL_VARIANCES = np.array([0.35, 0.3, 0.15, 0.1, 0.02, 0.002, 0.3])
+# A noisy study's fifth part is another, and takes a share of the singles' variance.
+_USUAL_IN_NOISE = np.array([0.17, 0.3, 0.15, 0.1, 0.2, 0.002, 0.3])
 PECULIAR, NOISE = 5, 6
 _LEAST_VARIANCE = 1e-4
 # The prior variance of the mean reward.
@@ -27,8 +29,10 @@ _UPDATES = 6
 _PRIOR_SIGNAL = 0.6
 _DOUBT_OF_NOISE = 4.0
 _LEAST_DEGREES = 3
-# The variance of noise at which half of the interactions' variance goes to single variables.
-_DROWNING_NOISE = 1.6
+
+
+def usual_variances(kernel: Kernel) -> Array:
+    return _USUAL_IN_NOISE if kernel.noisy else USUAL_VARIANCES
 
 
 def fit_variances(kernel: Kernel, evidence: Evidence, *, may_be_faint: bool = False) -> Array:
@@ -45,7 +49,7 @@ def fit_variances(kernel: Kernel, evidence: Evidence, *, may_be_faint: bool = Fa
     diagonals = torch.from_numpy(np.stack([np.ones(rows), evidence.noisy / evidence.counts]))
     # Repeats of one outcome measure the noise directly.
     repeats, scatter = evidence.counts.sum() - rows, evidence.squares.sum() / scale**2
-    variances = USUAL_VARIANCES.copy()
+    variances = usual_variances(kernel).copy()
     for _ in range(_UPDATES):
         weights = torch.from_numpy(variances)
         gram = (weights[:PECULIAR] @ parts).view(rows, rows).add_(_LEVEL)
@@ -59,7 +63,7 @@ def fit_variances(kernel: Kernel, evidence: Evidence, *, may_be_faint: bool = Fa
         size, used = variances**2 * size.clip(min=0), variances * used.clip(min=0)
         size[NOISE] += scatter
         used[NOISE] += repeats
-        anchor = USUAL_VARIANCES.copy()
+        anchor = usual_variances(kernel).copy()
         # The geometric mean lets the noise go as far as the rewards keep asking for.
         anchor[PECULIAR:] = np.sqrt(anchor * variances)[PECULIAR:]
         if may_be_faint:
@@ -68,13 +72,6 @@ def fit_variances(kernel: Kernel, evidence: Evidence, *, may_be_faint: bool = Fa
         variances = (size / unit + _PRIOR_ROWS * anchor) / (used + _PRIOR_ROWS)
         variances = np.maximum(variances / variances[:NOISE].sum(), _LEAST_VARIANCE)
     return variances
-
-
-def favouring_singles(variances: Array) -> Array:
-    """Heavy noise leaves the parts at their usual variances, for lack of evidence. Only single
-    variables can be learned there, and allowing for interactions makes each row teach less."""
-    kept = variances[1:PECULIAR] / (1 + (variances[NOISE] / _DROWNING_NOISE) ** 3)
-    return np.concatenate([[variances[:PECULIAR].sum() - kept.sum()], kept, variances[PECULIAR:]])
 
 
 def with_more_noise(variances: Array) -> Array:
@@ -98,14 +95,15 @@ class Model:
         self._coded = kernel.code(np.concatenate([evidence.samples, pending]))
         known = len(evidence.samples)
         noise = self.noise / np.concatenate([evidence.counts, np.ones(len(pending))])
-        gram = self._prior(self._coded, self._coded)
+        gram = torch.from_numpy(kernel.gram(self._coded, variances)).add_(_LEVEL)
         gram.diagonal().add_(torch.from_numpy(variances[PECULIAR] + noise))
-        self._root = inverse_cholesky(gram[None])[0]
+        self._root = inverse_cholesky(gram[None], overwrite=True)[0]
         self._noise = noise[:known]
         targets, self._centre, self._scale = evidence.standardised()
         # The root is triangular, so its leading block is that of the evidence alone.
         self._known_root = self._root[:known, :known]
         self._whitened = self._known_root @ torch.from_numpy(targets)
+        self._duals = (self._whitened @ self._known_root).numpy()
         misfit = float(self._whitened @ self._whitened) * self._scale**2
         misfit += evidence.squares.sum() / variances[NOISE]
         self._degrees = int(evidence.counts.sum()) - 1
@@ -118,8 +116,7 @@ class Model:
         """The mean reward of each outcome of the evidence."""
         if not self.evidence.noisy:
             return self.evidence.means
-        duals = (self._whitened @ self._known_root).numpy()
-        return np.asarray(self.evidence.means - self._scale * self._noise * duals)
+        return np.asarray(self.evidence.means - self._scale * self._noise * self._duals)
 
     def leader(self) -> int:
         """The outcome with the highest mean. The latest of equals, so as to cross a plateau."""
@@ -137,6 +134,11 @@ class Model:
         unit = max(self.unit, math.sqrt(self.evidence.squares[outcome] / repeats / self.noise))
         deviation = unit * math.sqrt(max(noise - noise**2 * precision, 0))
         return student_quantile(self._degrees) * deviation
+
+    def means(self, samples: Array) -> Array:
+        """Those of `predict`, without the cost of the variances."""
+        prior = self._prior(self._kernel.code(samples), self._coded).numpy()
+        return np.asarray(self._centre + self._scale * (prior[:, : len(self._duals)] @ self._duals))
 
     def predict(self, samples: Array) -> Prediction:
         """Of the part of the reward that outcomes share, and so that an evaluation can teach."""

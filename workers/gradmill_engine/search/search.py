@@ -8,14 +8,13 @@ from numpy.random import Generator
 
 from gradmill_engine.search import evidence
 from gradmill_engine.search.candidates import Candidates
-from gradmill_engine.search.choice import choose, climb
+from gradmill_engine.search.choice import believed_best, choose
 from gradmill_engine.search.evidence import Evidence
 from gradmill_engine.search.kernel import Kernel
 from gradmill_engine.search.model import (
-    USUAL_VARIANCES,
     Model,
-    favouring_singles,
     fit_variances,
+    usual_variances,
     with_more_noise,
 )
 from gradmill_engine.search.restarts import present_attempt
@@ -28,8 +27,8 @@ _MODEL_OUTCOMES, _SCOUTING_OUTCOMES = 256, 128
 # A noisy row says less, so the model grows with the study: at these rows, it has these outcomes.
 _NOISY_ROWS, _NOISY_OUTCOMES = (500, 1000), (384, 768)
 # `best` is always an evaluated row, and a noisy search tries rows far from what it believes best.
-# This share of its suggestions is that belief itself.
-_CLIMBING_SHARE = 0.1
+# Once in this many suggestions, it tries that belief itself.
+_BELIEF_EVERY = 10
 _MOST_PENDING = 96
 # A large count is chosen in groups, each with the earlier ones pending.
 _GROUP = 32
@@ -49,8 +48,9 @@ class Search:
         candidates, chosen = Candidates(rows, pending, rng), pending[:0]
         known = self._evidence_for_suggestions(rows)
         noisy = not rows.definition.deterministic
-        if known is not None and noisy and rng.random() < _CLIMBING_SHARE * count:
-            chosen = climb(*self._models(rows, known, pending), candidates)
+        due = (len(rows) + len(pending)) % _BELIEF_EVERY + count >= _BELIEF_EVERY
+        if known is not None and noisy and due:
+            chosen = believed_best(*self._models(rows, known, pending), candidates)
             candidates.take(chosen)
         while wanted := count - len(chosen):
             if known is None:
@@ -129,20 +129,20 @@ class _Fit:
         rows, rewarded = self.rows, evidence.rewarded(self.rows)
         if rows.totals.counts.sum() < _FIRST_FIT:
             return None
-        return _near_best(self._kernel, USUAL_VARIANCES, rows, rewarded, _FITTING_OUTCOMES)
+        return _near_best(
+            self._kernel, usual_variances(self._kernel), rows, rewarded, _FITTING_OUTCOMES
+        )
 
     @cached_property
     def variances(self) -> Array:
         if self._known is None:
-            return USUAL_VARIANCES
-        if not self._known.noisy:
-            return fit_variances(self._kernel, self._known)
-        return favouring_singles(fit_variances(self._kernel, self._known, may_be_faint=True))
+            return usual_variances(self._kernel)
+        return fit_variances(self._kernel, self._known, may_be_faint=self._known.noisy)
 
     @cached_property
     def failure_variances(self) -> Array:
         if self._known is None:
-            return USUAL_VARIANCES
+            return usual_variances(self._kernel)
         centre = self._known.samples[self._known.means.argmax()]
         return fit_variances(
             self._kernel, evidence.of_failures(self.rows, centre, _FITTING_OUTCOMES)
