@@ -238,12 +238,13 @@ def test_a_noisy_search_guesses_an_untried_bit_from_those_beside_it(rng):
     assert hundredth.tolist() == (slopes > 0).tolist()
 
 
-def test_eight_workers_are_charged_for_the_rows_that_are_still_running(rng):
-    paid = []
+def test_eight_workers_are_charged_for_the_rows_that_are_still_running(rng, monkeypatch):
+    started, suggest = [], Search.suggest
 
-    def score(row):
-        paid.append(float(row.sum()))
-        return paid[-1]
+    def recorded(*arguments):
+        started.extend(samples := suggest(*arguments))
+        return samples
 
-    scores = ours.search(Task("ones", (2,) * 20, (False,) * 20, score), rng, workers=8)
-    assert list(itertools.islice(scores, 30)) == np.maximum.accumulate(paid).tolist()
+    monkeypatch.setattr(Search, "suggest", recorded)
+    scores = ours.search(Task("ones", (2,) * 20, (False,) * 20, np.sum), rng, workers=8)
+    assert list(itertools.islice(scores, 30)) == np.maximum.accumulate(np.sum(started, 1)).tolist()
