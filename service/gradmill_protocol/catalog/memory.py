@@ -105,7 +105,8 @@ def _bytes_per_logit(name: str, layout: Layout, load: Workload) -> int:
     is_rloo = name == "rloo" or (name == "auto" and layout.variables == 1)
     if is_rloo and layout.family.has_category_axis and layout.categories > 2 * load.rows:
         return _BYTES_PER_SPARSE_LOGIT
-    choices = layout.family.is_choice or layout.family.is_subset
+    # The gradient of `auto`'s surrogate takes several more of a subset's tables.
+    choices = layout.family.is_choice or (layout.family.is_subset and name == "rloo")
     return (
         _BYTES_PER_SQUARED_LOGIT if name in ("auto", "rloo") and not choices else _BYTES_PER_LOGIT
     )
