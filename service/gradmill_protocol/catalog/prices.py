@@ -62,6 +62,8 @@ class Price:
     """The request and its reply, held from start to end."""
     row_bytes: int = 0
     """The rows that wait for an outside reward."""
+    fit_seconds: float = 0.0
+    """What needs the rewards. It is part of `seconds`, except that an ask leaves it to its tell."""
 
     @property
     def peak_bytes(self) -> int:
@@ -82,7 +84,8 @@ def price_of(work: Work) -> Price:
             return _of_estimate(work)
         case Ask():
             # Its bytes are those of its tell, which must never be refused.
-            return _of_estimate(work.estimate, with_fit=False)
+            whole = _of_estimate(work.estimate)
+            return replace(whole, seconds=whole.seconds - whole.fit_seconds)
         case Tell():
             size = work.rewards.nbytes + (0 if work.gradients is None else work.gradients.nbytes)
             reading = _SECONDS_PER_REQUEST + work.rewards.size * _SECONDS_PER_LISTED_ROW
@@ -99,22 +102,23 @@ def price_of(work: Work) -> Price:
             return _of_steps(len(work.advantages), work.played.policy, passes)
 
 
-def _of_estimate(estimate: Estimate, *, with_fit: bool = True) -> Price:
+def _of_estimate(estimate: Estimate) -> Price:
     if estimate.study is None or estimate.study.samples is None:
-        return _of_draws(estimate, with_fit)
-    drawn = _of_draws(structs.replace(estimate, samples=max(estimate.samples, 2)), with_fit)
+        return _of_draws(estimate)
+    drawn = _of_draws(structs.replace(estimate, samples=max(estimate.samples, 2)))
     past = study_cost(estimate.policy.layout, estimate.study.past_rows)
     return replace(
         drawn,
-        seconds=drawn.seconds + with_fit * past.fit_seconds,
+        seconds=drawn.seconds + past.fit_seconds,
+        fit_seconds=drawn.fit_seconds + past.fit_seconds,
         working_bytes=max(drawn.working_bytes, past.chunk_bytes),
         held_bytes=drawn.held_bytes + estimate.study.samples.nbytes,
     )
 
 
-def _of_draws(estimate: Estimate, with_fit: bool) -> Price:
+def _of_draws(estimate: Estimate) -> Price:
     """Some requests keep their rows, or estimate from them several times."""
-    price, policy, reward = _of_one_pass(estimate, with_fit), estimate.policy, estimate.reward
+    price, policy, reward = _of_one_pass(estimate), estimate.policy, estimate.reward
     outside = not isinstance(reward, Tables) and (reward.per_example or reward.on_missing == "drop")
     if not (outside or estimate.precision) or answers_in_closed_form(estimate.estimator, reward):
         return price
@@ -124,12 +128,18 @@ def _of_draws(estimate: Estimate, with_fit: bool) -> Price:
     kept += policy.layout.working_size * _BYTES_PER_KEPT_LOGIT
     if estimate.precision:
         # Even a request that could end in an enumeration samples on the way there.
-        sampled = _of_one_pass(structs.replace(estimate, samples=max(load.rows - 1, 1)), with_fit)
+        sampled = _of_one_pass(structs.replace(estimate, samples=max(load.rows - 1, 1)))
         rounds = 1 + math.log(load.rows, _GROWTH_OF_ROUNDS)
-        seconds = policy.problems * rounds * _SECONDS_PER_ROUND if with_fit else 0.0
+        seconds = policy.problems * rounds * _SECONDS_PER_ROUND
         seconds += max(price.seconds, sampled.seconds) * _PASSES_OF_ROUNDS
-        working = max(price.working_bytes, sampled.working_bytes)
-        return Price(seconds, working, price.held_bytes + policy.problems * kept, price.row_bytes)
+        drawing = max(each.seconds - each.fit_seconds for each in (price, sampled))
+        return replace(
+            price,
+            seconds=seconds,
+            fit_seconds=seconds - drawing * _PASSES_OF_ROUNDS,
+            working_bytes=max(price.working_bytes, sampled.working_bytes),
+            held_bytes=price.held_bytes + policy.problems * kept,
+        )
     assert not isinstance(reward, Tables)
     if reward.per_example:
         # Each group of examples has moments of its own, which take a few numbers for each logit.
@@ -137,9 +147,11 @@ def _of_draws(estimate: Estimate, with_fit: bool) -> Price:
             MINIBATCH_GROUPS * 32 * min(policy.logits.size, BLOCK_ELEMENTS + policy.logits[0].size)
         )
         shifts = MINIBATCH_GROUPS * 16 * min(policy.problems * load.rows, 2 * BLOCK_ELEMENTS)
-        seconds = price.seconds * (1 + with_fit * MINIBATCH_GROUPS)
+        again = price.seconds * MINIBATCH_GROUPS
         working, rows = price.working_bytes + moments, price.row_bytes + shifts
-        price = Price(seconds, working, price.held_bytes, rows)
+        price = Price(
+            price.seconds + again, working, price.held_bytes, rows, price.fit_seconds + again
+        )
     if reward.on_missing == "drop":
         # One problem's rows, and the weights of all.
         price = replace(
@@ -148,7 +160,7 @@ def _of_draws(estimate: Estimate, with_fit: bool) -> Price:
     return price
 
 
-def _of_one_pass(estimate: Estimate, with_fit: bool) -> Price:
+def _of_one_pass(estimate: Estimate) -> Price:
     policy, reward, spec = estimate.policy, estimate.reward, CATALOG[estimate.estimator]
     problems = policy.problems
     load = workload_of(spec, estimate.options, policy, reward, estimate.samples)
@@ -161,16 +173,16 @@ def _of_one_pass(estimate: Estimate, with_fit: bool) -> Price:
     seconds = _SECONDS_PER_REQUEST + load.shared_seconds + problems * each
     if isinstance(reward, Tables):
         return Price(seconds, *memory_of(estimate, load))
-    fit_bytes = 0
+    fit_seconds, fit_bytes = 0.0, 0
     rate = (
         _SECONDS_PER_LISTED_CHOICE if policy.layout.family.is_choice else _SECONDS_PER_LISTED_VALUE
     )
     seconds += problems * load.rows * (_SECONDS_PER_LISTED_ROW + policy.layout.variables * rate)
     if estimate.estimator == "auto" and load.method == "sampling":
         extra = auto_cost(fitted_request(estimate))
-        seconds += extra.draw_seconds + subset_race_seconds(estimate) + with_fit * extra.fit_seconds
-        fit_bytes = extra.chunk_bytes
-    return Price(seconds, *memory_of(estimate, load, fit_bytes))
+        seconds += extra.draw_seconds + subset_race_seconds(estimate)
+        fit_seconds, fit_bytes = extra.fit_seconds, extra.chunk_bytes
+    return Price(seconds + fit_seconds, *memory_of(estimate, load, fit_bytes), fit_seconds)
 
 
 def _distribution_seconds(layout: Layout) -> float:

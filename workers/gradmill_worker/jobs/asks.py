@@ -110,8 +110,13 @@ async def store_ask(
         stored.new_rows, stored.earlier_evaluations = new, earlier_evaluations
         if estimate.reward.deterministic:
             rows = RowBatch(rows.problems[new.places], rows.values[new.places], None, False)
-    whole = stored.price()
-    shape = replace(rows.expected, seconds=whole.seconds, peak_bytes=whole.peak_bytes)
+    if estimate.precision:
+        price = stored.price()
+        seconds = price.seconds
+    else:
+        price = job.price
+        seconds = price.seconds + price.fit_seconds
+    shape = replace(rows.expected, seconds=seconds, peak_bytes=price.peak_bytes)
     shape = replace(shape, in_study=True) if estimate.study else shape
     expires = await asks.store(job, shape, stored)
     document = rows.document(job.id, None)
