@@ -66,7 +66,7 @@ async def serve(listener: socket.socket, queue: Queue, settings: ServiceSettings
     draining = asyncio.Event()
     config = uvicorn.Config(
         create_app(queue, settings, draining),
-        http=Connection if sys.platform == "win32" else _accepting_in_bulk(listener),
+        http=Connection if sys.platform == "win32" else _accepting_in_bulk(listener, draining),
         h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         ws="none",
         lifespan="off",
@@ -87,7 +87,7 @@ async def serve(listener: socket.socket, queue: Queue, settings: ServiceSettings
     _log.info("stopped")
 
 
-def _accepting_in_bulk(listener: socket.socket) -> type[Connection]:
+def _accepting_in_bulk(listener: socket.socket, draining: asyncio.Event) -> type[Connection]:
     """uvloop accepts one connection in each turn of the loop. While an embedded worker computes on
     that loop, a flood would wait in the kernel, out of reach of the queue's bound and its 429."""
     opening: set[asyncio.Task[object]] = set()
@@ -95,6 +95,10 @@ def _accepting_in_bulk(listener: socket.socket) -> type[Connection]:
     class Accepting(Connection):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
+            if draining.is_set():
+                # It was still opening when uvicorn closed the others, and would hold up the drain.
+                self.shutdown()
+                return
             sibling = partial(Accepting, self.config, self.server_state, self.app_state)
             with suppress(OSError):  # Usually because no more are waiting.
                 for _ in range(_BACKLOG):
