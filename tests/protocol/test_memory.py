@@ -14,6 +14,8 @@ from gradmill_protocol.work.estimates import FactorGroup, Tables
 from gradmill_protocol.work.layout import Layout, Policy
 
 CALLBACK = {"url": "http://reward.test", "differentiable": True}
+PACKED = CALLBACK | {"format": "msgpack"}
+DROPPING = {"reward": CALLBACK | {"on_missing": "drop"}, "samples": 2**16}
 
 
 def check(problems, shape, distribution="categorical", reward=CALLBACK, samples=256, **fields):
@@ -35,18 +37,27 @@ def test_the_documented_sizes_are_admitted(problems, size, reward, estimator):
     assert check(problems, (size,), reward=reward, estimator=estimator) > 2**30
 
 
+def test_a_batch_may_hold_as_many_logits_as_a_tensor():
+    assert check(Limits().max_elements // 1024, (1024,)) > 2**31
+
+
 @pytest.mark.parametrize(
-    ("problems", "fields", "hint"),
+    ("problems", "bits", "fields", "hint", "remedy"),
     [
-        (1, {}, "One problem is computed whole"),
-        (1, {"estimator": "arms"}, "Use `auto` or `rloo`"),
-        (1, {"estimator": "st_gumbel"}, "msgpack"),
-        (512, {}, "Split the batch"),
+        (1, 2**25, {}, "One problem is computed whole", {"problems": 32, "shape": (2**20,)}),
+        (1, 2**25, {"estimator": "arms"}, "One problem is computed whole", {"shape": (2**20,)}),
+        (1, 11_584, {"estimator": "ram", "samples": 23_169}, "use `rloo`.", {"estimator": "rloo"}),
+        (1, 9 * 10**6, {"estimator": "st_gumbel"}, "msgpack", {"reward": PACKED}),
+        (384, 2**18, {}, 'set `diagnostics` to "summary"', {"diagnostics": "summary"}),
+        (2**10, 2**18, {}, "To fit, split the batch[.]", {"problems": 256}),
+        (1, 2**12, DROPPING, "lower `samples` to 16,384", {"samples": 2**14}),
     ],
 )
-def test_a_refusal_names_the_setting_and_a_remedy(problems, fields, hint):
+def test_a_refusal_names_the_setting_and_a_remedy_that_works(problems, bits, fields, hint, remedy):
+    request = {"problems": problems, "shape": (bits,), "distribution": "bernoulli", **fields}
     with pytest.raises(LimitExceeded, match=f"MAX_REQUEST_MEMORY_BYTES.*{hint}"):
-        check(problems, (2**25 if problems == 1 else 2**18,), "bernoulli", **fields)
+        check(**request)
+    check(**request | remedy)
 
 
 def test_decoding_keeps_no_ids_or_secrets():

@@ -60,7 +60,7 @@ def memory_of(estimate: Estimate, load: Workload, extra_working_bytes: int = 0) 
     parameters, tensors = policy.layout.working_size, 3 if estimate.full_diagnostics else 1
     # A finished reply is copied to be stored or sent. By then the temporaries are gone, so they
     # count only where they take more.
-    copies = 2 * (1 + tensors) * policy.logits.nbytes
+    copies = (7 if estimate.full_diagnostics else 4) * policy.logits.nbytes
     held = (1 + tensors) * policy.logits.nbytes + copies
     if isinstance(tables := reward.tables if isinstance(reward, BlackBox) else reward, Tables):
         held += sum(group.tables.nbytes + group.variables.nbytes for group in tables.groups)

@@ -3,7 +3,6 @@
 from gradmill_protocol.catalog.compound_costs import check_subsets_fit
 from gradmill_protocol.catalog.costs import Options
 from gradmill_protocol.catalog.estimators import CATALOG, EstimatorSpec
-from gradmill_protocol.catalog.prices import Price
 from gradmill_protocol.catalog.workload import (
     answers_in_closed_form,
     enumerable_support,
@@ -12,17 +11,12 @@ from gradmill_protocol.catalog.workload import (
 from gradmill_protocol.requests.estimates import DEFAULT_SAMPLES
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import (
-    Ask,
     BlackBox,
     Callback,
-    Estimate,
     ExternalReward,
     Tables,
-    Tell,
 )
-from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.layout import Layout, Policy
 
 _REPLICATES_FOR_AN_ERROR_BAR = 8
@@ -84,30 +78,6 @@ def settle_samples(
             "max_ask_elements", policy.problems * load.elements, "Elements of an ask", hint
         )
     return samples
-
-
-def check_memory(work: Work, price: Price, limits: Limits) -> None:
-    """For any work, once it has its price. A tell's memory was checked with its ask."""
-    if price.peak_bytes <= limits.max_request_memory_bytes or isinstance(work, Tell):
-        return
-    hint = "Split the request."
-    if isinstance(work, Compare):
-        hint = "Name fewer `estimators`, or compare them on a smaller problem."
-    elif isinstance(work, Estimate | Ask):
-        hint = _how_to_save_memory(work.estimate if isinstance(work, Ask) else work, price)
-    limits.check("max_request_memory_bytes", price.peak_bytes, "Bytes of memory needed", hint)
-
-
-def _how_to_save_memory(estimate: Estimate, price: Price) -> str:
-    if price.row_bytes > max(price.working_bytes, price.held_bytes) and estimate.samples > 4:
-        return 'Lower `samples` or reward.concurrency, or set reward.format to "msgpack".'
-    if estimate.policy.problems > 1 and price.held_bytes > price.working_bytes:
-        return 'Split the batch, send float32 logits, or set `diagnostics` to "summary".'
-    lighter = "" if estimate.estimator in ("auto", "rloo") else "Use `auto` or `rloo`. "
-    return (
-        f"{lighter}One problem is computed whole: if its variables earn separate rewards, send "
-        "them as a batch."
-    )
 
 
 def _check_suits(spec: EstimatorSpec, layout: Layout, reward: Tables | ExternalReward) -> None:
