@@ -25,7 +25,7 @@ _RANDOM_ROWS = 4
 # The most outcomes in a model: of a deterministic reward, and for finding where to look.
 _MODEL_OUTCOMES, _SCOUTING_OUTCOMES = 256, 128
 # A noisy row says less, so the model grows with the study: at these rows, it has these outcomes.
-_NOISY_ROWS, _NOISY_OUTCOMES = (500, 1000), (384, 768)
+_NOISY_ROWS, _NOISY_OUTCOMES = (500, 1000), (352, 768)
 # `best` is always an evaluated row, and a noisy search tries rows far from what it believes best.
 # Once in this many suggestions, it tries that belief itself.
 _BELIEF_EVERY = 10
