@@ -1,10 +1,12 @@
 """What an embedded queue leaves on disk, and for whom."""
 
 import asyncio
+import gc
 import os
 import shutil
 import stat
 import time
+import weakref
 from contextlib import asynccontextmanager
 
 import pytest
@@ -69,6 +71,29 @@ async def test_a_job_and_its_answers_are_on_disk_once_acknowledged(folder):
     async with server(image) as (_, feed):
         assert (await take_one(feed)).count == 2
         assert (await feed.records.get(key_of(job), entries_from=0)).entries == [b"1", b"2"]
+
+
+async def test_a_huge_answer_is_on_disk_whole(folder):
+    job, answer = make_job(), bytes(range(256)) * 2**17
+    async with server(folder) as (queue, feed):
+        await queue.submit(job)
+        await feed.records.append(key_of(job), answer)
+    async with server(folder) as (_, feed):
+        assert (await feed.records.get(key_of(job), entries_from=0)).entries == [answer]
+
+
+async def test_writes_leave_no_dead_references_behind(folder):
+    def dead_references():
+        return sum(type(each) is weakref.ref and each() is None for each in gc.get_objects())
+
+    job = make_job()
+    async with server(folder) as (queue, feed):
+        await queue.submit(job)
+        before = dead_references()
+        for _ in range(600):
+            await feed.records.append(key_of(job), b"1")
+        # sqlite3 drops its references to cursors once in 200.
+        assert dead_references() - before < 300
 
 
 async def crashed_twice(folder, *jobs):

@@ -23,6 +23,9 @@ _TICK_S = 0.2
 # The last server at this address holds the file until it has drained.
 _LOCK_WAIT_S = 40.0
 _ABANDONED_S = 3600.0
+# SQLite copies a parameter twice, so a part of this size goes in as a blob. Smaller ones do not,
+# since a connection keeps a weak reference to every blob that it has ever opened.
+_HUGE_BYTES = 2**25
 
 _SAVE = """
 INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
@@ -135,12 +138,18 @@ def _write(changes: list[_Change], connection: sqlite3.Connection) -> None:
         (number,) = connection.execute(f"SELECT number {_AT_KEY}", key).fetchone()
         connection.execute("DELETE FROM parts WHERE record = ? AND position >= ?", (number, start))
         for position, part in enumerate(parts, start):
-            # As a parameter, SQLite would copy a part twice, and it may hold a gigabyte.
-            insert = "INSERT INTO parts VALUES (?, ?, zeroblob(?))"
-            row = connection.execute(insert, (number, position, len(part))).lastrowid
-            assert row is not None
-            with connection.blobopen("parts", "data", row) as blob:
-                blob.write(part)
+            _write_part(connection, number, position, part)
+
+
+def _write_part(connection: sqlite3.Connection, record: int, position: int, part: bytes) -> None:
+    if len(part) < _HUGE_BYTES:
+        connection.execute("INSERT INTO parts VALUES (?, ?, ?)", (record, position, part))
+        return
+    insert = "INSERT INTO parts VALUES (?, ?, zeroblob(?))"
+    row = connection.execute(insert, (record, position, len(part))).lastrowid
+    assert row is not None
+    with connection.blobopen("parts", "data", row) as blob:
+        blob.write(part)
 
 
 def _sync(connection: sqlite3.Connection) -> None:
