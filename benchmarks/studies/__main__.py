@@ -1,4 +1,4 @@
-"""Measure the parts that are asked for. The savings take about 30 minutes of one core."""
+"""Measure the parts that are asked for. The savings take about 35 minutes of one core."""
 
 import argparse
 
