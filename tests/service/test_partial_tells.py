@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from gradmill import Client
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import read_tensor
 from tests.service.wire import THREE_ARMS, post, post_packed, problem, reply, unpacked
 
 ASK = {"logits": [[0, 1, 0.5]] * 2, "batched": True, "estimator": "rloo", "samples": 4, "seed": 1}
@@ -131,6 +133,22 @@ def test_samples_are_bytes_only_on_request_and_where_they_fit(embedded, categori
         samples = client.ask(logits, seed=1).samples
     assert samples.dtype == np.int32
     assert samples.tolist() == unpacked(compact).tolist() == unpacked(plain).tolist()
+
+
+@pytest.mark.parametrize("distribution", ["bernoulli", {"name": "subset", "k": 2}])
+def test_compact_bits_are_eight_to_a_byte_and_numbers_in_json(server, distribution):
+    request = {"logits": [0.5] * 11, "distribution": distribution, "samples": 9, "seed": 1}
+    plain = reply(post(server, "/v1/ask", request))["samples"]
+    request["compact_samples"] = True
+    assert repr(reply(post(server, "/v1/ask", request))["samples"]) == repr(plain)
+    packed = reply(post_packed(server, "/v1/ask", request))["samples"]
+    digits = "".join(f"{byte:08b}" for byte in packed["data"])
+    assert (packed["dtype"], packed["shape"]) == ("bits", [9, 11])
+    assert digits == "".join(str(bit) for row in plain for bit in row) + "00000"
+    assert read_tensor(packed, "actions", Limits()).tolist() == plain
+    with Client(server.url) as client:
+        samples = client.ask([0.5] * 11, distribution=distribution, samples=9, seed=1).samples
+    assert (samples.dtype, samples.tolist()) == (np.int32, plain)
 
 
 def test_errors_name_the_asks_row_and_say_when_it_is_late(embedded):

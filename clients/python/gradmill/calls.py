@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-import numpy as np
-
 from gradmill.documents import sampling_document
 from gradmill.errors import InvalidRequest
 from gradmill.evaluating import Evaluation, evaluate_rounds, split_tasks
@@ -27,7 +25,7 @@ from gradmill_protocol.wire.replies import (
     EstimatorInfo,
     EstimatorsReply,
 )
-from gradmill_protocol.wire.tensors import PACKED_DTYPES
+from gradmill_protocol.wire.tensors import unpack_reply_tensor
 
 _COMPACT: dict[str, Any] = {"diagnostics": "compact"}
 _NOT_FOR_FUNCTIONS = Reward.model_fields.keys() - RewardTraits.model_fields.keys()
@@ -120,6 +118,5 @@ def _unpack_all(part: Any) -> Any:
     if not isinstance(part, dict):
         return part
     if isinstance(part.get("data"), bytes):
-        array = np.frombuffer(part["data"], PACKED_DTYPES[part["dtype"]])
-        return array.reshape(part["shape"]).copy()
+        return unpack_reply_tensor(part)
     return {name: _unpack_all(value) for name, value in part.items()}

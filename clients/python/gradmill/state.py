@@ -29,7 +29,7 @@ class Ask(AskReply):
     @field_validator("samples")
     @classmethod
     def _widened(cls, samples: Array | None) -> Array | None:
-        """They cross the wire as bytes, in which a reward's arithmetic would wrap round."""
+        """They cross the wire compactly, and in bytes a reward's arithmetic would wrap round."""
         if samples is not None and samples.dtype == np.uint8:
             return samples.astype(np.int32)
         return samples

@@ -11,7 +11,7 @@ from gradmill_protocol.wire import errors as refusals
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import PACKED_DTYPES, Array, pack_tensor, read_tensor
 
-_WIRE_DTYPES = frozenset(np.dtype(name) for name in PACKED_DTYPES if name != "bfloat16")
+_WIRE_DTYPES = frozenset(map(np.dtype, PACKED_DTYPES.keys() - {"bfloat16", "bits"}))
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 # The server has the limits.
 _NO_LIMITS = Limits.model_validate({"max_elements": 2**62, "max_depth": 60})

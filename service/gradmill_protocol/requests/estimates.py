@@ -121,7 +121,7 @@ class EstimateRequest(SamplingFields):
 class AskRequest(SamplingFields):
     reward: RewardTraits = RewardTraits()
     compact_samples: bool = Field(
-        default=False, description="In msgpack, pack `samples` as uint8 where they fit."
+        default=False, description="In msgpack, pack `samples` as bits or uint8 where they fit."
     )
 
 

@@ -36,6 +36,11 @@ def for_caller(part: object, flat: bool | None) -> object:
             for key, value in part.items()
             if key != WANTS_FLAT
         }
+    if isinstance(part, np.ndarray) and part.dtype == np.bool_:
+        # A worker's mark for compact samples of bits, which a caller reads as numbers.
+        if flat is None:
+            return {"dtype": "bits", "shape": part.shape, "data": np.packbits(part).data}
+        part = part.view(np.uint8)
     if flat and isinstance(part, np.ndarray):
         return {"shape": part.shape, "data": part.reshape(-1)}
     return [for_caller(item, flat) for item in part] if _holds_objects(part) else part

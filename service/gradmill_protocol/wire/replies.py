@@ -11,16 +11,14 @@ import numpy as np
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, model_validator
 
 from gradmill_protocol.wire import schemas
-from gradmill_protocol.wire.tensors import PACKED_DTYPES, Array
+from gradmill_protocol.wire.tensors import Array, unpack_reply_tensor
 
 
 def _to_array(value: Any) -> Array:
     if isinstance(value, dict):
         if "dtype" not in value:
             return _to_array(value["data"]).reshape(value["shape"])
-        packed = np.frombuffer(value["data"], PACKED_DTYPES[value["dtype"]])
-        # The copy is writable, as callers expect of an array they were given.
-        return packed.reshape(value["shape"]).copy()
+        return unpack_reply_tensor(value)
     array = np.asarray(value)
     return array.astype(np.float64) if array.dtype == object else array
 

@@ -27,6 +27,7 @@ PACKED_DTYPES = {
     "int64": "<i8",
     "uint8": "u1",
     "bool": "u1",
+    "bits": "u1",
 }
 _KIND_NAMES = {bool: "a boolean", NoneType: "null", str: "text", dict: "an object", list: "a list"}
 _NUMBER_KINDS = frozenset({float, int})
@@ -45,6 +46,14 @@ def pack_tensor(array: Array) -> dict[str, Any]:
     name, little_endian = _on_the_wire(array.dtype)
     data = np.ascontiguousarray(array, little_endian).data
     return {"dtype": name, "shape": array.shape, "data": data}
+
+
+def unpack_reply_tensor(packed: dict[str, Any]) -> Array:
+    """A copy, which is writable, as callers expect of an array they were given."""
+    array, shape = np.frombuffer(packed["data"], PACKED_DTYPES[packed["dtype"]]), packed["shape"]
+    if packed["dtype"] == "bits":
+        return np.unpackbits(array)[: math.prod(shape)].reshape(shape)
+    return array.reshape(shape).copy()
 
 
 @cache
@@ -225,8 +234,8 @@ def _unpack(packed: dict[Any, Any], field: str, limits: Limits) -> Array:
             f"{field}.data must be msgpack binary. To send a flat list, leave dtype out."
         )
     shape = _read_shape(sizes, field, limits)
-    dtype = np.dtype(PACKED_DTYPES[name])
-    if len(data) != (needed := math.prod(shape) * dtype.itemsize):
+    dtype, count = np.dtype(PACKED_DTYPES[name]), math.prod(shape)
+    if len(data) != (needed := -(-count // 8) if name == "bits" else count * dtype.itemsize):
         raise InvalidRequest(
             f"{field}.data has {len(data):,} bytes, but {name} of shape {list(shape)} "
             f"needs {needed:,}."
@@ -238,6 +247,8 @@ def _unpack(packed: dict[Any, Any], field: str, limits: Limits) -> Array:
         array = array.astype(np.float32)
     elif name == "bool":
         array = array != 0
+    elif name == "bits":
+        array = np.unpackbits(array, count=count)
     return array.reshape(shape)
 
 

@@ -14,6 +14,7 @@ from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.wire.times import rfc3339
 from gradmill_protocol.work import upgrades
 from gradmill_protocol.work.estimates import Ask, Estimate
+from gradmill_protocol.work.layout import Layout
 from gradmill_protocol.work.minibatches import minibatch_seeds
 from gradmill_protocol.work.plans import RunPlan
 from gradmill_protocol.work.stored import Upgrades
@@ -121,13 +122,15 @@ async def store_ask(
     expires = await asks.store(job, shape, stored)
     document = rows.document(job.id, None)
     if estimate.compact_samples and "samples" in document:
-        document["samples"] = _narrowed(document["samples"])
+        document["samples"] = _narrowed(document["samples"], estimate.policy.layout)
     if estimate.flat:
         document[WANTS_FLAT] = True
     return document | {"expires_at": rfc3339(expires), "seed": estimate.seed}
 
 
-def _narrowed(samples: Array) -> Array:
+def _narrowed(samples: Array, layout: Layout) -> Array:
+    if layout.family.is_bit:
+        return samples != 0
     fits = samples.dtype.kind == "i" and samples.max(initial=0) <= np.iinfo(np.uint8).max
     return samples.astype(np.uint8) if fits else samples
 
