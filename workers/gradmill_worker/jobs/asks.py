@@ -130,7 +130,7 @@ async def store_ask(
 
 def _narrowed(samples: Array, layout: Layout) -> Array:
     if layout.family.is_bit:
-        return samples != 0
+        return samples.astype(np.bool_)
     fits = samples.dtype.kind == "i" and samples.max(initial=0) <= np.iinfo(np.uint8).max
     return samples.astype(np.uint8) if fits else samples
 
