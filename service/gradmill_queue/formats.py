@@ -22,6 +22,7 @@ class _Result(msgspec.Struct):
 def pack(value: object) -> bytes:
     buffer = stored.pack_buffer(value)
     # A copy of a huge reply would set the server's peak memory. Nothing writes to the buffer.
+    # hiredis takes only real bytes, so the Redis adapter converts what it sends.
     return cast(bytes, buffer) if len(buffer) > _HUGE_BYTES else bytes(buffer)
 
 

@@ -8,8 +8,10 @@ import pytest
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.errors import CallbackFailed
-from gradmill_queue import Idempotency, Outcome, Timings
+from gradmill_queue import Idempotency, Outcome, Timings, formats
 from gradmill_queue.jobs import Told, new_id
+from gradmill_queue.records import Key
+from gradmill_queue.sizing import lane_of
 from tests.support.jobs import SMALL, eventually, make_job, refused
 
 REPLY = {"answer": 1}
@@ -70,6 +72,19 @@ async def test_large_payloads_pass_both_ways(open_ends):
     delivery = await take_one(feed)
     await feed.finish(delivery, Outcome(reply={"echo": delivery.job.work.policy.logits}))
     assert np.array_equal((await waiting).reply["echo"], noise)
+
+
+async def test_jobs_answers_and_results_of_over_32_mib_pass(open_ends):
+    queue, feed = await open_ends()
+    job = make_job()
+    job.work.policy.logits = noise = np.random.default_rng(0).random((1, 1, 2**22 + 1))
+    await queue.submit(job)
+    (delivery,) = await feed.take(lane_of(job, noise.nbytes), 1)
+    key, answer = Key("job", job.owner, job.id), formats.pack(noise)
+    await feed.records.append(key, answer)
+    assert (await feed.records.get(key, body=False, entries_from=0)).entries == [answer]
+    await feed.finish(delivery, Outcome(reply={"echo": delivery.job.work.policy.logits}))
+    assert np.array_equal((await queue.look(job.id, job.owner)).outcome.reply["echo"], noise)
 
 
 async def test_concurrent_requests_each_get_their_own_reply(open_ends):

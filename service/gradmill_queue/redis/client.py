@@ -90,7 +90,7 @@ class Client:
         blob, unused = f"{new_id()} {len(starts)}".encode(), True
         try:
             for key, start in zip(self._chunk_keys(blob), starts, strict=True):
-                chunk = value[start : start + _CHUNK_BYTES]
+                chunk = bytes(value[start : start + _CHUNK_BYTES])
                 await self.command("SET", key, chunk, "EX", _ORPHAN_TTL_S)
             unused = False  # Without an answer, the operation may still have taken place.
             answer = await self.run(operation, *arguments, b"", blob)

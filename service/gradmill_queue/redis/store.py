@@ -29,7 +29,7 @@ class RedisStore(RecordStore):
         self, key: Key, entry: bytes, if_version: str | None, if_count: int | None
     ) -> int | NoRoom | None:
         terms = ("*" if if_version is None else if_version, -1 if if_count is None else if_count)
-        verdict, found = await self._client.run("append", *_place(key), *terms, entry)
+        verdict, found = await self._client.run("append", *_place(key), *terms, bytes(entry))
         return int(found) if verdict == b"accepted" else _refusal(verdict, found)
 
     async def get(
