@@ -19,6 +19,7 @@ from gradmill_protocol.catalog.auto_priors import (
 )
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout, Policy
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 
 # What a `state` keeps: rows of each problem, and bytes in all. Older rows were drawn far from the
 # present policy.
@@ -124,11 +125,11 @@ def auto_cost(estimate: Estimate) -> AutoCost:
     if (recipe := _recipe(estimate, outlook)) is None:
         return AutoCost(0.0, 0.0, 0)
     rows, repeats = estimate.samples // recipe.replicates, policy.problems * recipe.replicates
-    chunks = math.ceil(repeats * chunk_elements(recipe, layout, rows) / 2**19)
+    chunks = math.ceil(repeats * chunk_elements(recipe, layout, rows) / BLOCK_ELEMENTS)
     draws = repeats * _draw_seconds(recipe.draws, layout, rows, outlook) + 3e-4 * chunks
     if recipe.draws == "race" and outlook.chance_of_a_repeat > _RARE_REPEAT:
         draws += 1.5e-4 * layout.variables * chunks
-    together = min(repeats, max(1, 2**19 // chunk_elements(recipe, layout, rows)))
+    together = min(repeats, max(1, BLOCK_ELEMENTS // chunk_elements(recipe, layout, rows)))
     calls = (
         1e-3
         + 4e-4 * usual_factorisations(recipe.priors(layout, rows))
@@ -144,7 +145,7 @@ def longest_race_seconds(estimate: Estimate) -> float | None:
     outlook, values = _Outlook(1.0, 0.0), rows * layout.variables
     if not (_has_room(estimate) and values <= _MOST_VALUES and _race_pays(estimate, rows, outlook)):
         return None
-    chunks = min(problems, math.ceil(2 * problems * values / 2**19))
+    chunks = min(problems, math.ceil(2 * problems * values / BLOCK_ELEMENTS))
     return (
         problems * _draw_seconds("race", layout, rows, outlook) + 3e-4 * layout.variables * chunks
     )

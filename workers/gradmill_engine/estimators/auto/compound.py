@@ -43,6 +43,7 @@ from gradmill_protocol.catalog.auto_costs import Recipe, chunk_elements
 from gradmill_protocol.catalog.compound_costs import choices_of, choose_compound_recipe
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 
 # Log odds whose probability is 0 or 1 in float64.
 _CERTAIN = 800.0
@@ -68,7 +69,7 @@ def _plan(recipe: Recipe, estimate: Estimate) -> Plan:
     if recipe.replicates == 1:
         return Plan(1, rows, elements, divisible=False)
     # Each replicate has a surrogate of its own, so it must fill a chunk.
-    return Plan(recipe.replicates, rows, max(elements, layout.working_size, 2**19))
+    return Plan(recipe.replicates, rows, max(elements, layout.working_size, BLOCK_ELEMENTS))
 
 
 def _ask(context: Context, noise: Noise) -> Rows:

@@ -24,6 +24,7 @@ from gradmill_engine.surrogates.fit import Fit, fit_surrogate
 from gradmill_engine.surrogates.past import Past
 from gradmill_protocol.catalog.auto_costs import Recipe, chunk_elements
 from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 
 # Once the past cuts the squared error by more than this, the rest of the gain is taken as fewer
 # evaluations, down to half of the budget.
@@ -71,7 +72,7 @@ def _plan(recipe: Recipe, estimate: Estimate) -> Plan:
     if recipe.replicates == 1:
         return Plan(1, rows, elements, divisible=False)
     # Each replicate has a surrogate of its own, so it must fill a chunk.
-    return Plan(recipe.replicates, rows, max(elements, 2**19))
+    return Plan(recipe.replicates, rows, max(elements, BLOCK_ELEMENTS))
 
 
 # Nothing here is differentiated, and without that bookkeeping a small request is a tenth quicker.
