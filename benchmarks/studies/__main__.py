@@ -1,4 +1,4 @@
-"""Measure the parts that are asked for. The savings take about 35 minutes of one core."""
+"""Measure the parts that are asked for. The savings take about an hour of one core."""
 
 import argparse
 
@@ -22,10 +22,10 @@ def main() -> None:
     parts = [*SAVINGS, *TIMINGS]
     parser.add_argument("--parts", nargs="*", choices=parts, default=parts, help="default: all")
     parser.add_argument(
-        "--runs", type=int, default=20, help="instances; a noisy one is run several times"
+        "--runs", type=int, default=30, help="instances; a noisy one is run several times"
     )
     parser.add_argument(
-        "--first", type=int, default=3000, help="instance; the search was tuned on those under 1000"
+        "--first", type=int, default=4000, help="instance; the search was tuned on those under 1000"
     )
     arguments = parser.parse_args()
     torch.set_num_threads(1)

@@ -84,7 +84,8 @@ async function main() {
 
   async function work() {
     while (begun++ < Number(options.evaluations)) {
-      const { samples } = await call("POST", `${study}/suggest`, { count: 1 });
+      const remaining = Number(options.evaluations) - begun;
+      const { samples } = await call("POST", `${study}/suggest`, { count: 1, remaining });
       await call("POST", `${study}/rows`, { samples, rewards: [await evaluate(samples[0])] });
     }
   }

@@ -113,7 +113,7 @@ STUDIES: Examples = {
         "deterministic": True,
     },
 }
-SUGGESTIONS: Examples = {"Rows for four workers": {"count": 4}}
+SUGGESTIONS: Examples = {"Rows for four workers": {"count": 4, "remaining": 96}}
 STUDY_ROWS: Examples = {
     "A reward and a failure": {"samples": [[0, 1, 7], [1, 1, 2]], "rewards": [0.8, None]}
 }

@@ -112,6 +112,23 @@ def test_a_noisy_best_is_a_mean(api, name):
     assert abs(best["reward"] - 1) < best["interval"] < 0.5
 
 
+def test_remaining_is_a_count_that_reaches_the_search(embedded, name):
+    # The best row has been tried often, so only the last suggestion has a reason to repeat it.
+    rng = np.random.default_rng(0)
+    samples = np.concatenate([rng.integers(2, size=(60, 30)), np.ones((20, 30), int)])
+    rewards = samples.sum(1) + rng.normal(0, 2, len(samples))
+    paths = [create(embedded, name + suffix, sizes=[2] * 30) for suffix in "abc"]
+    for path in paths:
+        add(embedded, path, samples.tolist(), rewards.tolist())
+    last, written_as_float, earlier = (
+        suggest(embedded, path, 1, seed=1, remaining=remaining)
+        for path, remaining in zip(paths, (0, 0.0, 50), strict=True)
+    )
+    assert last == written_as_float == [[1] * 30] != earlier
+    refusal = post(embedded, f"{paths[0]}/suggest", {"remaining": -1})
+    assert (refusal.status_code, "remaining" in refusal.text) == (422, True)
+
+
 def test_a_seed_fixes_the_suggestions(embedded, name):
     paths = [create(embedded, name + suffix, sizes=[2] * 30) for suffix in "abc"]
     first, second, third = (

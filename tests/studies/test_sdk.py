@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from gradmill import AsyncClient, Client, Conflict, GradmillError, InvalidRequest, NotFound
+from gradmill.studies import calls as study_calls
 
 SLOPES = np.array([1.0, -2, 0.5, 3, -1, 2, -0.5, 1.5])
 BEST = (SLOPES > 0).tolist()
@@ -60,6 +61,19 @@ def test_maximize_counts_the_rows_that_the_study_holds(study, capsys):
     assert len(seen) == len(set(seen)) == 30
     assert "30/30" in (shown := capsys.readouterr().err)
     assert "best 8," in shown
+
+
+def test_maximize_says_how_many_rows_remain(study, monkeypatch):
+    remaining, suggest = [], study_calls.suggest
+
+    def recorded(*arguments, **fields):
+        remaining.append(fields["remaining"])
+        return suggest(*arguments, **fields)
+
+    monkeypatch.setattr(study_calls, "suggest", recorded)
+    study.add([0] * 8, 0)
+    study.maximize(lambda row: row @ SLOPES, 5)
+    assert remaining == [3, 2, 1, 0]
 
 
 def test_maximize_ends_when_no_row_is_left(client, name):

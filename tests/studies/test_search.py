@@ -8,7 +8,8 @@ from benchmarks.real import Task
 from benchmarks.studies import measuring, ours
 from gradmill_engine import Search
 from gradmill_engine.search import restarts
-from gradmill_engine.search.evidence import of_rewards
+from gradmill_engine.search.choice import choose
+from gradmill_engine.search.evidence import Evidence, of_rewards, with_short_tail
 from gradmill_engine.search.kernel import Kernel
 from gradmill_engine.search.model import NOISE, USUAL_VARIANCES, fit_variances
 from gradmill_protocol.studies.records import Suggested
@@ -238,13 +239,94 @@ def test_a_noisy_search_guesses_an_untried_bit_from_those_beside_it(rng):
     assert hundredth.tolist() == (slopes > 0).tolist()
 
 
-def test_eight_workers_are_charged_for_the_rows_that_are_still_running(rng, monkeypatch):
-    started, suggest = [], Search.suggest
+@pytest.mark.parametrize("evaluations", [8, 10, 21])
+def test_eight_workers_are_charged_for_the_rows_that_are_still_running(
+    evaluations, rng, monkeypatch
+):
+    scored, best = {}, Search.best
 
-    def recorded(*arguments):
-        started.extend(samples := suggest(*arguments))
-        return samples
+    def recorded(searcher, rows):
+        scored[len(rows)] = rows.rewards.max()
+        return best(searcher, rows)
 
-    monkeypatch.setattr(Search, "suggest", recorded)
+    monkeypatch.setattr(Search, "best", recorded)
     scores = ours.search(Task("ones", (2,) * 20, (False,) * 20, np.sum), rng, workers=8)
-    assert list(itertools.islice(scores, 30)) == np.maximum.accumulate(np.sum(started, 1)).tolist()
+    assert list(itertools.islice(scores, evaluations))[-1] == scored[evaluations]
+
+
+def test_a_huge_penalty_does_not_blind_a_noisy_search(rng):
+    shortfalls = []
+    for _ in range(8):
+        study = study_of([2] * 12, deterministic=False)
+
+        def reward(x):
+            return np.where(x[:, 0] & x[:, 1], -1e9, x.sum(1)) + rng.normal(0, 0.3, len(x))
+
+        sample = search(study, reward, 60, rng, count=4).best(study.rows).sample
+        shortfalls.append(11 - reward(sample[None])[0])
+    # A random row that escapes the penalty falls short by more than 5.
+    assert np.mean(shortfalls) < 1.5
+
+
+def test_rare_disasters_count_in_full_in_a_noisy_best():
+    """The first row usually earns more than the second, but less on average."""
+    rewards = ([3.0] * 9 + [-97]) * 30 + [1.0, 2] * 150 + [0.0, 1] * 150
+    samples = np.repeat([[0], [1], [2]], 300, axis=0)
+    study = study_of([3], deterministic=False, samples=samples, rewards=rewards)
+    best = Search(study.definition).best(study.rows)
+    assert best.sample.tolist() != [0]
+    assert abs(best.reward - (2.5 - best.sample[0])) < best.interval
+
+
+def test_a_short_tail_leaves_alone_what_repeats_show_to_be_noise():
+    def lowest(squares):
+        means, counts = np.array([-100.0, 0, 1, 2]), np.array([2, 1, 1, 1])
+        known = Evidence(np.arange(4)[:, None], counts, means, np.array([squares, 0, 0, 0]), True)
+        return with_short_tail(known).means[0]
+
+    # Two rewards of -100, or else -200 and 0.
+    assert lowest(0) > -5
+    assert lowest(2 * 100**2) < -90
+
+
+def test_the_last_row_of_a_search_is_chosen_for_its_reward(rng):
+    gains = []
+    for _ in range(24):
+        study = study_of([2] * 24, deterministic=False)
+        searcher = search(study, lambda x: x.sum(1) + rng.normal(0, 2, len(x)), 96, rng, count=8)
+        last, earlier = (
+            searcher.suggest(study.rows, study.pending(0), 4, rng, remaining).sum(1).mean()
+            for remaining in (0, 50)
+        )
+        gains.append(last - earlier)
+    assert np.mean(gains) > 3 * np.std(gains, ddof=1) / np.sqrt(len(gains))
+
+
+@pytest.mark.parametrize(
+    ("rows", "pending", "count", "remaining", "finals"),
+    [
+        (20, 0, 1, 1, 0),
+        (20, 0, 1, 0, 1),
+        (20, 7, 1, 8, 0),
+        (20, 7, 1, 7, 1),
+        (20, 0, 8, 8, 0),
+        (20, 0, 8, 3, 5),
+        (20, 500, 1, 100, 0),
+        (28, 0, 1, None, 0),
+        (29, 0, 1, None, 1),
+        (29, 0, 1, 50, 0),
+        (99, 0, 1, 50, 1),
+    ],
+)
+def test_which_rows_are_final(rows, pending, count, remaining, finals, rng, monkeypatch):
+    asked, samples = [], rng.integers(2, size=(rows, 40))
+    study = study_of([2] * 40, deterministic=False, samples=samples, rewards=samples.sum(1))
+
+    def recorded(*arguments, final):
+        asked.extend([final] * len(chosen := choose(*arguments, final=final)))
+        return chosen
+
+    monkeypatch.setattr("gradmill_engine.search.search.choose", recorded)
+    running = rng.integers(2, size=(pending, 40), dtype=np.uint8)
+    Search(study.definition).suggest(study.rows, running, count, rng, remaining)
+    assert (len(asked), sum(asked)) == (count, finals)

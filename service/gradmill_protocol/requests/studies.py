@@ -36,3 +36,8 @@ class StudyRowsRequest(Model):
 class SuggestRequest(Model):
     count: Annotated[int, Field(ge=1, le=MOST_SUGGESTIONS), Numeric] = 1
     seed: Index | None = Field(default=None, description="Random unless given.")
+    remaining: Index | None = Field(
+        default=None,
+        description="How many rows you will ask for after these, if you know. "
+        "The search then ends on its best guesses, and explores until then.",
+    )

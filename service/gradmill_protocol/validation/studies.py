@@ -122,7 +122,7 @@ def read_suggest(document: object, study: Study, limits: Limits) -> Suggest:
     request = parse(SuggestRequest, document)
     check_room(study, request.count, limits)
     seed = secrets.randbelow(LARGEST_SEED + 1) if request.seed is None else request.seed
-    return Suggest(*_about(study), request.count, seed)
+    return Suggest(*_about(study), request.count, seed, request.remaining)
 
 
 def find_best(study: Study) -> FindBest:

@@ -16,6 +16,7 @@ class StudyWork(Struct):
 class Suggest(StudyWork, tag="suggest"):
     count: int
     seed: int
+    remaining: int | None = None
 
 
 class FindBest(StudyWork, tag="best"):

@@ -7,16 +7,15 @@ import numpy as np
 from gradmill_engine.search.candidates import Candidates
 from gradmill_protocol.wire.tensors import Array
 
-_CHANGES_TRIED, _LEAST_CHANGES_TRIED = 32, 10
+_CHANGES_TRIED, _LEAST_CHANGES_TRIED = 64, 10
 # Changes that help one by one mostly help together, which saves rounds.
-_CHANGES_KEPT = 3
+_CHANGES_KEPT = 4
 
 
 def ascend(
     starts: Array, score: Callable[[Array], Array], candidates: Candidates, rounds: int
 ) -> Array:
-    """For each of `starts`, the highest sample that was met on a climb from it. Pending samples
-    may be among them."""
+    """For each of `starts`, the highest available sample that was met on a climb from it."""
     climbs, each = len(starts), np.arange(len(starts))
     tried = max(_CHANGES_TRIED // climbs, _LEAST_CHANGES_TRIED)
     present, best, highest = starts.copy(), starts.copy(), np.full(climbs, -np.inf)
@@ -24,10 +23,14 @@ def ascend(
         changed = candidates.changed(present, (tried - 1) * climbs, extra_changes=0)
         samples = np.concatenate([present, changed])
         scores = score(samples).reshape(tried, climbs)
+        offered = np.where(candidates.allows(samples).reshape(tried, climbs), scores, -np.inf)
         samples = samples.reshape(tried, climbs, -1)
+        better = offered.max(0) > highest
+        best[better] = samples[offered.argmax(0), each][better]
+        highest = np.maximum(highest, offered.max(0))
         leaders = np.argsort(-scores, 0, kind="stable")[:_CHANGES_KEPT]
-        better = scores.max(0) > highest
-        best[better], highest[better] = samples[leaders[0], each][better], scores.max(0)[better]
+        if (scores <= scores[0]).all():
+            break
         # The best change comes last, in case two are to the same variable.
         for leader in leaders[::-1]:
             sample, helps = samples[leader, each], scores[leader, each] > scores[0]

@@ -45,8 +45,13 @@ class Candidates:
     def available(self, samples: Array) -> Array:
         """Those of `samples` that may be suggested, each once."""
         places = {key: row for row, key in enumerate(self._definition.keys(samples))}
-        samples = samples[[row for key, row in places.items() if key not in self._taken]]
-        return samples[self._rows.find(samples) < 0] if self._definition.deterministic else samples
+        samples = samples[list(places.values())]
+        return np.asarray(samples[self.allows(samples)])
+
+    def allows(self, samples: Array) -> Array:
+        """[samples]: whether each may be suggested."""
+        free = np.array([key not in self._taken for key in self._definition.keys(samples)], bool)
+        return free & (self._rows.find(samples) < 0) if self._definition.deterministic else free
 
     def changed(self, parents: Array, count: int, extra_changes: float) -> Array:
         """Copies of `parents`, each with 1 + Poisson(`extra_changes`) variables changed.
@@ -54,7 +59,9 @@ class Candidates:
         rng = self._rng
         samples = parents[np.arange(count) % len(parents)]
         rows = np.repeat(np.arange(count), 1 + rng.poisson(extra_changes, count))
-        variables = np.searchsorted(self._shares[:-1], rng.random(len(rows)), "right")
+        # Evenly spaced draws try more of the variables than independent ones would.
+        draws = (rng.permutation(len(rows)) + rng.random()) / len(rows)
+        variables = np.searchsorted(self._shares[:-1], draws, "right")
         sizes, old = self._sizes[variables], samples[rows, variables].astype(np.int64)
         new = (old + 1 + rng.integers(np.maximum(sizes - 1, 1))) % sizes
         if (ordered := self._ordered[variables]).any():

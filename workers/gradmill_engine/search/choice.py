@@ -7,21 +7,24 @@ import numpy as np
 
 from gradmill_engine.search.ascent import ascend
 from gradmill_engine.search.candidates import Candidates
+from gradmill_engine.search.evidence import Evidence
 from gradmill_engine.search.model import Model, Prediction
 from gradmill_protocol.wire.tensors import Array
 
-# A candidate scores its predicted reward plus this many standard deviations.
-_OPTIMISM, _MOST_OPTIMISM = 2.5, 5.0
+# A candidate scores its predicted reward plus this many standard deviations. A final one teaches
+# nobody, so being unknown counts only as a chance to beat the best, and not at all in much noise.
+_OPTIMISM, _FINAL_OPTIMISM = 2.5, 0.8
 # Noise hides a small move, so a noisy search is bolder, and fully so once the noise has this
 # variance. The best of n outcomes lies about sqrt(log n) deviations up, and its optimism follows.
-_MUCH_NOISE, _OPTIMISM_PER_DEVIATION = 0.3, 0.7
-_VARIATIONS, _VARIATIONS_IN_NOISE = 64, 32
-_VARIATIONS_PER_CHOICE = 8
-# The best variations are varied again, since a good pair of changes is rarely drawn at once.
-_PARENTS = 4
-_ROUNDS_IN_NOISE, _ROUNDS_FOR_BELIEF = 5, 12
+_MUCH_NOISE, _OPTIMISM_PER_DEVIATION, _MOST_OPTIMISM = 0.3, 0.7, 5.0
+_VARIATIONS, _VARIATIONS_PER_CHOICE, _KEPT_PER_CHOICE = 64, 8, 4
 # Beyond the first, on average. Under noise, an evaluation that tests several teaches more.
-_EXTRA_CHANGES, _EXTRA_CHANGES_PER_NOISE, _LARGEST_SHARE_CHANGED = 0.5, 2.0, 0.1
+_EXTRA_CHANGES, _EXTRA_CHANGES_PER_NOISE, _LARGEST_SHARE_CHANGED = 0.5, 4.0, 0.1
+# Rounds of a climb. A deterministic search does best in short steps, until its final ones.
+_ROUNDS, _FINAL_ROUNDS = 1, 4
+# A noisy score peaks far from the best row, so its climb gets what time allows: the most rounds on
+# a model of up to this many outcomes, and fewer on a larger one, where each takes longer.
+_LEAST_NOISY_ROUNDS, _MOST_NOISY_ROUNDS, _QUICK_OUTCOMES = 3, 14, 170
 # A chance of failing under the first costs nothing, and one over the second rules a sample out.
 _RISKS = (0.2, 0.6)
 # Keeps the update for a choice finite where the model is already sure.
@@ -58,10 +61,12 @@ class _Judge:
         return np.asarray(harm * (np.ptp(hopes) + self.model.unit))
 
 
-def choose(model: Model, failures: Model | None, candidates: Candidates, count: int) -> Array:
+def choose(
+    model: Model, failures: Model | None, candidates: Candidates, count: int, *, final: bool
+) -> Array:
     """Up to `count` samples. There is none only if none is left."""
-    judge = _Judge(model, failures, _optimism(model.noise, candidates.outcomes))
-    pool = _shortlist(judge, candidates, count)
+    judge = _Judge(model, failures, _optimism(model.noise, candidates.outcomes, final))
+    pool = _shortlist(judge, candidates, count, _rounds(model.evidence, count, final))
     if not len(pool):
         return pool
     prediction = model.predict(pool)
@@ -79,31 +84,29 @@ def choose(model: Model, failures: Model | None, candidates: Candidates, count: 
     return pool[chosen]
 
 
-def believed_best(model: Model, failures: Model | None, candidates: Candidates) -> Array:
-    """The sample with the highest predicted reward near the best, or none if it is pending."""
-    judge, leader = _Judge(model, failures, optimism=0), model.evidence.samples[[model.leader()]]
-    return candidates.available(ascend(leader, judge.scores, candidates, _ROUNDS_FOR_BELIEF))
-
-
-def _optimism(noise: float, outcomes: int) -> float:
+def _optimism(noise: float, outcomes: int, final: bool) -> float:
     boldest = _OPTIMISM_PER_DEVIATION * math.sqrt(math.log(outcomes))
     boldest = min(max(boldest, _OPTIMISM), _MOST_OPTIMISM)
-    return float(np.interp(noise, (0, _MUCH_NOISE), (_OPTIMISM, boldest)))
+    ends = (_FINAL_OPTIMISM, 0) if final else (_OPTIMISM, boldest)
+    return float(np.interp(noise, (0, _MUCH_NOISE), ends))
 
 
-def _shortlist(judge: _Judge, candidates: Candidates, count: int) -> Array:
+def _shortlist(judge: _Judge, candidates: Candidates, count: int, rounds: int) -> Array:
     """High-scoring samples near the best: at least `count`, if so many are left."""
-    model, noisy = judge.model, judge.model.evidence.noisy
+    model = judge.model
     leader = model.evidence.samples[model.leader()]
-    width = (_VARIATIONS_IN_NOISE if noisy else _VARIATIONS) + _VARIATIONS_PER_CHOICE * (count - 1)
+    width = _VARIATIONS + _VARIATIONS_PER_CHOICE * (count - 1)
     extra = min(_EXTRA_CHANGES_PER_NOISE * model.noise, _LARGEST_SHARE_CHANGED * len(leader))
     pool = candidates.around(leader, width, _EXTRA_CHANGES + extra)
     if not len(pool):
         return pool
     ranked = judge.ranked(pool)
-    if noisy:
-        improved = ascend(ranked[:count], judge.scores, candidates, _ROUNDS_IN_NOISE)
-    else:
-        children = candidates.changed(ranked[:_PARENTS], _VARIATIONS, extra_changes=0)
-        improved = candidates.available(np.concatenate([ranked[:_PARENTS], children]))
-    return candidates.available(np.concatenate([ranked[: _PARENTS * count], improved]))
+    improved = ascend(ranked[:count], judge.scores, candidates, rounds)
+    return candidates.available(np.concatenate([ranked[: _KEPT_PER_CHOICE * count], improved]))
+
+
+def _rounds(evidence: Evidence, count: int, final: bool) -> int:
+    if not evidence.noisy:
+        return _FINAL_ROUNDS if final else _ROUNDS
+    cost = (len(evidence.samples) / _QUICK_OUTCOMES) ** 2 * math.sqrt(count)
+    return max(round(_MOST_NOISY_ROUNDS / max(cost, 1)), _LEAST_NOISY_ROUNDS)

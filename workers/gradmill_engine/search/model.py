@@ -14,9 +14,9 @@ from gradmill_engine.surrogates.cholesky import inverse_cholesky
 from gradmill_protocol.wire.tensors import Array
 
 # Of the kernel's five parts, of what is peculiar to one outcome, and of noise.
-USUAL_VARIANCES = np.array([0.35, 0.3, 0.15, 0.1, 0.02, 0.002, 0.3])
+USUAL_VARIANCES = np.array([0.45, 0.3, 0.15, 0.1, 0.01, 0.002, 0.3])
 # A noisy study's fifth part is another, and takes a share of the singles' variance.
-_USUAL_IN_NOISE = np.array([0.17, 0.3, 0.15, 0.1, 0.2, 0.002, 0.3])
+_USUAL_IN_NOISE = np.array([0.09, 0.37, 0.13, 0.1, 0.31, 0.002, 0.4])
 PECULIAR, NOISE = 5, 6
 _LEAST_VARIANCE = 1e-4
 # The prior variance of the mean reward.
@@ -24,9 +24,10 @@ _LEVEL = 10.0
 # How many rows' worth of evidence each usual variance counts for. Rows near the best one say
 # little about the parts, and a search did worse when they were free to decide.
 _PRIOR_ROWS = np.array([10.0, 10.0, 10.0, 5.0, 2.0, 1.0, 1.0])
+_PRIOR_ROWS_IN_NOISE = np.array([5.5, 5.5, 5.5, 2.8, 0.8, 1.0, 2.0])
 _UPDATES = 6
-# Steadies the strength of the signal, as about two rows of evidence would.
-_PRIOR_SIGNAL = 0.6
+# Steadies the strength of the signal, as about five rows of evidence would.
+_PRIOR_SIGNAL = 1.6
 _DOUBT_OF_NOISE = 4.0
 _LEAST_DEGREES = 3
 
@@ -50,6 +51,7 @@ def fit_variances(kernel: Kernel, evidence: Evidence, *, may_be_faint: bool = Fa
     # Repeats of one outcome measure the noise directly.
     repeats, scatter = evidence.counts.sum() - rows, evidence.squares.sum() / scale**2
     variances = usual_variances(kernel).copy()
+    prior_rows = _PRIOR_ROWS_IN_NOISE if kernel.noisy else _PRIOR_ROWS
     for _ in range(_UPDATES):
         weights = torch.from_numpy(variances)
         gram = (weights[:PECULIAR] @ parts).view(rows, rows).add_(_LEVEL)
@@ -69,7 +71,7 @@ def fit_variances(kernel: Kernel, evidence: Evidence, *, may_be_faint: bool = Fa
         if may_be_faint:
             found, expected = size[:PECULIAR].sum() / unit, variances[:PECULIAR] @ used[:PECULIAR]
             anchor[:PECULIAR] *= (found + _PRIOR_SIGNAL) / (expected + _PRIOR_SIGNAL)
-        variances = (size / unit + _PRIOR_ROWS * anchor) / (used + _PRIOR_ROWS)
+        variances = (size / unit + prior_rows * anchor) / (used + prior_rows)
         variances = np.maximum(variances / variances[:NOISE].sum(), _LEAST_VARIANCE)
     return variances
 

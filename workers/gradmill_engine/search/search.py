@@ -8,8 +8,8 @@ from numpy.random import Generator
 
 from gradmill_engine.search import evidence
 from gradmill_engine.search.candidates import Candidates
-from gradmill_engine.search.choice import believed_best, choose
-from gradmill_engine.search.evidence import Evidence
+from gradmill_engine.search.choice import choose
+from gradmill_engine.search.evidence import Evidence, with_short_tail
 from gradmill_engine.search.kernel import Kernel
 from gradmill_engine.search.model import (
     Model,
@@ -27,8 +27,10 @@ _MODEL_OUTCOMES, _SCOUTING_OUTCOMES = 256, 128
 # A noisy row says less, so the model grows with the study: at these rows, it has these outcomes.
 _NOISY_ROWS, _NOISY_OUTCOMES = (500, 1000), (352, 768)
 # `best` is always an evaluated row, and a noisy search tries rows far from what it believes best.
-# Once in this many suggestions, it tries that belief itself.
-_BELIEF_EVERY = 10
+# Once in this many suggestions it tries that belief itself: less often if it knows when it ends.
+_BELIEF_EVERY, _BELIEF_EVERY_WITH_END = 10, 100
+# Pending rows beyond this many more likely were abandoned than are running.
+_MOST_RUNNING = 32
 _MOST_PENDING = 96
 # A large count is chosen in groups, each with the earlier ones pending.
 _GROUP = 32
@@ -43,21 +45,27 @@ class Search:
         self._kernel = Kernel(definition)
         self._fit: _Fit | None = None
 
-    def suggest(self, rows: StudyRows, pending: Array, count: int, rng: Generator) -> Array:
-        """[count, variables], or fewer once a deterministic study has no more to offer."""
+    def suggest(
+        self,
+        rows: StudyRows,
+        pending: Array,
+        count: int,
+        rng: Generator,
+        remaining: int | None = None,
+    ) -> Array:
+        """[count, variables], or fewer once a deterministic study has no more to offer.
+        The caller will ask for `remaining` rows after these, if it knows."""
         candidates, chosen = Candidates(rows, pending, rng), pending[:0]
-        known = self._evidence_for_suggestions(rows)
-        noisy = not rows.definition.deterministic
-        due = (len(rows) + len(pending)) % _BELIEF_EVERY + count >= _BELIEF_EVERY
-        if known is not None and noisy and due:
-            chosen = believed_best(*self._models(rows, known, pending), candidates)
-            candidates.take(chosen)
+        known, noisy = self._evidence_for_suggestions(rows), not rows.definition.deterministic
+        finals = _final_rows(rows, len(pending), count, remaining)
         while wanted := count - len(chosen):
             if known is None:
                 group = candidates.fresh(wanted)
             else:
                 models = self._models(rows, known, np.concatenate([pending, chosen]))
-                group = choose(*models, candidates, min(wanted, _GROUP))
+                final = len(chosen) < finals
+                size = min(finals - len(chosen) if final else wanted, _GROUP)
+                group = choose(*models, candidates, size, final=final)
             if not len(group):
                 if not noisy:
                     break
@@ -72,10 +80,12 @@ class Search:
         rewarded = evidence.rewarded(rows)
         if rows.definition.deterministic or not len(rewarded):
             return rows.highest()
-        variances = self._fitted(rows).variances
-        known = _near_best(self._kernel, variances, rows, rewarded, _NOISY_OUTCOMES[-1])
+        fit = self._fitted(rows)
+        known = _near_best(self._kernel, fit.variances, rows, rewarded, _NOISY_OUTCOMES[-1])
+        leader = _leader(self._kernel, fit.variances, known)
+        # A short tail helps to rank the rows, but the mean that is reported must count it all.
+        variances = fit.whole_variances
         model = Model(self._kernel, variances, known, known.samples[:0])
-        leader = model.leader()
         mean, interval = model.fitted()[leader], model.interval(leader)
         # Without repeats, noise is hard to tell from a rough reward. Allow for much more of it.
         noisier = Model(self._kernel, with_more_noise(variances), known, known.samples[:0])
@@ -94,7 +104,7 @@ class Search:
         most = _MODEL_OUTCOMES
         if not rows.definition.deterministic:
             most = int(np.interp(len(rows), _NOISY_ROWS, _NOISY_OUTCOMES))
-        return _near_best(self._kernel, variances, rows, rewarded, most)
+        return with_short_tail(_near_best(self._kernel, variances, rows, rewarded, most))
 
     def _models(
         self, rows: StudyRows, known: Evidence, pending: Array
@@ -118,6 +128,15 @@ class Search:
         return fit
 
 
+def _final_rows(rows: StudyRows, pending: int, count: int, remaining: int | None) -> int:
+    """How many of `count` rows to choose as if the search ended with them."""
+    every = _BELIEF_EVERY if remaining is None else _BELIEF_EVERY_WITH_END
+    due = not rows.definition.deterministic and (len(rows) + pending) % every + count >= every
+    # The last row of each worker ends too late to guide another.
+    late = 0 if remaining is None else min(pending, _MOST_RUNNING) + count - remaining
+    return min(max(late, int(due)), count)
+
+
 class _Fit:
     """The variances that suit these rows."""
 
@@ -135,9 +154,13 @@ class _Fit:
 
     @cached_property
     def variances(self) -> Array:
-        if self._known is None:
-            return usual_variances(self._kernel)
-        return fit_variances(self._kernel, self._known, may_be_faint=self._known.noisy)
+        """For rewards with a short tail."""
+        return self._fitted_to(self._known and with_short_tail(self._known))
+
+    @cached_property
+    def whole_variances(self) -> Array:
+        """For the rewards as they are."""
+        return self._fitted_to(self._known)
 
     @cached_property
     def failure_variances(self) -> Array:
@@ -147,6 +170,15 @@ class _Fit:
         return fit_variances(
             self._kernel, evidence.of_failures(self.rows, centre, _FITTING_OUTCOMES)
         )
+
+    def _fitted_to(self, known: Evidence | None) -> Array:
+        if known is None:
+            return usual_variances(self._kernel)
+        return fit_variances(self._kernel, known, may_be_faint=known.noisy)
+
+
+def _leader(kernel: Kernel, variances: Array, known: Evidence) -> int:
+    return Model(kernel, variances, with_short_tail(known), known.samples[:0]).leader()
 
 
 def _near_best(
@@ -158,5 +190,5 @@ def _near_best(
         centre = rows.outcomes[among[rows.totals.means[among].argmax()]]
     else:
         scouted = evidence.of_rewards(rows, evidence.promising(rows, among, _SCOUTING_OUTCOMES))
-        centre = scouted.samples[Model(kernel, variances, scouted, scouted.samples[:0]).leader()]
+        centre = scouted.samples[_leader(kernel, variances, scouted)]
     return evidence.of_rewards(rows, evidence.near(rows, among, centre, most))

@@ -38,7 +38,7 @@ class Searches:
                 rows, pending = study.rows, study.pending(time.time())
                 search = self._search_of(work.study_id, study.definition)
                 rng = np.random.default_rng([work.seed, len(rows)])
-                choose = partial(search.suggest, rows, pending, work.count, rng)
+                choose = partial(search.suggest, rows, pending, work.count, rng, work.remaining)
                 claim = _Claim(await self._compute.run(handle, choose), pending)
                 await self._studies.append(address, claim.entry_for)
                 if not claim.lost:

@@ -51,12 +51,15 @@ def list_studies(session: Session, *, limit: int | None = None) -> Flow[list[Stu
     return session.list_all("/v1/studies", "studies", StudySummary.model_validate, limit)
 
 
-def suggest(study: StudySession, count: int = 1, *, seed: int | None = None) -> Flow[Array]:
+def suggest(
+    study: StudySession, count: int = 1, *, seed: int | None = None, remaining: int | None = None
+) -> Flow[Array]:
     """The `[count, variables]` rows most worth evaluating. They are pending until they are added.
 
-    A deterministic study gives fewer once none is left.
+    A deterministic study gives fewer once none is left. If you know how many rows you will ask for
+    after these, pass it as `remaining`: the search then ends on its best guesses.
     """
-    document = {"count": count, "seed": seed}
+    document = {"count": count, "seed": seed, "remaining": remaining}
     path = f"{study.path}/suggest"
     return (yield from study.session.post(path, document, SuggestReply.model_validate)).samples
 

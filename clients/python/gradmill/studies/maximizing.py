@@ -129,7 +129,8 @@ class _Search:
                     retries = []
                 samples, retries = retries[:count], retries[count:]
                 if new := count - len(samples):
-                    samples += list((yield from calls.suggest(self._study, new, seed=seed)))
+                    asked = calls.suggest(self._study, new, seed=seed, remaining=left - count)
+                    samples += list((yield from asked))
                 for sample in samples:
                     self._running.start(sample)
                 self._trip_s = _smoothed(self._trip_s, time.perf_counter() - started)
