@@ -3,6 +3,7 @@
 import asyncio
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from redis import Redis
 
 from gradmill_engine import estimate_from_tables
 from gradmill_protocol.wire.answers import Expected
+from gradmill_protocol.work.studies import FindBest, Suggest
 from gradmill_queue import Job, Outcome, formats
 from gradmill_queue.jobs import Told
 from gradmill_worker.jobs.asks import StoredAsk
@@ -24,8 +26,8 @@ SAMPLES = np.array([0, 1, 0, 2, 2, 2, 0, 2])
 FROM_SAMPLES = pytest.approx(np.bincount(SAMPLES, SAMPLES - SAMPLES.mean()) / 7)
 
 
-def fixture(name):
-    return (Path(__file__).parents[1] / "fixtures" / f"{name}.v1.bin").read_bytes()
+def fixture(name, version=1):
+    return (Path(__file__).parents[1] / "fixtures" / f"{name}.v{version}.bin").read_bytes()
 
 
 def from_the_future(record):
@@ -36,6 +38,15 @@ def test_a_stored_job_runs():
     job = formats.unpack(fixture("job"), Job)
     assert (job.owner, job.request_id, job.work.seed) == ("ab", "r1", 7)
     assert estimate_from_tables([job.work], CPU)[0]["gradient"] == EXACT
+
+
+def test_stored_tells_and_jobs_on_a_study_open():
+    records = msgspec.msgpack.decode(fixture("jobs", version=2))
+    work = {kind: formats.unpack(record, Job).work for kind, record in records.items()}
+    study = ("tuning", "0123456789abcdef", 12, 5, 0, 60.0)
+    assert work["suggest"] == Suggest(*study, count=3, seed=7, remaining=None)
+    assert work["best"] == FindBest(*study)
+    assert (work["tell"].rows.tolist(), work["tell"].rewards.tolist()) == ([0, 3], [1, 2.5])
 
 
 def test_a_stored_result_opens():
