@@ -21,7 +21,7 @@ RIVALS = {
     "tpe": rivals.tpe,
     "annealing": rivals.annealing,
 }
-# A noisy study's score may fall again, so it must stay at a rival's for this many evaluations.
+# A study's score may fall again, so it must stay at a rival's for this many evaluations.
 _STAY = 15
 _ROUNDING = 1e-12
 # Runs on each instance of a noisy problem. The best of a rival's 24 settings is chosen on the runs

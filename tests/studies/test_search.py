@@ -7,9 +7,9 @@ import torch
 from benchmarks.real import Task
 from benchmarks.studies import measuring, ours
 from gradmill_engine import Search
-from gradmill_engine.search import restarts
+from gradmill_engine.search import cliffs, restarts
 from gradmill_engine.search.choice import choose
-from gradmill_engine.search.evidence import Evidence, of_rewards, with_short_tail
+from gradmill_engine.search.evidence import of_rewards
 from gradmill_engine.search.kernel import Kernel
 from gradmill_engine.search.model import NOISE, USUAL_VARIANCES, fit_variances
 from gradmill_protocol.studies.records import Suggested
@@ -254,39 +254,48 @@ def test_eight_workers_are_charged_for_the_rows_that_are_still_running(
     assert list(itertools.islice(scores, evaluations))[-1] == scored[evaluations]
 
 
-def test_a_huge_penalty_does_not_blind_a_noisy_search(rng):
-    shortfalls = []
+def test_a_huge_penalty_blinds_neither_a_noisy_search_nor_its_best(rng):
+    def mean(x):
+        return np.where(x[:, 0] & x[:, 1], -1e9, x.sum(1))
+
+    found = []
     for _ in range(8):
         study = study_of([2] * 12, deterministic=False)
-
-        def reward(x):
-            return np.where(x[:, 0] & x[:, 1], -1e9, x.sum(1)) + rng.normal(0, 0.3, len(x))
-
-        sample = search(study, reward, 60, rng, count=4).best(study.rows).sample
-        shortfalls.append(11 - reward(sample[None])[0])
-    # A random row that escapes the penalty falls short by more than 5.
-    assert np.mean(shortfalls) < 1.5
+        searcher = search(study, lambda x: mean(x) + rng.normal(0, 0.3, len(x)), 80, rng, count=4)
+        best = searcher.best(study.rows)
+        found.append(true := mean(best.sample[None])[0])
+        assert abs(best.reward - true) < 2 * best.interval < 4
+    # The highest mean is 11, and a random row that escapes the penalty has under 6.
+    assert np.mean(found) > 9.5
 
 
-def test_rare_disasters_count_in_full_in_a_noisy_best():
-    """The first row usually earns more than the second, but less on average."""
-    rewards = ([3.0] * 9 + [-97]) * 30 + [1.0, 2] * 150 + [0.0, 1] * 150
-    samples = np.repeat([[0], [1], [2]], 300, axis=0)
-    study = study_of([3], deterministic=False, samples=samples, rewards=rewards)
-    best = Search(study.definition).best(study.rows)
-    assert best.sample.tolist() != [0]
-    assert abs(best.reward - (2.5 - best.sample[0])) < best.interval
+def test_rare_losses_count_in_full_where_no_row_is_repeated(rng):
+    """The first bit usually earns 2, but costs 8 on average."""
+    harmful = []
+    for _ in range(8):
+        x = rng.integers(2, size=(700, 20))
+        rewards = 0.3 * x[:, 1:].sum(1) + x[:, 0] * (2 - 50 * (rng.random(len(x)) < 0.2))
+        study = study_of([2] * 20, deterministic=False, samples=x, rewards=rewards)
+        harmful.append(Search(study.definition).best(study.rows).sample[0])
+    assert sum(harmful) <= 3
 
 
-def test_a_short_tail_leaves_alone_what_repeats_show_to_be_noise():
-    def lowest(squares):
-        means, counts = np.array([-100.0, 0, 1, 2]), np.array([2, 1, 1, 1])
-        known = Evidence(np.arange(4)[:, None], counts, means, np.array([squares, 0, 0, 0]), True)
-        return with_short_tail(known).means[0]
-
-    # Two rewards of -100, or else -200 and 0.
-    assert lowest(0) > -5
-    assert lowest(2 * 100**2) < -90
+@pytest.mark.parametrize(
+    ("repeats", "to_repeat", "lowest"),
+    [
+        ([], [[0]], -1000),
+        ([-1000] * 2, [[0]], -1000),
+        ([-1000] * 3, [], -1),
+        ([-1000] * 3 + [3], [], -1000),
+        ([3], [], -1000),
+    ],
+)
+def test_an_outlier_is_cut_short_only_once_it_has_always_come_back(repeats, to_repeat, lowest):
+    samples = [[0]] + [[1], [2], [3], [4]] * 3 + [[0]] * len(repeats)
+    rewards = [-1000] + [2, 3, 4, 5] * 3
+    rows = study_of([5], deterministic=False, samples=samples, rewards=rewards + repeats).rows
+    assert cliffs.to_repeat(rows).tolist() == to_repeat
+    assert cliffs.cut_short(rows).rewards.min() == lowest
 
 
 def test_the_last_row_of_a_search_is_chosen_for_its_reward(rng):

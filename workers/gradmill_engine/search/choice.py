@@ -11,8 +11,8 @@ from gradmill_engine.search.evidence import Evidence
 from gradmill_engine.search.model import Model, Prediction
 from gradmill_protocol.wire.tensors import Array
 
-# A candidate scores its predicted reward plus this many standard deviations. A final one teaches
-# nobody, so being unknown counts only as a chance to beat the best, and not at all in much noise.
+# A candidate scores its predicted reward plus this many standard deviations. For the final row of
+# a search, being unknown counts only as a chance to beat the best, and not at all in much noise.
 _OPTIMISM, _FINAL_OPTIMISM = 2.5, 0.8
 # Noise hides a small move, so a noisy search is bolder, and fully so once the noise has this
 # variance. The best of n outcomes lies about sqrt(log n) deviations up, and its optimism follows.

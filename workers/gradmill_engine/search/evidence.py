@@ -12,8 +12,6 @@ from gradmill_protocol.wire.tensors import Array
 _NEAR_PER_BEST = 4
 # In units of the best reward's lead over the median.
 _LONGEST_TAIL = 3.0
-# Noise has a low tail of its own, which the log scale should leave nearly as it is.
-_NOISY_TAIL_SCALE = 1.7
 
 
 class Evidence(NamedTuple):
@@ -53,17 +51,19 @@ def near(rows: StudyRows, among: Array, centre: Array, most: int) -> Array:
 
 
 def promising(rows: StudyRows, among: Array, most: int) -> Array:
-    """Up to `most` noisy outcomes: those that stand highest above the median, and the latest."""
+    """Up to `most` noisy outcomes: those that stand highest above the mean, and the latest."""
     if len(among) <= most:
         return among
     counts, means = rows.totals.counts[among], rows.totals.means[among]
-    lead = (means - np.median(means)) * counts / (counts + 1)
+    lead = (means - means.mean()) * counts / (counts + 1)
     rank = np.minimum(_ranks(-lead), np.arange(len(among))[::-1])
     return np.asarray(among[np.sort(np.argpartition(rank, most)[:most])])
 
 
 def of_rewards(rows: StudyRows, chosen: Array) -> Evidence:
     counts, means, squares = (column[chosen] for column in rows.totals)
+    if rows.definition.deterministic:
+        means = _with_short_tail(means)
     noisy = not rows.definition.deterministic
     return Evidence(rows.outcomes[chosen], counts, means, squares, noisy)
 
@@ -76,21 +76,14 @@ def of_failures(rows: StudyRows, centre: Array, most: int) -> Evidence:
     return Evidence(rows.outcomes[chosen], tries, share, tries * share * (1 - share), noisy=True)
 
 
-def with_short_tail(evidence: Evidence) -> Evidence:
-    """Means under the median on a log scale, so that a cliff or a large penalty does not drown
-    the differences among good rows. Their order is kept, but they no longer estimate the reward."""
-    means = evidence.means
-    median = np.partition(means, len(means) // 2)[len(means) // 2]
-    scale = means.max() - median
-    if evidence.noisy:
-        # Low rewards that repeats show to be bad luck are part of the mean, and count in full.
-        repeats = max(evidence.counts.sum() - len(means), 1)
-        scale = _NOISY_TAIL_SCALE * max(scale, 2 * np.sqrt(evidence.squares.sum() / repeats))
-    if not scale:
-        return evidence
-    below = np.log(scale + (median - means).clip(min=0)) - np.log(scale)
-    means = np.maximum(means, median) - scale * below.clip(max=_LONGEST_TAIL)
-    return evidence._replace(means=means)
+def _with_short_tail(rewards: Array) -> Array:
+    """Rewards under the median on a log scale, so that a cliff or a large penalty does not drown
+    the differences among good rows."""
+    median = np.partition(rewards, len(rewards) // 2)[len(rewards) // 2]
+    if not (scale := rewards.max() - median):
+        return rewards
+    below = np.log(scale + (median - rewards).clip(min=0)) - np.log(scale)
+    return np.asarray(np.maximum(rewards, median) - scale * below.clip(max=_LONGEST_TAIL))
 
 
 def _ranks(values: Array) -> Array:

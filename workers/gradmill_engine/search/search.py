@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
-from gradmill_engine.search import evidence
+from gradmill_engine.search import cliffs, evidence
 from gradmill_engine.search.candidates import Candidates
 from gradmill_engine.search.choice import choose
-from gradmill_engine.search.evidence import Evidence, with_short_tail
+from gradmill_engine.search.evidence import Evidence
 from gradmill_engine.search.kernel import Kernel
 from gradmill_engine.search.model import (
     Model,
@@ -27,8 +27,8 @@ _MODEL_OUTCOMES, _SCOUTING_OUTCOMES = 256, 128
 # A noisy row says less, so the model grows with the study: at these rows, it has these outcomes.
 _NOISY_ROWS, _NOISY_OUTCOMES = (500, 1000), (352, 768)
 # `best` is always an evaluated row, and a noisy search tries rows far from what it believes best.
-# Once in this many suggestions it tries that belief itself: less often if it knows when it ends.
-_BELIEF_EVERY, _BELIEF_EVERY_WITH_END = 10, 100
+# So once in this many rows it chooses as if it were ending: less often if it knows when it will.
+_FINAL_EVERY, _FINAL_EVERY_WITH_END = 10, 100
 # Pending rows beyond this many more likely were abandoned than are running.
 _MOST_RUNNING = 32
 _MOST_PENDING = 96
@@ -58,9 +58,12 @@ class Search:
         candidates, chosen = Candidates(rows, pending, rng), pending[:0]
         known, noisy = self._evidence_for_suggestions(rows), not rows.definition.deterministic
         finals = _final_rows(rows, len(pending), count, remaining)
+        doubtful = cliffs.to_repeat(rows)
         while wanted := count - len(chosen):
             if known is None:
                 group = candidates.fresh(wanted)
+            elif len(chosen) == finals and len(repeats := candidates.available(doubtful)):
+                group = repeats[:1]
             else:
                 models = self._models(rows, known, np.concatenate([pending, chosen]))
                 final = len(chosen) < finals
@@ -80,12 +83,10 @@ class Search:
         rewarded = evidence.rewarded(rows)
         if rows.definition.deterministic or not len(rewarded):
             return rows.highest()
-        fit = self._fitted(rows)
-        known = _near_best(self._kernel, fit.variances, rows, rewarded, _NOISY_OUTCOMES[-1])
-        leader = _leader(self._kernel, fit.variances, known)
-        # A short tail helps to rank the rows, but the mean that is reported must count it all.
-        variances = fit.whole_variances
+        variances, cut = self._fitted(rows).variances, cliffs.cut_short(rows)
+        known = _near_best(self._kernel, variances, cut, rewarded, _NOISY_OUTCOMES[-1])
         model = Model(self._kernel, variances, known, known.samples[:0])
+        leader = model.leader()
         mean, interval = model.fitted()[leader], model.interval(leader)
         # Without repeats, noise is hard to tell from a rough reward. Allow for much more of it.
         noisier = Model(self._kernel, with_more_noise(variances), known, known.samples[:0])
@@ -104,7 +105,7 @@ class Search:
         most = _MODEL_OUTCOMES
         if not rows.definition.deterministic:
             most = int(np.interp(len(rows), _NOISY_ROWS, _NOISY_OUTCOMES))
-        return with_short_tail(_near_best(self._kernel, variances, rows, rewarded, most))
+        return _near_best(self._kernel, variances, cliffs.cut_short(rows), rewarded, most)
 
     def _models(
         self, rows: StudyRows, known: Evidence, pending: Array
@@ -124,13 +125,13 @@ class Search:
         count = int(_FIRST_FIT * _REFIT_GROWTH**growths)
         fit = self._fit
         if fit is None or len(fit.rows) != count:
-            fit = self._fit = _Fit(self._kernel, rows.first(count))
+            fit = self._fit = _Fit(self._kernel, cliffs.cut_short(rows.first(count)))
         return fit
 
 
 def _final_rows(rows: StudyRows, pending: int, count: int, remaining: int | None) -> int:
     """How many of `count` rows to choose as if the search ended with them."""
-    every = _BELIEF_EVERY if remaining is None else _BELIEF_EVERY_WITH_END
+    every = _FINAL_EVERY if remaining is None else _FINAL_EVERY_WITH_END
     due = not rows.definition.deterministic and (len(rows) + pending) % every + count >= every
     # The last row of each worker ends too late to guide another.
     late = 0 if remaining is None else min(pending, _MOST_RUNNING) + count - remaining
@@ -154,13 +155,9 @@ class _Fit:
 
     @cached_property
     def variances(self) -> Array:
-        """For rewards with a short tail."""
-        return self._fitted_to(self._known and with_short_tail(self._known))
-
-    @cached_property
-    def whole_variances(self) -> Array:
-        """For the rewards as they are."""
-        return self._fitted_to(self._known)
+        if self._known is None:
+            return usual_variances(self._kernel)
+        return fit_variances(self._kernel, self._known, may_be_faint=self._known.noisy)
 
     @cached_property
     def failure_variances(self) -> Array:
@@ -170,15 +167,6 @@ class _Fit:
         return fit_variances(
             self._kernel, evidence.of_failures(self.rows, centre, _FITTING_OUTCOMES)
         )
-
-    def _fitted_to(self, known: Evidence | None) -> Array:
-        if known is None:
-            return usual_variances(self._kernel)
-        return fit_variances(self._kernel, known, may_be_faint=known.noisy)
-
-
-def _leader(kernel: Kernel, variances: Array, known: Evidence) -> int:
-    return Model(kernel, variances, with_short_tail(known), known.samples[:0]).leader()
 
 
 def _near_best(
@@ -190,5 +178,5 @@ def _near_best(
         centre = rows.outcomes[among[rows.totals.means[among].argmax()]]
     else:
         scouted = evidence.of_rewards(rows, evidence.promising(rows, among, _SCOUTING_OUTCOMES))
-        centre = scouted.samples[_leader(kernel, variances, scouted)]
+        centre = scouted.samples[Model(kernel, variances, scouted, scouted.samples[:0]).leader()]
     return evidence.of_rewards(rows, evidence.near(rows, among, centre, most))
