@@ -28,9 +28,9 @@ def ascend(
         better = offered.max(0) > highest
         best[better] = samples[offered.argmax(0), each][better]
         highest = np.maximum(highest, offered.max(0))
-        leaders = np.argsort(-scores, 0, kind="stable")[:_CHANGES_KEPT]
         if (scores <= scores[0]).all():
             break
+        leaders = np.argsort(-scores, 0, kind="stable")[:_CHANGES_KEPT]
         # The best change comes last, in case two are to the same variable.
         for leader in leaders[::-1]:
             sample, helps = samples[leader, each], scores[leader, each] > scores[0]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradmill_engine.search.evidence import median_and_lead
 from gradmill_protocol.studies.rows import StudyRows
 from gradmill_protocol.wire.tensors import Array
 
@@ -53,12 +54,11 @@ def _suspects(rows: StudyRows) -> _Suspects | None:
     """None if there is no outlier, or if one outcome has earned an outlier and a usual reward."""
     if rows.definition.deterministic or rows.totals.counts.sum() < _LEAST_ROWS:
         return None
-    means = rows.totals.means[rows.totals.counts > 0]
-    median = np.partition(means, len(means) // 2)[len(means) // 2]
-    if not (lead := means.max() - median):
+    median, lead = median_and_lead(rows.totals.means[rows.totals.counts > 0])
+    if not lead:
         return None
     outcomes = np.unique(rows.outcome_of[rows.rewards < median - _OUTLIER_DEPTH * lead])
-    floor = float(median - _CLIFF_DEPTH * lead)
+    floor = median - _CLIFF_DEPTH * lead
     if not len(outcomes) or np.isin(rows.outcome_of[rows.rewards > floor], outcomes).any():
         return None
     return _Suspects(outcomes, np.bincount(rows.outcome_of)[outcomes] - 1, floor)

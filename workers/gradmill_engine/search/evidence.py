@@ -76,11 +76,17 @@ def of_failures(rows: StudyRows, centre: Array, most: int) -> Evidence:
     return Evidence(rows.outcomes[chosen], tries, share, tries * share * (1 - share), noisy=True)
 
 
+def median_and_lead(rewards: Array) -> tuple[float, float]:
+    """The upper median, and the best reward's lead over it. A deep penalty distorts neither."""
+    median = float(np.partition(rewards, len(rewards) // 2)[len(rewards) // 2])
+    return median, float(rewards.max()) - median
+
+
 def _with_short_tail(rewards: Array) -> Array:
     """Rewards under the median on a log scale, so that a cliff or a large penalty does not drown
     the differences among good rows."""
-    median = np.partition(rewards, len(rewards) // 2)[len(rewards) // 2]
-    if not (scale := rewards.max() - median):
+    median, scale = median_and_lead(rewards)
+    if not scale:
         return rewards
     below = np.log(scale + (median - rewards).clip(min=0)) - np.log(scale)
     return np.asarray(np.maximum(rewards, median) - scale * below.clip(max=_LONGEST_TAIL))
