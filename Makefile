@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# Most modules are never imported, and compiling them all would take half a minute.
+PIP_INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 ENGINE ?= docker
 BASE ?= python:3.11-slim
+# Container images often set this. Each of the tests' servers would then compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: images kubernetes installs clients grpo prompts bench-studies bench-simulators bench-gradients
 .PHONY: _programs bench-terms wind-farm bench-runs browser
