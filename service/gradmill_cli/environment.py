@@ -1,5 +1,6 @@
 """Settings, logs and limits of a process, made ready before anything slow starts."""
 
+import gc
 import sys
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ from gradmill_queue.settings import EnvironmentSettings
 Settings = TypeVar("Settings", bound=EnvironmentSettings)
 
 _OPEN_FILES = 65_536
+# Python collects garbage after 700 new objects, which a few waiting requests already hold.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 def load(kind: type[Settings], **given: Any) -> Settings:
@@ -31,6 +34,7 @@ def load(kind: type[Settings], **given: Any) -> Settings:
 def prepare_process() -> None:
     """What an API process and a worker both need."""
     configure_logging(load(LogSettings))
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # Each waiting request and each callback holds a socket, and the usual limit is 1,024.
     if sys.platform != "win32":
         import resource
