@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from gradmill_cli.check_problems import LARGE_COUNTS, PROBLEMS, Problem
-from gradmill_cli.failures import Failure
+from gradmill_cli.worker import load_worker
 from gradmill_engine import estimate_from_function, estimate_from_tables, select_device, warm_up
 from gradmill_engine.backend.devices import CPU
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.validation import read_ask, read_estimate
 from gradmill_protocol.wire.encoding import MSGPACK, decode, encode
+from gradmill_protocol.wire.errors import Failure
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import Array
 
@@ -27,11 +28,11 @@ _MOST_STANDARD_ERRORS = 5.5
 _ROUNDING = 1e-3
 
 
-def check(device_name: str) -> None:
-    try:
-        device = select_device(device_name)
-    except ValueError as error:
-        raise Failure(error) from None
+def check(device: str | None) -> None:
+    _check(select_device(load_worker(device).device))
+
+
+def _check(device: torch.device) -> None:
     model = "the CPU" if device == CPU else torch.cuda.get_device_name(device)
     print(f"Checking {device} ({model}) with torch {torch.__version__}.\n", flush=True)
     trials = [

@@ -1,28 +1,22 @@
 """`gradmill compare`. The server runs it as a background job, so a slow reward has a day."""
 
 import sys
-from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
 
 from gradmill import Client, GradmillError, Job
-from gradmill.jobs import raise_if_failed
-from gradmill_cli import documents
-from gradmill_cli.failures import Failure, needing_extra
-from gradmill_cli.table import format_table, label
+from gradmill_cli.documents import aligned, as_json, connect, read_request
+from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.requests.compare import CompareRequest
 from gradmill_protocol.validation import read_compare
+from gradmill_protocol.wire.errors import Failure
 from gradmill_protocol.wire.limits import NO_LIMITS
 from gradmill_protocol.wire.replies import ComparedEstimator, CompareReply
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Callback
 
 # The smaller budgets of a plot. Together they add a third to the evaluations.
 _BUDGET_DIVISORS = (4, 16, 64)
-_POLL_S = 0.5
+_HEADINGS = ("estimator", "unbiased", "mse", "variance", "bias", "evaluations", "seconds")
 _REASONS_TO_SKIP = {
     "unsuitable_estimator": "Not for this distribution or reward",
     "too_few_samples": "Need more samples",
@@ -30,53 +24,45 @@ _REASONS_TO_SKIP = {
 }
 
 
-def compare(options: Namespace) -> None:
-    file, plot, resume, as_json = options.file, options.plot, options.resume, options.json
+def compare(
+    file: str, url: str | None, plot: Path | None, resume: str | None, black_box: bool, json: bool
+) -> None:
     if plot:
-        with needing_extra("plot", "--plot"):
-            from gradmill_cli import plots
+        from gradmill_cli import plots
+
         # Before the evaluations, which may be expensive.
         plots.check_destination(plot)
-    document = documents.read_request(file, CompareRequest)
-    if options.black_box:
+    document = read_request(file, CompareRequest)
+    if black_box:
         document["black_box"] = True
     if plot and document.get("smaller_samples") is None:
-        samples = _read(document).estimate.samples
+        samples = read_compare(document, NO_LIMITS, background=True).estimate.samples
         document["smaller_samples"] = [samples // d for d in _BUDGET_DIVISORS if samples >= 2 * d]
-    work = _read(document)
+    work = read_compare(document, NO_LIMITS, background=True)
     if isinstance(work.estimate.reward, Callback) and not resume:
         cost = f"This calls back for up to {work.most_evaluations():,} evaluations."
-        print(cost, file=sys.stderr if as_json else sys.stdout, flush=True)
-    with documents.connect(options.url) as client:
-        job = _take_up(client, resume) if resume else client.submit_compare(**document)
-        reply = _follow(client, job, [name for name, _ in work.contenders])
-    _report(reply, work.repeats, as_json=as_json)
+        print(cost, file=sys.stderr if json else sys.stdout, flush=True)
+    with connect(url) as client:
+        job = client.job(resume) if resume else client.submit_compare(**document)
+        # It may have ended well after the command lost touch with it.
+        reply = _wait(client, client.resume(job) if resume and job.status != "succeeded" else job)
+    print(as_json(reply.model_dump()) if json else _table(reply, work.repeats))
+    for code, reason in _REASONS_TO_SKIP.items():
+        if names := [skipped.estimator for skipped in reply.skipped if skipped.code == code]:
+            print(f"{reason}: {', '.join(names)}.", file=sys.stderr)
     if plot:
-        plots.draw(_curves(reply), plot, f"{Path(file).name}, {work.repeats:,} repeats a point")
+        labels = list(map(_label, reply.results))
+        curves = [
+            [result, *(other for other in reply.smaller if _label(other) == label)]
+            for result, label in zip(reply.results, labels, strict=True)
+        ]
+        plots.draw(curves, labels, plot, f"{Path(file).name}, {work.repeats:,} repeats a point")
 
 
-def _read(document: dict[str, Any]) -> Compare:
-    return read_compare(document, NO_LIMITS, background=True)
-
-
-def _take_up(client: Client, job_id: str) -> Job:
-    """It may have ended well after the command lost touch with it."""
-    job = client.job(job_id)
-    return job if job.status == "succeeded" else client.resume(job)
-
-
-def _follow(client: Client, job: Job, names: list[str]) -> CompareReply:
-    """The estimators run in turn, and each has an equal share of the job's progress."""
+def _wait(client: Client, job: Job) -> CompareReply:
     hint = f"To go on without paying for the same evaluations again, add --resume {job.id}"
     try:
-        for done, name in enumerate(
-            bar := tqdm(names, unit="estimator", leave=False, disable=None, mininterval=0), 1
-        ):
-            bar.set_description(name)
-            while job.status in ("queued", "running") and job.progress < done / len(names):
-                job = client.job(job, wait_s=_POLL_S)
-            raise_if_failed(job)
-        return client.wait_compare(job, progress=False)
+        return client.wait_compare(job, progress=sys.stderr.isatty())
     except GradmillError as error:
         if error.status in (None, 502, 503, 504):
             raise Failure(f"{error.detail} [{error.code}] {hint}") from None
@@ -88,20 +74,29 @@ def _follow(client: Client, job: Job, names: list[str]) -> CompareReply:
         raise
 
 
-def _report(reply: CompareReply, repeats: int, *, as_json: bool) -> None:
-    if as_json:
-        print(documents.as_json(reply.model_dump()))
-    else:
-        conditions = f"{reply.results[0].samples:,} samples, {repeats:,} repeats, seed {reply.seed}"
-        print(f"Best first, at {conditions}:\n\n{format_table(reply.results)}")
-    for code, reason in _REASONS_TO_SKIP.items():
-        if names := [skipped.estimator for skipped in reply.skipped if skipped.code == code]:
-            print(f"{reason}: {', '.join(names)}.", file=sys.stderr)
+def _table(reply: CompareReply, repeats: int) -> str:
+    best = reply.results[0]
+    text = f"Best first, at {best.samples:,} samples, {repeats:,} repeats, seed {reply.seed}:\n\n"
+    text += aligned([_HEADINGS, *map(_cells, reply.results)], names=0)
+    if best.mse is None:
+        text += "\n\nThere is no exact gradient to compare with, so biased estimators are last."
+    return text
 
 
-def _curves(reply: CompareReply) -> list[list[ComparedEstimator]]:
-    """For each estimator, its results from the full budget down."""
-    return [
-        [result, *(other for other in reply.smaller if label(other) == label(result))]
-        for result in reply.results
-    ]
+def _cells(result: ComparedEstimator) -> tuple[str, ...]:
+    errors = (result.mse, result.variance, result.bias)
+    return (
+        _label(result),
+        "yes" if result.unbiased else "no",
+        *("-" if error is None else f"{error:.2e}" if error else "0" for error in errors),
+        f"{result.evaluations:,.0f}",
+        f"{result.seconds:.4f}",
+    )
+
+
+def _label(result: ComparedEstimator) -> str:
+    """The name, with any options that are not the defaults."""
+    entry = CATALOG.get(result.estimator)
+    defaults = entry.describe()["options"] if entry else {}
+    changed = [f"{name}={v}" for name, v in result.options.items() if v != defaults.get(name)]
+    return f"{result.estimator}({', '.join(changed)})" if changed else result.estimator

@@ -1,9 +1,9 @@
-"""Request files in, JSON and exports out, and the client that goes between."""
+"""Request files in, text and exports out, and the client that goes between."""
 
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,34 +11,30 @@ from typing import Any
 import msgspec
 
 from gradmill import Client, GradmillError, Unauthorized
-from gradmill_cli.failures import Failure
-from gradmill_protocol.requests.estimates import EstimateRequest
 from gradmill_protocol.wire.encoding import JSON, encode
-from gradmill_protocol.wire.errors import quoted
+from gradmill_protocol.wire.errors import Failure, quoted
 from gradmill_protocol.wire.fields import ModelT, parse
 
 _SEPARATORS = {"": ",", ".csv": ",", ".txt": ",", ".tsv": "\t", ".json": None}
 _EXAMPLE = '{"logits": [0, 1, 0.5], "reward": {"table": [1, 2, 3]}}'
 
 
-def estimate(file: str, url: str | None) -> None:
-    request = read_request(file, EstimateRequest)
-    with connect(url) as client:
-        print(as_json(client.send("/v1/estimate", request)))
+def read_bytes(file: str) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+    except OSError as error:
+        raise Failure(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def read_request(file: str, model: type[ModelT]) -> dict[str, Any]:
     """The document as written. This checks its fields, and the server its tensors and limits."""
     name = "Standard input" if file == "-" else file
-    packed = file.lower().endswith(".msgpack")
+    data, packed = read_bytes(file), file.lower().endswith(".msgpack")
     try:
-        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
         # Given bytes, json also reads a byte-order mark and the UTF-16 that PowerShell writes.
         document = (
             msgspec.msgpack.decode(data) if packed else json.loads(data, object_pairs_hook=_object)
         )
-    except OSError as error:
-        raise Failure(f"Cannot read {name}: {error.strerror}.") from None
     except UnicodeError as error:
         raise Failure(f"{name} is not Unicode text ({error}). Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
@@ -91,6 +87,13 @@ def write_text(file: str, text: str) -> None:
         Path(file).write_text(text, encoding, newline="")
     except OSError as error:
         raise Failure(f"Cannot write {file}: {error.strerror}.") from None
+
+
+def aligned(rows: Sequence[Sequence[str]], names: int) -> str:
+    """A table of figures, in which the column at `names` holds text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{'<' if at == names else '>'}{width}" for at, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, cells, formats)).rstrip() for cells in rows)
 
 
 def as_json(value: Any, indent: str = "") -> str:

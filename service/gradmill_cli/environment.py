@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from gradmill_cli.failures import Failure
 from gradmill_cli.logs import LogSettings, configure_logging
+from gradmill_protocol.wire.errors import Failure
 from gradmill_queue.settings import EnvironmentSettings
 
 Settings = TypeVar("Settings", bound=EnvironmentSettings)

@@ -8,7 +8,7 @@ import asyncio
 import os
 
 from gradmill_cli.environment import load
-from gradmill_cli.failures import Failure
+from gradmill_protocol.wire.errors import Failure
 from gradmill_queue import QueueSettings, open_queue
 from gradmill_queue.runs import Runs
 from gradmill_queue.studies import Studies

@@ -9,8 +9,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from gradmill_cli.failures import Failure
-from gradmill_cli.table import label
+from gradmill_protocol.wire.errors import Failure
 from gradmill_protocol.wire.replies import ComparedEstimator
 
 Curve = list[ComparedEstimator]
@@ -27,8 +26,8 @@ def check_destination(path: Path) -> None:
         raise Failure(f"--plot {path}: the folder {path.parent} does not exist.")
 
 
-def draw(curves: list[Curve], path: Path, subtitle: str) -> None:
-    """`curves` holds each estimator's results at several budgets, best estimator first."""
+def draw(curves: list[Curve], labels: list[str], path: Path, subtitle: str) -> None:
+    """`curves` holds each estimator's results from the full budget down, best estimator first."""
     figure = Figure(figsize=(9, max(5, 1 + 0.22 * len(curves))), dpi=130, layout="constrained")
     axes = figure.subplots()
     known = curves[0][0].mse is not None
@@ -50,7 +49,7 @@ def draw(curves: list[Curve], path: Path, subtitle: str) -> None:
             markersize=4.5,
             linestyle="-" if curve[0].unbiased else "--",
             alpha=1 if points else 0,
-            label=label(curve[0]) + ("" if points else " (closed form)"),
+            label=labels[rank] + ("" if points else " (closed form)"),
         )
     exact = any(r.evaluations and _error(r) <= floor for curve in curves for r in curve)
     _set_scales(axes, floor, max(visible), exact)

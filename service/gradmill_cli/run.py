@@ -1,30 +1,35 @@
 """`gradmill run`: a key's training runs, one of them, or its steps."""
 
 from gradmill import RunSummary
-from gradmill_cli.documents import as_json, connect, separator_of, write_text
-from gradmill_cli.table import aligned
+from gradmill_cli.documents import aligned, as_json, connect, separator_of, write_text
+from gradmill_protocol.wire.errors import Failure
 from gradmill_protocol.wire.run_replies import RunStep
 
 _SHOWN = ("status", "steps", "evaluations", "expected_reward", "entropy", "signal", "name")
 
 
-def list_runs(url: str | None, *, json: bool) -> None:
+def run(name: str | None, url: str | None, export: str | None, json: bool) -> None:
+    if name is None and export:
+        raise Failure("--export needs a run's NAME.")
     with connect(url) as client:
-        runs = client.runs()
-    if json:
-        return print(as_json([run.model_dump(mode="json") for run in runs]))
-    rows = [_SHOWN, *([_cell(run, name) for name in _SHOWN] for run in runs)]
-    return print(aligned(rows) if runs else 'This key has no runs. Send "run": NAME with a step.')
-
-
-def show(name: str, url: str | None, export: str | None, *, json: bool) -> None:
-    with connect(url) as client:
-        run = client.run(name)
+        if name is None:
+            _list(client.runs(), json)
+            return
+        found = client.run(name)
         if export:
             write_text(export, _as_text(client.run_steps(name), separator_of(export)))
-    lines = (f"{field:<17}{_cell(run, field)}" for field in RunSummary.model_fields)
+    lines = (f"{field:<17}{_cell(found, field)}" for field in RunSummary.model_fields)
     if export != "-":
-        print(as_json(run.model_dump(mode="json")) if json else "\n".join(lines))
+        print(as_json(found.model_dump(mode="json")) if json else "\n".join(lines))
+
+
+def _list(runs: list[RunSummary], json: bool) -> None:
+    if json:
+        print(as_json([run.model_dump(mode="json") for run in runs]))
+    elif runs:
+        print(aligned([_SHOWN, *([_cell(run, name) for name in _SHOWN] for run in runs)], names=6))
+    else:
+        print('This key has no runs. Send "run": NAME with a step.')
 
 
 def _cell(run: RunSummary, field: str) -> str:

@@ -7,7 +7,6 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 
 from gradmill_cli.environment import load, prepare_process
-from gradmill_cli.failures import needing_extra
 from gradmill_queue import Queue, QueueSettings, open_queue
 from gradmill_service import server
 from gradmill_service.settings import ServiceSettings
@@ -30,11 +29,11 @@ def serve(host: str, port: int) -> None:
     with server.listen(host, port, settings) as listener:
         if queue_settings.redis_url:
             return run(serve_beside(nullcontext))
-        with needing_extra("server", "Without GRADMILL_REDIS_URL, `gradmill serve`"):
-            from gradmill_cli.worker import load_worker
+        from gradmill_cli.worker import load_worker
 
-            worker_settings = load_worker()
-            from gradmill_worker.running import embedded_worker
+        worker_settings = load_worker()
+        from gradmill_worker.running import embedded_worker
+
         loopback = server.on_loopback(listener)
         worker = partial(embedded_worker, settings=worker_settings, allow_loopback=loopback)
         return run(serve_beside(worker))

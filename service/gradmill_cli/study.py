@@ -4,47 +4,67 @@ import csv
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
-from gradmill import GradmillError, Study
-from gradmill_cli.documents import as_json, connect, read_request, separator_of, write_text
-from gradmill_cli.failures import Failure, needing_extra
+from gradmill import Client, GradmillError, Study
+from gradmill_cli import documents
+from gradmill_cli.documents import aligned, as_json, connect, separator_of, write_text
 from gradmill_cli.study_tables import read_table, write_table
-from gradmill_cli.table import aligned
 from gradmill_protocol.requests.studies import StudyRowsRequest
 from gradmill_protocol.studies.variables import Variable, variable_of
+from gradmill_protocol.wire.errors import Failure
 from gradmill_protocol.wire.study_replies import BestRow, StudyReply
 
+_HEADINGS = ("created", "variables", "evaluations", "best", "name")
 _SHOWN_VALUES = 200
 
 
-def list_studies(url: str | None, *, json: bool) -> None:
-    with connect(url) as client:
-        # A stored name may start with a space, which only a byte-order mark before it preserves.
-        found = [client.study(f"\ufeff{summary.name}").describe() for summary in client.studies()]
-    if json:
-        print(as_json([study.model_dump(mode="json") for study in found]))
-    elif not found:
-        print("This key has no studies.")
-    else:
-        rows = [("created", "variables", "evaluations", "best", "name"), *map(_cells, found)]
-        print(aligned(rows))
+def study(
+    name: str | None,
+    url: str | None,
+    source: str | None,
+    export: str | None,
+    plot: Path | None,
+    hand_over: bool,
+    json: bool,
+) -> None:
+    if name is None and (source or export or plot):
+        raise Failure("--import, --export and --plot need a study's NAME.")
+    if hand_over:
+        if name is not None or url:
+            raise Failure("--hand-over moves all of a key's studies, and takes no NAME or --url.")
+        from gradmill_cli import handover
 
-
-def show(name: str, url: str | None, export: str | None, plot: Path | None, *, json: bool) -> None:
+        handover.hand_over()
+        return
     if plot:
-        with needing_extra("plot", "--plot"):
-            from gradmill_cli import plots, study_plots
+        from gradmill_cli import plots, study_plots
+
         plots.check_destination(plot)
     with connect(url) as client:
-        study = client.study(name)
-        found = study.describe()
+        if name is None:
+            _list(client, json)
+            return
+        opened = client.study(name)
+        if source:
+            _import(opened, source)
+        found = opened.describe()
         if export:
-            _export(study, found, export)
+            _export(opened, export)
         if plot:
-            study_plots.draw(found, _variables_of(found), *study.rows(), plot)
+            study_plots.draw(found, _variables_of(opened), *opened.rows(), plot)
     if export != "-":
         print(as_json(found.model_dump(mode="json")) if json else _description(found))
+
+
+def _list(client: Client, json: bool) -> None:
+    # A stored name may start with a space, which only a byte-order mark before it preserves.
+    found = [client.study(f"\ufeff{summary.name}").describe() for summary in client.studies()]
+    if json:
+        print(as_json([study.model_dump(mode="json") for study in found]))
+    elif found:
+        print(aligned([_HEADINGS, *map(_cells, found)], names=4))
+    else:
+        print("This key has no studies.")
 
 
 def _cells(study: StudyReply) -> tuple[str, ...]:
@@ -88,51 +108,43 @@ def _values(values: list[int]) -> str:
     return " ".join(map(str, values[:_SHOWN_VALUES])) + rest
 
 
-def import_rows(name: str, url: str | None, file: str) -> None:
+def _import(study: Study, file: str) -> None:
     """In one request, so that a file that is refused adds no row."""
-    with connect(url) as client:
-        study, lines = client.study(name), list[int]()
-        before = study.describe()
-        if separator_of(file) is None:
-            document = read_request(file, StudyRowsRequest)
-            rows, rewards = document.get("settings", document.get("samples")), document["rewards"]
-        else:
-            rows, rewards, lines = _read_csv(file, _variables_of(before))
-            rows = rows if study.variables else [list(row.values()) for row in rows]
+    before, lines = study.describe(), list[int]()
+    if separator_of(file) is None:
+        document = documents.read_request(file, StudyRowsRequest)
+        rows, rewards = document.get("settings", document.get("samples")), document["rewards"]
+    else:
+        data = documents.read_bytes(file)
         try:
-            # In a noisy study a reward would otherwise replace a failure earlier in the file.
-            after = study.add(rows, rewards, replace=not before.evaluations)
-        except GradmillError as error:
-            row = re.match(r"rewards\[(\d+)\]", error.detail)
-            place = f"Line {lines[int(row[1])]}: " if row and lines else ""
-            raise Failure(f"{file}: {place}{error.detail} [{error.code}]") from None
+            rows, rewards, lines = read_table(data.decode("utf-8-sig"), _variables_of(study))
+        except UnicodeError:
+            raise Failure(f"{file} is not UTF-8 text. Save it as CSV UTF-8.") from None
+        except (Failure, csv.Error) as fault:
+            raise Failure(f"{file}: {fault}") from None
+        rows = rows if study.variables else [list(row.values()) for row in rows]
+    try:
+        # In a noisy study a reward would otherwise replace a failure earlier in the file.
+        after = study.add(rows, rewards, replace=not before.evaluations)
+    except GradmillError as error:
+        row = re.match(r"rewards\[(\d+)\]", error.detail)
+        place = f"Line {lines[int(row[1])]}: " if row and lines else ""
+        raise Failure(f"{file}: {place}{error.detail} [{error.code}]") from None
     print(f"Added {after.evaluations - before.evaluations:,} new rows.", file=sys.stderr)
 
 
-def _read_csv(file: str, variables: list[Variable]) -> tuple[Any, list[float | None], list[int]]:
-    try:
-        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-        return read_table(data.decode("utf-8-sig"), variables)
-    except OSError as error:
-        raise Failure(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeError:
-        raise Failure(f"{file} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    except (Failure, csv.Error) as fault:
-        raise Failure(f"{file}: {fault}") from None
-
-
-def _export(study: Study, found: StudyReply, file: str) -> None:
+def _export(study: Study, file: str) -> None:
     separator, (rows, rewards) = separator_of(file), study.rows()
     if separator is None:
         form = "settings" if study.variables else "samples"
         text = as_json({form: rows, "rewards": rewards}) + "\n"
     else:
         values = map(dict.values, rows) if study.variables else rows.tolist()
-        text = write_table(_variables_of(found), values, rewards.tolist(), separator)
+        text = write_table(_variables_of(study), values, rewards.tolist(), separator)
     write_text(file, text)
 
 
-def _variables_of(study: StudyReply) -> list[Variable]:
+def _variables_of(study: Study | StudyReply) -> list[Variable]:
     """Those of a study without names are called x0, x1 and so on."""
     if study.variables:
         return [variable_of(variable.model_dump()) for variable in study.variables]

@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from gradmill_cli.failures import Failure
 from gradmill_cli.plots import save
 from gradmill_protocol.studies.variables import Value, Variable, nearest_samples
 from gradmill_protocol.validation.settings import read_settings
+from gradmill_protocol.wire.errors import Failure
 from gradmill_protocol.wire.study_replies import StudyReply
 from gradmill_protocol.wire.tensors import Array
 

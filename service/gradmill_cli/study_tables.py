@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from gradmill_cli.failures import Failure
 from gradmill_protocol.studies.variables import Settings, Value, Variable
-from gradmill_protocol.wire.errors import quoted
+from gradmill_protocol.wire.errors import Failure, quoted
 
 # Text that a spreadsheet would run as a formula, trim, or take for a number, a date or a boolean.
 _NEEDS_APOSTROPHE = re.compile(

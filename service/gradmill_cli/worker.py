@@ -1,12 +1,16 @@
 """`gradmill worker`."""
 
+import sys
+
 from gradmill_cli.environment import load, prepare_process
-from gradmill_cli.failures import Failure, needing_extra
+from gradmill_protocol.wire.errors import Failure
 from gradmill_queue import QueueSettings
 from gradmill_worker.settings import WorkerSettings
 
 
-def work(device: str | None) -> None:
+def worker(device: str | None) -> None:
+    if sys.platform == "win32":
+        raise Failure("A pool's worker needs Linux or macOS. On Windows, use WSL or Docker.")
     prepare_process()
     queue_settings = load(QueueSettings)
     if not queue_settings.redis_url:
@@ -14,11 +18,11 @@ def work(device: str | None) -> None:
             "A worker takes its jobs from Redis: set GRADMILL_REDIS_URL, here and for the API. "
             "Without Redis, `gradmill serve` runs a worker of its own."
         )
-    with needing_extra("worker", "`gradmill worker`"):
-        settings = load_worker(device)
-        import uvloop
+    settings = load_worker(device)
+    import uvloop
 
-        from gradmill_worker.running import pool_worker
+    from gradmill_worker.running import pool_worker
+
     try:
         uvloop.run(pool_worker(queue_settings, settings))
     except OSError as error:

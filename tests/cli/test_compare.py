@@ -104,7 +104,7 @@ def test_a_terminal_shows_progress(saved, embedded):
     shown = os.read(screen, 2**16).decode()
     for descriptor in (screen, terminal):
         os.close(descriptor)
-    assert "reinforce" in shown and "2/3" in shown
+    assert "succeeded 100%" in shown
 
 
 def test_it_says_the_cost_first_and_can_go_on_after_a_failure(gradmill, saved, embedded):

@@ -1,6 +1,7 @@
 """`gradmill serve` and `gradmill worker` refuse to start wrongly, in one line."""
 
 import socket
+import sys
 
 import pytest
 
@@ -36,6 +37,20 @@ def test_a_faulty_setting_is_named_without_its_value(gradmill, name, value):
     message = message_of(gradmill("serve", "--port", 0, **{name: value}))
     assert f"GRADMILL_{name.upper()}" in message
     assert value not in message and "private" not in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "missing", "extra"),
+    [
+        (["serve", "--port", 0], "gradmill_worker.running", "server"),
+        (["check"], "gradmill_cli.check", "worker"),
+        (["study", "--hand-over"], "gradmill_cli.study", "service"),
+        (["compare", "-", "--plot", "a.png"], "gradmill_cli.compare", "plot"),
+    ],
+)
+def test_a_missing_module_names_its_extra(gradmill, monkeypatch, arguments, missing, extra):
+    monkeypatch.setitem(sys.modules, missing, None)
+    assert f"pip install '.[{extra}]'" in message_of(gradmill(*arguments))
 
 
 def test_a_worker_needs_redis(gradmill):

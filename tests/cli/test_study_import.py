@@ -3,9 +3,9 @@ import csv
 import numpy as np
 import pytest
 
-from gradmill_cli.failures import Failure
 from gradmill_cli.study_tables import read_table, write_table
 from gradmill_protocol.studies.variables import Variable
+from gradmill_protocol.wire.errors import Failure
 from tests.cli.running import message_of
 
 VARIABLES = [

@@ -76,14 +76,31 @@ def test_a_client_shows_its_results_type_and_can_be_copied(client):
 
 
 @pytest.mark.parametrize("samples", [2, 16, 81], ids=["values", "gradients", "exact"])
-def test_auto_always_gives_a_differentiable_function_points(client, samples):
-    worth, shapes = np.arange(12.0).reshape(4, 3), set()
+@pytest.mark.parametrize("sizes", [None, [2, 3, 4, 3]], ids=["rows", "flat"])
+def test_auto_always_gives_a_differentiable_function_points(client, samples, sizes):
+    worth, shapes = np.arange(12.0).reshape(12 if sizes else (4, 3)), set()
 
     def reward(points):
         shapes.add(points.shape[1:])
-        return (points * worth).sum((1, 2)), np.broadcast_to(worth, points.shape)
+        return np.tensordot(points, worth, worth.ndim), np.broadcast_to(worth, points.shape)
 
     fields = {"differentiable": True, "deterministic": True, "samples": samples, "seed": 0}
-    reply = client.estimate(np.zeros((4, 3)), reward, **fields)
+    reply = client.estimate(0 * worth, reward, sizes=sizes, **fields)
     assert reply.estimator == {2: "rloo", 16: "corrected_reinmax", 81: "exact"}[samples]
-    assert shapes == {(4, 3)}
+    with gradmill.serve_reward(reward) as callback:
+        for format in ("json", "msgpack"):
+            source = {"url": callback.url, "format": format}
+            served = client.estimate(0 * worth, sizes=sizes, **source, **fields)
+            np.testing.assert_allclose(served.gradient, reply.gradient, atol=1e-9)
+    assert shapes == {worth.shape}
+    if samples == 81:
+        exact = client.estimate(0 * worth, table=worth, sizes=sizes)
+        np.testing.assert_allclose(reply.gradient, exact.gradient, atol=1e-9)
+
+
+def test_a_named_estimator_that_needs_only_values_passes_samples(client):
+    fields = {"differentiable": True, "estimator": "rloo", "samples": 8, "seed": 0}
+    reply = client.estimate([0, 0, 0], np.arange(3.0).take, **fields)
+    with gradmill.serve_reward(np.arange(3.0).take) as callback:
+        served = client.estimate([0, 0, 0], url=callback.url, **fields)
+    assert served.gradient == pytest.approx(reply.gradient)

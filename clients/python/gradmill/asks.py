@@ -39,7 +39,7 @@ async def ask(session: Session, logits: Tensor, **fields: Unpack[AskFields]) -> 
 
 async def list_asks(session: Session, *, limit: int | None = None) -> list[AskSummary]:
     """This key's open asks, newest first: all, or the first `limit`."""
-    return await session.list_all("/v1/asks", "asks", AskSummary.model_validate, limit)
+    return await session.list_all("/v1/asks", AskSummary, limit)
 
 
 async def tell(

@@ -4,26 +4,22 @@ import hashlib
 import ipaddress
 import json
 import logging
+import math
 import os
 import socket
 import sys
 import threading
-from concurrent.futures import Future
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, Self
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from gradmill.fields import RewardFunction
-from gradmill.functions import (
-    answer_from,
-    arguments_for,
-    require_gradients,
-    with_seeds,
-)
+from gradmill.functions import answer_from, arguments_for, require_gradients, with_seeds
 from gradmill.tensors import plain
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import UnreadableBody
@@ -40,14 +36,35 @@ _LEAST_BYTES = _REMEMBERED_BYTES // 1024
 _LONGEST_TURN_WAIT_S, _TURN_WAIT_SHARE = 1.0, 0.05
 
 
-class RewardServer:
+class _Reply(NamedTuple):
+    body: bytes
+    is_complete: bool
+
+    def size(self) -> float:
+        """One that a worker would refuse is too large to keep, so a resumed job gets another."""
+        return max(len(self.body), _LEAST_BYTES) if self.is_complete else math.inf
+
+
+class RewardServer(ThreadingHTTPServer):
     """A running callback. Pass `url` to `estimate`, and close it or use it in a `with` block."""
 
-    def __init__(self, listener: "_Listener", host: str) -> None:
-        self._listener = listener
-        self.port = listener.server_address[1]
+    request_queue_size = 1024
+
+    def __init__(
+        self, host: str, port: int, secret: str, reply_to: Callable[..., _Reply], turns: int
+    ) -> None:
+        self.address_family, *_, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[0]
+        if not secret and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ValueError(
+                f"Anyone who reaches {host} could run this function. "
+                "Pass secret=client.callback_secret()."
+            )
+        self.reply_to, self.turn = reply_to, threading.Semaphore(turns)
+        self.signer = Signer(secret) if secret else None
+        super().__init__(cast(Any, address), _Handler)
+        self.port = self.server_port
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/reward"
-        self._thread = threading.Thread(target=listener.serve_forever, args=(0.05,), daemon=True)
+        self._thread = threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -55,14 +72,14 @@ class RewardServer:
         self._thread.join()
 
     def close(self) -> None:
-        self._listener.shutdown()
-        self._listener.server_close()
-
-    def __enter__(self) -> Self:
-        return self
+        self.shutdown()
+        self.server_close()
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        _log.debug("A worker hung up.", exc_info=True)
 
 
 def serve_reward(
@@ -82,97 +99,33 @@ def serve_reward(
     only signed calls are answered; listening beyond loopback needs one.
     """
     secret = (os.environ.get("GRADMILL_CALLBACK_SECRET", "") if secret is None else secret).strip()
-    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    if not secret and not ipaddress.ip_address(address[0]).is_loopback:
-        raise ValueError(
-            f"Anyone who reaches {host} could run this function. "
-            "Pass secret=client.callback_secret()."
-        )
 
-    def evaluate(call: RewardCall) -> dict[str, Any]:
+    # Workers repeat a call after a fault. A repeat gets the first answer, and costs nothing.
+    @cached(
+        LRUCache(_REMEMBERED_BYTES, _Reply.size),
+        key=lambda body, *_: hashlib.sha256(body).digest(),
+        condition=threading.Condition(),
+    )
+    def reply_to(body: bytes, call: RewardCall, media_type: str) -> _Reply:
         keywords = {"context": call.context} if with_context else {}
         result = with_seeds(function, call)(*arguments_for(call, batched), **keywords)
-        return require_gradients(answer_from(result, call), call)
+        answer = require_gradients(answer_from(result, call), call)
+        is_complete = all(_is_finite_for_each_row(part, call) for part in answer.values())
+        if is_complete or media_type != JSON:
+            return _Reply(encode(answer, media_type), is_complete)
+        # `encode` would write an infinity as null, which `on_missing` would take for a failed row.
+        return _Reply(json.dumps(plain(answer)).replace("NaN", "null").encode(), False)
 
-    signer = Signer(secret) if secret else None
-    turn = threading.Semaphore(sys.maxsize if concurrent else 1)
-    return RewardServer(_Listener(family, address, _ReplyCache(evaluate), turn, signer), host)
-
-
-class _ReplyCache:
-    """Workers repeat a call after a fault. A repeat gets the first answer, and costs nothing.
-
-    An answer that a worker would refuse is not kept, or a resumed job could never get another.
-    """
-
-    def __init__(self, evaluate: RewardFunction) -> None:
-        self._evaluate = evaluate
-        self._lock = threading.Lock()
-        self._running: dict[bytes, Future[bytes]] = {}
-        self._recent = LRUCache[bytes, bytes](
-            _REMEMBERED_BYTES, lambda kept: max(len(kept), _LEAST_BYTES)
-        )
-
-    def get(self, body: bytes, call: RewardCall, media_type: str) -> bytes:
-        key, mine = hashlib.sha256(body).digest(), Future[bytes]()
-        with self._lock:
-            if key in self._recent:
-                return self._recent[key]
-            first = self._running.setdefault(key, mine)
-        if first is mine:
-            complete = False
-            try:
-                answer = self._evaluate(call)
-                complete = _is_complete(answer, call)
-                mine.set_result(
-                    encode(answer, media_type)
-                    if complete or media_type != JSON
-                    else _json_with_infinities(answer)
-                )
-            except BaseException as fault:
-                mine.set_exception(fault)
-            with self._lock:
-                del self._running[key]
-                if complete and not mine.exception() and len(mine.result()) <= _REMEMBERED_BYTES:
-                    self._recent[key] = mine.result()
-        return first.result()
+    return RewardServer(host, port, secret, reply_to, sys.maxsize if concurrent else 1)
 
 
-def _is_complete(answer: dict[str, Any], call: RewardCall) -> bool:
-    return all(
-        isinstance(part, np.ndarray)
-        and part.shape[:1] == call.problems.shape
-        and np.isfinite(part).all()
-        for part in answer.values()
-    )
-
-
-def _json_with_infinities(answer: dict[str, Any]) -> bytes:
-    """`encode` would write them as null, which `on_missing` would then take for a failed row."""
-    return json.dumps(plain(answer)).replace("NaN", "null").encode()
-
-
-class _Listener(ThreadingHTTPServer):
-    request_queue_size = 1024
-
-    def __init__(
-        self,
-        family: socket.AddressFamily,
-        address: Any,
-        replies: _ReplyCache,
-        turn: threading.Semaphore,
-        signer: Signer | None,
-    ) -> None:
-        self.address_family = family
-        self.replies, self.turn, self.signer = replies, turn, signer
-        super().__init__(address, _Handler)
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        _log.debug("A worker hung up.", exc_info=True)
+def _is_finite_for_each_row(part: Any, call: RewardCall) -> bool:
+    has_rows = isinstance(part, np.ndarray) and part.shape[:1] == call.problems.shape
+    return has_rows and bool(np.isfinite(part).all())
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: _Listener
+    server: RewardServer
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     timeout = 120
@@ -203,7 +156,7 @@ class _Handler(BaseHTTPRequestHandler):
             if self._worker_has_gone():
                 self.close_connection = True
                 return None
-            answer = self.server.replies.get(body, call, media_type)
+            answer = self.server.reply_to(body, call, media_type).body
         except BaseException:
             _log.exception("The reward function failed.")
             return self.send_error(HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -13,7 +13,7 @@ from gradmill.fields import (
     RolloutFields,
     Tensor,
 )
-from gradmill.session import Session
+from gradmill.session import Session, path_of
 from gradmill.state import advance
 from gradmill_protocol.wire.replies import (
     CompareReply,
@@ -22,7 +22,9 @@ from gradmill_protocol.wire.replies import (
     EstimatorsReply,
     PpoReply,
     RolloutsReply,
+    RunSummary,
 )
+from gradmill_protocol.wire.run_replies import RunReply, RunStep
 from gradmill_protocol.wire.tensors import unpack_reply_tensor
 
 
@@ -79,6 +81,26 @@ async def compare(
     """Rank estimators on one request, at equal `samples`. A callback is called for each repeat."""
     document = sampling_document(logits, reward, fields)
     return await session.post("/v1/compare", document, CompareReply.model_validate)
+
+
+async def runs(session: Session, *, limit: int | None = None) -> list[RunSummary]:
+    """This key's training runs, newest first: all, or the first `limit`."""
+    return await session.list_all("/v1/runs", RunSummary, limit)
+
+
+async def run(session: Session, name: str) -> RunReply:
+    """A run's summary, and with terms the scopes that it has learned."""
+    return await session.fetch("GET", path_of("/v1/runs", name), RunReply.model_validate)
+
+
+async def run_steps(session: Session, name: str) -> list[RunStep]:
+    """A run's figures, oldest first. Old steps are merged."""
+    return await session.list_all(f"{path_of('/v1/runs', name)}/steps", RunStep, None)
+
+
+async def delete_run(session: Session, name: str) -> None:
+    """Delete a run with its steps and its state, for good."""
+    return await session.fetch("DELETE", path_of("/v1/runs", name), lambda _: None)
 
 
 async def estimators(session: Session) -> list[EstimatorInfo]:

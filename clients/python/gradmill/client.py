@@ -7,7 +7,6 @@ import httpx
 from gradmill import asks as ask_calls
 from gradmill import calls
 from gradmill import jobs as job_calls
-from gradmill import runs as run_calls
 from gradmill.fields import StudyFields
 from gradmill.local import LocalSession
 from gradmill.methods import Call
@@ -15,8 +14,6 @@ from gradmill.runtimes import Awaiting, Blocking, Transport
 from gradmill.session import Session, read_url
 from gradmill.studies.calls import list_studies, open_study
 from gradmill.studies.study import AsyncStudy, Study
-
-DEFAULT_RETRIES = 8
 
 
 class _BaseClient(Generic[Transport]):
@@ -27,7 +24,7 @@ class _BaseClient(Generic[Transport]):
         url: str | None = None,
         api_key: str | None = None,
         *,
-        retries: int = DEFAULT_RETRIES,
+        retries: int = 8,
         transport: Transport | None = None,
     ) -> None:
         base = read_url(url)
@@ -61,10 +58,10 @@ class _BaseClient(Generic[Transport]):
     wait_compare = Call(job_calls.wait_compare)
     jobs = Call(job_calls.list_jobs)
     studies = Call(list_studies)
-    runs = Call(run_calls.runs)
-    run = Call(run_calls.run)
-    run_steps = Call(run_calls.run_steps)
-    delete_run = Call(run_calls.delete_run)
+    runs = Call(calls.runs)
+    run = Call(calls.run)
+    run_steps = Call(calls.run_steps)
+    delete_run = Call(calls.delete_run)
 
 
 class Client(_BaseClient[httpx.BaseTransport]):

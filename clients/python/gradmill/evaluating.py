@@ -4,11 +4,10 @@ import inspect
 import math
 import time
 from collections.abc import Mapping
-from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,7 @@ from gradmill.fields import RewardFunction
 from gradmill.functions import (
     answer_from,
     arguments_for,
-    as_points,
     count_terms,
-    name_of,
     require_gradients,
     require_seeds_parameter,
     with_seeds,
@@ -28,41 +25,12 @@ from gradmill.functions import (
 from gradmill.session import Session
 from gradmill.state import Ask, TellProgress
 from gradmill.tasks import TaskPool
+from gradmill.tensors import whole_number
 from gradmill_protocol.wire.replies import EstimateReply
 
 TellFields = dict[str, Any]
 """The keywords of `tell`: `rewards`, and perhaps `gradients` and `rows`."""
 _RowTasks = TaskPool[tuple[range, tuple[Any, ...]]]
-
-
-class _TaskOptions(NamedTuple):
-    """How rows are spread over an executor."""
-
-    executor: Executor
-    max_rows: int
-    timeout_s: float
-
-
-def _split_tasks(fields: Mapping[str, Any]) -> tuple[_TaskOptions | None, dict[str, Any]]:
-    """The keywords that are for the executor, and those that are for the server."""
-    rest = dict(fields)
-    if (executor := rest.pop("executor", None)) is None:
-        return None, rest
-    max_rows, timeout_s = rest.pop("max_rows", None), rest.pop("timeout_s", None)
-    if not (max_rows is None or (_at_least(max_rows, 1) and max_rows % 1 == 0)):
-        raise InvalidRequest("max_rows must be a whole number of rows for each task, at least 1.")
-    if not (timeout_s is None or _at_least(timeout_s, 0)):
-        raise InvalidRequest("timeout_s must be a number of seconds.")
-    on_missing = rest.get("on_missing")
-    if timeout_s is not None and str(on_missing).strip().lower() in ("none", "refuse"):
-        raise InvalidRequest('timeout_s needs on_missing="drop", or a reward for late rows.')
-    return _TaskOptions(
-        executor, int(max_rows or 1), math.inf if timeout_s is None else timeout_s
-    ), rest
-
-
-def _at_least(value: Any, least: int) -> bool:
-    return isinstance(value, Real) and float(value) >= least
 
 
 @dataclass
@@ -75,117 +43,89 @@ class Evaluation:
     fields: Mapping[str, Any]
     results: list[tuple[range, Any]] = field(default_factory=list)
     """What the function returned, and for which rows."""
-    _answers: list[tuple[range, TellFields]] = field(default_factory=list)
-    _whole: TellFields | None = None
+    _parts: list[TellFields] = field(default_factory=list)
+    """With an executor: each finished task's answer, as a partial tell."""
+    _failures: list[BaseException] = field(default_factory=list)
 
     def arguments(self) -> tuple[Any, ...]:
         """Each holds all the rows."""
-        arguments = arguments_for(self.ask, bool(self.fields.get("batched")))
-        if (
-            self.fields.get("differentiable")
-            and name_of(self.fields, "estimator", "auto") == "auto"
-        ):
-            # `auto` may use gradients at one step and values at the next.
-            return as_points(self.ask, self.logits, self.fields), *arguments[1:]
-        return arguments
+        return arguments_for(self.ask, bool(self.fields.get("batched")))
 
     def read(self, result: Any, arguments: tuple[Any, ...]) -> TellFields:
         """The answer in what the function returned for these arguments."""
         return answer_from(result, self.ask)
 
-    async def tell(
-        self, session: Session, tasks: _TaskOptions | None, *, first_round: bool
-    ) -> EstimateReply | TellProgress:
+    async def tell(self, session: Session, *, first_round: bool) -> EstimateReply | TellProgress:
         """The caller never sees the rewards, so any exception carries those that were computed."""
+        whole: TellFields | None = None
         try:
             if not len(self.ask.problems):
                 # A study knows every row, and few functions expect an empty batch.
-                self._whole = {"rewards": []}
-            elif tasks:
-                self._whole = await self._spread(session, tasks)
+                whole = {"rewards": []}
+            elif (executor := self.fields.get("executor")) is not None:
+                await self._spread(session, TaskPool(executor, session.runtime))
+                whole = self._with_nan_for_late_rows()
             else:
-                self._whole = await self._at_once(session)
-            require_gradients(self._whole, self.ask)
-            return await asks.tell(session, self.ask, **self._whole)
+                arguments, function = self.arguments(), with_seeds(self.function, self.ask)
+                result = await session.runtime.evaluate(function, *arguments)
+                self.results.append((range(len(self.ask.problems)), result))
+                whole = self.read(result, arguments)
+            return await asks.tell(session, self.ask, **require_gradients(whole, self.ask))
         except GeneratorExit:
             raise
         except BaseException as error:
             # The ask of a later round holds the rewards of those before, so it is worth keeping.
-            answer = self._whole or _joined(self._answers) or (None if first_round else {})
+            answer = whole or _joined(self._parts) or (None if first_round else {})
             await asks.abandon(session, self.ask, answer, error)
             raise
 
-    async def _at_once(self, session: Session) -> TellFields:
-        arguments = self.arguments()
-        result = await session.runtime.evaluate(with_seeds(self.function, self.ask), *arguments)
-        self.results.append((range(len(self.ask.problems)), result))
-        return self.read(result, arguments)
-
-    async def _spread(self, session: Session, tasks: _TaskOptions) -> TellFields:
+    async def _spread(self, session: Session, running: _RowTasks) -> None:
+        """After a failure, the tasks that have begun are paid for, so they are awaited and told."""
         if inspect.iscoroutinefunction(self.function):
             raise InvalidRequest("An executor cannot run an async function. Leave executor= out.")
-        count, running = len(self.ask.problems), _RowTasks(tasks.executor, session.runtime)
-        end, told, telling = time.monotonic() + tasks.timeout_s, 0, True
-        task_count, every = len(firsts := range(0, count, tasks.max_rows)), self.arguments()
+        rows, size = range(len(self.ask.problems)), int(self.fields.get("max_rows") or 1)
+        timeout_s, every = self.fields.get("timeout_s"), self.arguments()
+        end = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        told, telling = 0, True
         try:
-            for first in firsts:
-                rows = range(first, min(first + tasks.max_rows, count))
-                span = slice(first, rows.stop)
+            for span in (slice(first, first + size) for first in rows[::size]):
                 arguments = tuple(whole[span] for whole in every)
                 function = with_seeds(self.function, self.ask, span)
-                running.submit((rows, arguments), function, *arguments)
+                running.submit((rows[span], arguments), function, *arguments)
             while running and time.monotonic() < end:
                 await running.wait(end - time.monotonic())
                 self._collect(running)
-                if running and telling and (new := _joined(self._answers[told:])):
-                    told = len(self._answers)
-                    telling = await self._tell_part(session, new)
-        except Exception:
-            # Tasks that have begun are being paid for. Ctrl-C and cancelling do not wait for them.
-            running.cancel()
-            while running and time.monotonic() < end:
-                await running.wait(end - time.monotonic())
-                with suppress(Exception):
-                    self._collect(running)
-            # Tell what has come, so that finishing the ask as it stands leaves no paid row out.
-            is_partial = len(self._answers) < task_count
-            if telling and is_partial and (new := _joined(self._answers[told:])):
-                with suppress(NotFound):
-                    await self._tell_part(session, new)
-            raise
+                if telling and (running or self._failures) and (new := _joined(self._parts[told:])):
+                    told = len(self._parts)
+                    try:
+                        await asks.tell(session, self.ask.id, **new)
+                    except GradmillError as error:
+                        # The last tell holds every row, so it mends this fault or reports it.
+                        telling = False
+                        if isinstance(error, NotFound):
+                            self._fail(error, running)
+            if self._failures:
+                raise self._failures[0]
         finally:
             running.cancel()
-            with suppress(Exception):
-                self._collect(running)
-        return self._with_nan_for_late_rows()
-
-    async def _tell_part(self, session: Session, part: TellFields) -> bool:
-        """False if it failed. The last tell holds every row, so it mends that or reports it."""
-        try:
-            await asks.tell(session, self.ask.id, **part)
-        except NotFound:
-            raise
-        except GradmillError:
-            return False
-        return True
+            self._collect(running)
 
     def _collect(self, running: _RowTasks) -> None:
-        """Keep every result that has come, then raise the first failure."""
-        failures = []
         for (rows, arguments), future in running.take_ended():
             try:
-                result = future.result()
-                answer = self.read(result, arguments)
+                answer = self.read(result := future.result(), arguments)
                 require_gradients(answer, self.ask)
-                self._answers.append((rows, _as_floats(answer, rows, count_terms(self.fields))))
+                self._parts.append(_as_part(answer, rows, count_terms(self.fields)))
                 self.results.append((rows, result))
-            except BaseException as failure:
-                failures.append(failure)
-        if failures:
-            raise failures[0]
+            except BaseException as error:
+                self._fail(error, running)
+
+    def _fail(self, error: BaseException, running: _RowTasks) -> None:
+        self._failures.append(error)
+        running.cancel()
 
     def _with_nan_for_late_rows(self) -> TellFields:
-        part, count, points = _joined(self._answers), len(self.ask.problems), self.ask.points
+        part, count, points = _joined(self._parts), len(self.ask.problems), self.ask.points
         per_row = part["rewards"].shape[1:] if part else ()
         whole = {"rewards": np.full((count, *per_row), np.nan)}
         if points is not None:
@@ -204,20 +144,32 @@ async def evaluate_rounds(
     kind: type[Evaluation],
 ) -> tuple[EstimateReply, list[Evaluation]]:
     """Ask, evaluate and tell, and again for each further round that `precision` calls for."""
-    tasks, asked = _split_tasks(fields)
+    asked = dict(fields)
+    if asked.pop("executor", None) is not None:
+        _check_tasks(asked.pop("max_rows", None), asked.pop("timeout_s", None), asked)
     if fields.get("seeded"):
         require_seeds_parameter(function)
     ask, rounds = await asks.ask(session, logits, **asked), list[Evaluation]()
     while True:
         rounds.append(kind(ask, function, logits, fields))
-        reply = await rounds[-1].tell(session, tasks, first_round=len(rounds) == 1)
+        reply = await rounds[-1].tell(session, first_round=len(rounds) == 1)
         if isinstance(reply, EstimateReply):
             return reply, rounds
         assert reply.ask is not None
         ask = reply.ask
 
 
-def _as_floats(answer: TellFields, rows: range, terms: int) -> TellFields:
+def _check_tasks(max_rows: Any, timeout_s: Any, fields: Mapping[str, Any]) -> None:
+    whole_number(1 if max_rows is None else max_rows, "max_rows")
+    if timeout_s is None:
+        return
+    if not (isinstance(timeout_s, Real) and float(timeout_s) >= 0):
+        raise InvalidRequest("timeout_s must be a number of seconds.")
+    if str(fields.get("on_missing")).strip().lower() in ("none", "refuse"):
+        raise InvalidRequest('timeout_s needs on_missing="drop", or a reward for late rows.')
+
+
+def _as_part(answer: TellFields, rows: range, terms: int) -> TellFields:
     """A task of one row may return that row's reward, or its terms, without a list around it."""
     with suppress(TypeError, ValueError):
         arrays = {name: np.atleast_1d(np.array(part, np.float64)) for name, part in answer.items()}
@@ -226,18 +178,16 @@ def _as_floats(answer: TellFields, rows: range, terms: int) -> TellFields:
             rewards = arrays["rewards"] = rewards.reshape(len(rows), -1)
         has_terms = not terms or rewards.shape[1:] == (terms,) or np.isnan(rewards).all()
         if has_terms and all(len(array) == len(rows) for array in arrays.values()):
-            return arrays
+            return {"rows": np.arange(rows.start, rows.stop), **arrays}
     raise InvalidRequest(
         f"The reward function was given {len(rows)} of the rows, from row {rows[0]} on. "
         f"It must return {f'{terms:,} terms' if terms else 'one number'} for each."
     )
 
 
-def _joined(answers: list[tuple[range, TellFields]]) -> TellFields | None:
-    """As the keywords of a partial tell."""
-    if not answers:
+def _joined(parts: list[TellFields]) -> TellFields | None:
+    if not parts:
         return None
-    rows, parts = zip(*answers, strict=True)
     columns = {name: [part[name] for part in parts] for name in parts[0]}
     # With `terms` or `per_example`, a row that failed may be one NaN.
     if width := max((each.shape[1] for each in columns["rewards"] if each.ndim == 2), default=0):
@@ -245,5 +195,4 @@ def _joined(answers: list[tuple[range, TellFields]]) -> TellFields | None:
             np.full((len(each), width), np.nan) if np.isnan(each).all() else each
             for each in columns["rewards"]
         ]
-    joined = {name: np.concatenate(column) for name, column in columns.items()}
-    return {"rows": np.concatenate(rows), **joined}
+    return {name: np.concatenate(column) for name, column in columns.items()}

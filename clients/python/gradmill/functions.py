@@ -10,41 +10,25 @@ import numpy as np
 
 from gradmill.errors import InvalidRequest
 from gradmill.fields import RewardFunction
-from gradmill.tensors import as_array, plain
-from gradmill_protocol.wire.fields import canonical
+from gradmill.tensors import as_array
 from gradmill_protocol.wire.replies import RewardCall
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.families import FAMILIES, Family
 
 
 def arguments_for(call: RewardCall, batched: bool) -> tuple[Any, ...]:
     rows = call.samples if call.points is None else call.points
+    if call.categories:
+        # `auto` may use gradients at one step and values at the next, and the function gets points.
+        rows = one_hot(call, call.categories, call.sizes)
     return (rows, call.problems) if batched else (rows,)
 
 
-def name_of(fields: Mapping[str, Any], field: str, default: str) -> str:
-    """Of the estimator or the distribution, in a request that the server has accepted."""
-    choice = plain(fields.get(field)) or default
-    return str(canonical(choice["name"] if isinstance(choice, dict) else choice))
-
-
-def family_of(fields: Mapping[str, Any]) -> Family:
-    return FAMILIES[name_of(fields, "distribution", "categorical")]
-
-
-def as_points(call: RewardCall, logits: Any, fields: Mapping[str, Any]) -> Array:
-    """The rows in the form that a differentiable reward takes, also where `samples` came."""
-    if call.samples is None:
-        assert call.points is not None
-        return call.points
-    if not (family := family_of(fields)).has_category_axis or family.coupled:
-        return call.samples
-    if (sizes := plain(fields.get("sizes"))) is None:
-        columns = call.samples[..., None]
-    else:
-        columns = call.samples + np.cumsum([0, *sizes[:-1]])
+def one_hot(call: RewardCall, categories: int, sizes: list[int] | None) -> Array:
+    """Categorical samples as points, whose last axis has `categories` entries."""
+    assert call.samples is not None
+    columns = call.samples + np.cumsum([0, *sizes[:-1]]) if sizes else call.samples[..., None]
     dtype = np.float64 if call.weights is None else call.weights.dtype
-    points = np.zeros((*columns.shape[:-1], np.shape(logits)[-1]), dtype)
+    points = np.zeros((*columns.shape[:-1], categories), dtype)
     np.put_along_axis(points, columns.astype(np.int64), 1.0, -1)
     return points
 

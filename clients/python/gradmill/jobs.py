@@ -58,7 +58,7 @@ async def _start(session: Session, path: str, document: Any, idempotency_key: st
 
 async def list_jobs(session: Session, *, limit: int | None = None) -> list[Job]:
     """This key's jobs, newest first and without their results: all, or the first `limit`."""
-    return await session.list_all("/v1/jobs", "jobs", Job.model_validate, limit)
+    return await session.list_all("/v1/jobs", Job, limit)
 
 
 async def resume(session: Session, job: Job | str, *, state: RunState | None = None) -> Job:
@@ -127,21 +127,16 @@ async def _wait(
             bar.update(found.progress - bar.n)
             if found.status == "succeeded":
                 return found
-            raise_if_failed(found)
+            if found.status in ("failed", "cancelled"):
+                cancelled = JobCancelled(f"Job {found.id} was cancelled.", "job_cancelled")
+                error = cancelled if found.error is None else from_problem(found.error)
+                error.job = found.id
+                raise error
             if time.monotonic() >= end:
                 raise DeadlineExceeded(
                     f"Job {found.id} is still {found.status}. Wait again, or cancel it.",
                     "still_running",
                 )
-
-
-def raise_if_failed(job: Job) -> None:
-    if job.error is None and job.status != "cancelled":
-        return
-    cancelled = JobCancelled(f"Job {job.id} was cancelled.", "job_cancelled")
-    error = cancelled if job.error is None else from_problem(job.error)
-    error.job = job.id
-    raise error
 
 
 def _path(job: Job | str) -> str:

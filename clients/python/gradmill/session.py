@@ -2,22 +2,23 @@
 
 import math
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from functools import lru_cache
+import random
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
 import httpx
+from pydantic import BaseModel
 
 from gradmill import errors
 from gradmill.documents import write
-from gradmill.retries import pause_before_retry
 from gradmill.runtimes import Runtime
 from gradmill_protocol.wire.encoding import MSGPACK, decode
 from gradmill_protocol.wire.errors import UnreadableBody
 from gradmill_protocol.wire.limits import DEFAULT_DEADLINE_S
 
 Result = TypeVar("Result")
+Model = TypeVar("Model", bound=BaseModel)
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -25,10 +26,12 @@ _CONNECT_S = 10.0
 # Time to read, check and answer a request, so that the server's own 504 arrives first.
 _GRACE_S = 30.0
 _LONGEST_WAIT_S = 1e8
-# A server that has never answered is more likely mistyped than restarting.
-_RETRIES_OF_FIRST_CONTACT = 2
 _PIECE_BYTES = 2**20
-_PAGE_ITEMS = 100
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10.0
+_LONGEST_RETRY_AFTER_S = 120.0
+_RETRIES_OF_FIRST_CONTACT = 2
+# The global generator belongs to the caller, who may have seeded it.
+_jitter = random.SystemRandom()
 
 
 class Request(NamedTuple):
@@ -37,6 +40,7 @@ class Request(NamedTuple):
     timeout_s: float
     body: bytes | None = None
     idempotency_key: str | None = None
+    repeatable: bool = True
 
 
 class Session:
@@ -65,37 +69,34 @@ class Session:
         reward = fields.get("reward")
         calls_back = isinstance(reward, Mapping) and reward.get("url") is not None
         wait_s = fields.get("deadline_s") if idempotency_key is None else 0
-        request = Request(method, path, _patience(wait_s), write(document), idempotency_key)
         # A callback's evaluations cost money; the key makes a second submission a no-op.
-        return await self._exchange(request, read, not calls_back or idempotency_key is not None)
+        safe = not calls_back or idempotency_key is not None
+        request = Request(method, path, _patience(wait_s), write(document), idempotency_key, safe)
+        return await self._exchange(request, read)
 
     async def fetch(
         self, method: str, path: str, read: Callable[[Any], Result], wait_s: float = 0.0
     ) -> Result:
         path = f"{path}?wait={quote(str(wait_s))}" if wait_s else path
-        return await self._exchange(Request(method, path, _patience(wait_s)), read, True)
+        return await self._exchange(Request(method, path, _patience(wait_s)), read)
 
     async def pages(
-        self, path: str, read: Callable[[Any], Result], size: int, most: float = math.inf
+        self, path: str, read: Callable[[Any], Iterable[Result]], limit: int | None, size: int = 100
     ) -> list[Result]:
-        """Page after page of `size` items, until they hold `most`."""
-        pages: list[Result] = []
+        """The items that `read` finds in page after page of `size`: all, or the first `limit`."""
+        most, items = math.inf if limit is None else limit, list[Result]()
         query = {"limit": min(size, most)}
-        while len(pages) * size < most:
+        while len(items) < most:
             where = f"{path}?{urlencode(query)}"
-            page, query["cursor"] = await self.fetch("GET", where, lambda p: (read(p), p["next"]))
-            pages.append(page)
+            new, query["cursor"] = await self.fetch("GET", where, lambda p: ([*read(p)], p["next"]))
+            items += new
             if query["cursor"] is None:
                 break
-        return pages
+        return items[:limit]
 
-    async def list_all(
-        self, path: str, field: str, read: Callable[[Any], Result], limit: int | None
-    ) -> list[Result]:
-        """The items in `field` of page after page."""
-        most = math.inf if limit is None else limit
-        pages = await self.pages(path, lambda page: list(map(read, page[field])), _PAGE_ITEMS, most)
-        return [item for page in pages for item in page][:limit]
+    async def list_all(self, path: str, kind: type[Model], limit: int | None) -> list[Model]:
+        field = path.rpartition("/")[2]
+        return await self.pages(path, lambda page: map(kind.model_validate, page[field]), limit)
 
     async def attempt(self, method: str, path: str, timeout_s: float = _CONNECT_S) -> bool:
         """Send a request once, and say whether it succeeded."""
@@ -104,22 +105,30 @@ class Session:
         except errors.GradmillError:
             return False
 
-    async def _exchange(
-        self, request: Request, read: Callable[[Any], Result], repeatable: bool
-    ) -> Result:
+    async def _exchange(self, request: Request, read: Callable[[Any], Result]) -> Result:
         failures = 0
         while True:
             try:
                 return await self._send(request, read)
             except errors.GradmillError as error:
-                allowed = self._retries
-                if error.code == "unreachable" and not self._has_answered:
-                    allowed = min(allowed, _RETRIES_OF_FIRST_CONTACT)
-                seconds = pause_before_retry(error, failures, repeatable=repeatable)
-                if seconds is None or failures >= allowed:
+                if not self._may_retry(request, error, failures):
                     raise
+                backoff_s = min(_FIRST_PAUSE_S * 2.0 ** min(failures, 16), _LONGEST_PAUSE_S)
+                pause_s = max(error.retry_after_s or 0.0, backoff_s)
             failures += 1
-            await self.runtime.sleep(seconds)
+            await self.runtime.sleep(pause_s * _jitter.uniform(1.0, 1.25))
+
+    def _may_retry(self, request: Request, error: errors.GradmillError, failures: int) -> bool:
+        """A failed callback is final: drawing until it stops failing would bias the gradient."""
+        if failures >= self._retries or (error.retry_after_s or 0.0) > _LONGEST_RETRY_AFTER_S:
+            return False
+        if error.code == "unreachable":
+            # A server that has never answered is more likely mistyped than restarting.
+            return self._has_answered or failures < _RETRIES_OF_FIRST_CONTACT
+        if error.status == 503 or error.code in ("connection_lost", "gateway_error"):
+            # The work may have begun, or even ended.
+            return request.repeatable
+        return error.status == 429 or error.code == "body_stalled"
 
     async def _send(self, request: Request, read: Callable[[Any], Result]) -> Result:
         try:
@@ -138,14 +147,14 @@ class Session:
             raise errors.from_response(response, self.url) from fault
 
     def _for_http(self, request: Request) -> httpx.Request:
-        method, path, seconds, body, key = request
+        method, path, seconds, body, key, _ = request
         headers, stream = dict(self._headers), None if body is None else _Pieces(body)
         if body is not None:
             headers |= {"Content-Type": MSGPACK, "Content-Length": str(len(body))}
         if key is not None:
             headers["Idempotency-Key"] = header_text(key, "idempotency_key")
         timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_S), pool=None).as_dict()
-        url = _url_of(self.url, path)
+        url = f"{self.url}/{path.lstrip('/')}"
         return httpx.Request(
             method, url, headers=headers, stream=stream, extensions={"timeout": timeout}
         )
@@ -176,12 +185,6 @@ def header_text(text: str, name: str) -> str:
     if not (text.strip() and text.isascii() and text.isprintable()):
         raise errors.InvalidRequest(f"{name} must be one line of ASCII text.")
     return text.strip()
-
-
-@lru_cache(64)
-def _url_of(base: str, path: str) -> httpx.URL:
-    """Parsing a URL takes longer than building the rest of a request."""
-    return httpx.URL(f"{base}/{path.lstrip('/')}")
 
 
 def read_url(text: str | None) -> httpx.URL:

@@ -29,9 +29,13 @@ class TaskPool(Generic[Label]):
 
     def submit(self, label: Label, function: Callable[..., Any], *arguments: Any) -> None:
         self._last = (function, *arguments)
-        future = (
-            self._executor.submit(function, *arguments) if self._executor is not None else Future()
-        )
+        future = Future[Any]()
+        try:
+            if self._executor is not None:
+                future = self._executor.submit(function, *arguments)
+        except Exception as error:
+            # As from a pool whose process has died. The tasks that have begun are still collected.
+            future.set_exception(error)
         self._labels[future] = label
         future.add_done_callback(self._on_done)
 

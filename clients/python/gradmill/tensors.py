@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,12 @@ def plain(value: Any) -> Any:
             'its name as `distribution`, as in estimate(p.logits, distribution="bernoulli").'
         )
     return _to_numpy(value).tolist() if hasattr(value, "__array__") else value
+
+
+def whole_number(value: Any, name: str) -> int:
+    if not (isinstance(value, Real) and float(value) >= 1 and value % 1 == 0):
+        raise InvalidRequest(f"{name} must be a whole number, at least 1.")
+    return int(float(value))
 
 
 def _is_torch(value: Any) -> bool:

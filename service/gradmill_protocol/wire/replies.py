@@ -175,6 +175,10 @@ class RewardCall(BaseModel):
         default=None,
         description="With `per_example`: for each problem, a seed for drawing its minibatch.",
     )
+    categories: int | None = Field(
+        default=None, description="Where `points` might have come: the length of their last axis."
+    )
+    sizes: list[int] | None = Field(default=None, description="With `categories`: the request's.")
 
 
 class AskReply(RewardCall):

@@ -67,6 +67,10 @@ class RowBatch:
             document["weights"] = None
         if estimate.reward.per_example:
             document["minibatch_seeds"] = estimate.minibatch_seeds()
+        layout = estimate.policy.layout
+        may_send_points = estimate.estimator == "auto" and estimate.reward.differentiable
+        if may_send_points and "samples" in document and layout.family.has_category_axis:
+            document |= {"categories": layout.shape[-1], "sizes": layout.sizes}
         return document
 
     def fingerprints(self) -> Array:

@@ -30,14 +30,11 @@ _ROWS_PER_PAGE = 10_000
 class StudySession(NamedTuple):
     session: Session
     summary: StudySummary
+    path: str
 
     @property
     def runtime(self) -> Runtime:
         return self.session.runtime
-
-    @property
-    def path(self) -> str:
-        return path_of("/v1/studies", self.summary.name)
 
 
 async def open_study(session: Session, name: str, definition: StudyFields) -> StudySession:
@@ -46,12 +43,12 @@ async def open_study(session: Session, name: str, definition: StudyFields) -> St
         summary = await session.fetch("GET", path, StudySummary.model_validate)
     else:
         summary = await session.post(path, definition, StudySummary.model_validate, method="PUT")
-    return StudySession(session, summary)
+    return StudySession(session, summary, path)
 
 
 async def list_studies(session: Session, *, limit: int | None = None) -> list[StudySummary]:
     """List this key's studies, newest first."""
-    return await session.list_all("/v1/studies", "studies", StudySummary.model_validate, limit)
+    return await session.list_all("/v1/studies", StudySummary, limit)
 
 
 async def suggest(
@@ -124,8 +121,9 @@ async def best(study: StudySession) -> BestRow | None:
 
 async def rows(study: StudySession) -> tuple[Rows, Array]:
     """All rows and their rewards, oldest first. A failed row's reward is NaN."""
-    path = f"{study.path}/rows"
-    pages = await study.session.pages(path, StudyRowsReply.model_validate, _ROWS_PER_PAGE)
+    pages = await study.session.pages(
+        f"{study.path}/rows", lambda page: [StudyRowsReply(**page)], None, _ROWS_PER_PAGE
+    )
     rewards = np.concatenate([page.rewards for page in pages])
     if study.summary.variables:
         return [row for page in pages for row in page.settings or ()], rewards

@@ -6,8 +6,9 @@ import math
 import time
 import uuid
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any, Never, TypedDict, Unpack
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 from tqdm import tqdm
@@ -19,7 +20,7 @@ from gradmill.studies.calls import StudySession
 from gradmill.studies.interrupts import Interrupts
 from gradmill.studies.trials import AwaitingOnLoop, Objective, Trial, evaluate
 from gradmill.tasks import TaskPool
-from gradmill.tensors import plain
+from gradmill.tensors import plain, whole_number
 from gradmill_protocol.studies.variables import same_reward
 from gradmill_protocol.wire.limits import MOST_SUGGESTIONS
 from gradmill_protocol.wire.study_replies import BestRow, StudyReply
@@ -64,7 +65,7 @@ async def maximize(
     """
     if study.summary.minimize:
         raise InvalidRequest("This study was created with minimize=True. Call study.minimize.")
-    return await _optimize(study, function, evaluations, **options)
+    return await _Search(study, function, evaluations, **options).run()
 
 
 async def minimize(
@@ -73,76 +74,32 @@ async def minimize(
     """As `maximize`, for a study that was created with minimize=True."""
     if not study.summary.minimize:
         raise InvalidRequest("This study seeks the highest reward. Create one with minimize=True.")
-    return await _optimize(study, function, evaluations, **options)
+    return await _Search(study, function, evaluations, **options).run()
 
 
-async def _optimize(
-    study: StudySession,
-    function: Objective,
-    evaluations: int,
-    *,
-    workers: int = 1,
-    executor: Executor | None = None,
-    max_failures: int = 25,
-    seed: int | None = None,
-    progress: bool | None = None,
-    verify: bool = True,
-) -> BestRow:
-    counts = {"evaluations": evaluations, "workers": workers, "max_failures": max_failures}
-    for name, count in counts.items():
-        if not (isinstance(count, int | float | np.number) and count >= 1 and count % 1 == 0):
-            raise InvalidRequest(f"{name} must be a whole number, at least 1.")
-    found = await calls.describe(study)
-    if found.pending:
-        _log.warning(
-            "%d suggested rows are pending, and count as under way. If the process that took them "
-            "has ended, study.release() frees them.",
-            found.pending,
-        )
-    retries = await _lost_to_an_outage(study, found)
-    hidden = None if progress is None else not progress
-    with tqdm(total=int(evaluations), initial=found.evaluations, disable=hidden, unit="row") as bar:
-        search = _Search(study, found, function, executor, int(workers), int(max_failures))
-        if verify and found.deterministic and found.best:
-            await search.verify(found.best)
-        try:
-            with Interrupts(defer=isinstance(study.runtime, Blocking)) as interrupts:
-                await search.run(int(evaluations), retries, seed, bar, interrupts)
-        except GeneratorExit:
-            search.stop()
-            raise
-        except BaseException as error:
-            await search.wind_up(error, bar)
-            raise
-        search.stop()
-        best = await _show_best(study, bar)
-    if best is None:
-        raise GradmillError("No row of this study has earned a reward.", "function_failed")
-    return best
-
-
+@dataclass
 class _Search:
-    def __init__(
-        self,
-        study: StudySession,
-        found: StudyReply,
-        function: Objective,
-        executor: Executor | None,
-        workers: int,
-        max_failures: int,
-    ) -> None:
-        self._study, self._function = study, function
+    study: StudySession
+    function: Objective
+    evaluations: int
+    workers: int = 1
+    executor: Executor | None = None
+    max_failures: int = 25
+    seed: int | None = None
+    progress: bool | None = None
+    verify: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("evaluations", "workers", "max_failures"):
+            setattr(self, name, whole_number(getattr(self, name), name))
         self._threads: Executor | None = None
-        awaits = not isinstance(study.runtime, Blocking)
-        if executor is None and (workers > 1 or awaits):
-            self._threads = ThreadPoolExecutor(workers, "gradmill-maximize")
-            self._function = AwaitingOnLoop(function) if awaits else function
-        self._running = TaskPool[Any](self._threads or executor, study.runtime)
+        self._blocks = isinstance(self.study.runtime, Blocking)
+        if self.executor is None and (self.workers > 1 or not self._blocks):
+            self._threads = ThreadPoolExecutor(self.workers, "gradmill-maximize")
+            self.function = self.function if self._blocks else AwaitingOnLoop(self.function)
+        self._running = TaskPool[Any](self._threads or self.executor, self.study.runtime)
         self._unused: list[Any] = []
         """Suggested rows that will bring no reward."""
-        self._workers, self._max_failures = workers, max_failures
-        self._stored = found.evaluations
-        self._has_reward = found.best is not None
         self._unstored: list[Trial] = []
         self._sending: tuple[str, list[Trial]] | None = None
         self._failures: list[Trial] = []
@@ -150,34 +107,49 @@ class _Search:
         self._reported: set[type] = set()
         self._evaluation_s = self._trip_s = self._slowest_s = 0.0
 
-    async def verify(self, best: BestRow) -> None:
+    async def run(self) -> BestRow:
+        found = await calls.describe(self.study)
+        if found.pending:
+            _log.warning(
+                "%d suggested rows are pending, and count as under way. If the process that took "
+                "them has ended, study.release() frees them.",
+                found.pending,
+            )
+        self._stored, self._has_reward = found.evaluations, found.best is not None
+        retries = await _lost_to_an_outage(self.study, found)
+        hidden = None if self.progress is None else not self.progress
+        self._bar = tqdm(total=self.evaluations, initial=self._stored, disable=hidden, unit="row")
+        with self._bar, closing(self):
+            if self.verify and found.deterministic and found.best:
+                await self._verify(found.best)
+            try:
+                with Interrupts(defer=self._blocks) as interrupts:
+                    await self._search(retries, interrupts)
+            except BaseException as error:
+                if not isinstance(error, GeneratorExit):
+                    await self._wind_up(error)
+                raise
+            if (best := await self._show_best()) is None:
+                raise GradmillError("No row of this study has earned a reward.", "function_failed")
+        return best
+
+    async def _verify(self, best: BestRow) -> None:
         """Raise unless the function still gives the best row its stored reward."""
         row = best.settings or np.array(best.sample, np.int32)
-        try:
-            self._running.submit(row, evaluate, self._function, row)
-            while not (ended := self._running.take_ended()):
-                await self._running.wait(_WAIT_S)
-            trial: Trial = ended[0][1].result()
-            if not same_reward(trial.reward, best.reward):
-                raise Conflict(
-                    f"The study's best row earned {best.reward}, but the function now gives it "
-                    f"{trial.error or trial.reward!r}. If the function has changed or is noisy, "
-                    "use another study. Otherwise pass verify=False.",
-                    "function_changed",
-                ) from trial.error
-        except BaseException:
-            self.stop()
-            raise
+        self._running.submit(row, evaluate, self.function, row)
+        while not (ended := self._running.take_ended()):
+            await self._running.wait(_WAIT_S)
+        trial: Trial = ended[0][1].result()
+        if not same_reward(trial.reward, best.reward):
+            raise Conflict(
+                f"The study's best row earned {best.reward}, but the function now gives it "
+                f"{trial.error or trial.reward!r}. If the function has changed or is noisy, "
+                "use another study. Otherwise pass verify=False.",
+                "function_changed",
+            ) from trial.error
         self._slowest_s = trial.seconds
 
-    async def run(
-        self,
-        total: int,
-        retries: list[Any],
-        seed: int | None,
-        bar: "tqdm[Never]",
-        interrupts: Interrupts,
-    ) -> None:
+    async def _search(self, retries: list[Any], interrupts: Interrupts) -> None:
         shown_at = idle_at = 0.0
         while True:
             started = time.perf_counter()
@@ -185,22 +157,22 @@ class _Search:
             # function, and must not use up the study's evaluations.
             if self._has_reward:
                 await self._store()
-            left = total - self._stored - len(self._unstored) - len(self._running)
-            idle = self._workers + self._spare_rows() - len(self._running)
+            left = self.evaluations - self._stored - len(self._unstored) - len(self._running)
+            idle = self.workers + self._spare_rows() - len(self._running)
             if (count := min(left, idle, MOST_SUGGESTIONS)) > 0:
                 if len(self._failures) >= _OUTAGE_ROWS:
                     retries = []
                 samples, retries = retries[:count], retries[count:]
                 if new := count - len(samples):
-                    budget = {"remaining": left - count, "total": total}
+                    budget = {"remaining": left - count, "total": self.evaluations}
                     suggested = await calls.suggest(
-                        self._study, new, seed=seed, patience_s=self._patience_s, **budget
+                        self.study, new, seed=self.seed, patience_s=self._patience_s, **budget
                     )
                     samples += list(suggested)
                 for sample in samples:
-                    self._running.submit(sample, evaluate, self._function, sample)
+                    self._running.submit(sample, evaluate, self.function, sample)
                 self._trip_s = _smoothed(self._trip_s, time.perf_counter() - started)
-            bar.update(self._stored + len(self._unstored) - bar.n)
+            self._bar.update(self._stored + len(self._unstored) - self._bar.n)
             if not self._running:
                 idle_at = idle_at or time.perf_counter()
                 with interrupts.allowed():
@@ -208,28 +180,28 @@ class _Search:
                         continue
                 break
             idle_at = 0.0
-            if not bar.disable and time.monotonic() > shown_at + _REFRESH_S:
+            if not self._bar.disable and time.monotonic() > shown_at + _REFRESH_S:
                 shown_at = time.monotonic()
-                await _show_best(self._study, bar)
+                await self._show_best()
             with interrupts.allowed():
                 await self._running.wait(_WAIT_S)
             self._collect()
-            if len(self._failures) >= self._max_failures:
+            if len(self._failures) >= self.max_failures:
                 self._give_up()
         if self._unstored:
             self._give_up()
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """Start no more evaluations."""
         self._unused += self._running.cancel()
-        if isinstance(self._function, AwaitingOnLoop):
-            self._function.cancel()
+        if isinstance(self.function, AwaitingOnLoop):
+            self.function.cancel()
         if self._threads:
             self._threads.shutdown(wait=False)
 
-    async def wind_up(self, cause: BaseException, bar: "tqdm[Never]") -> None:
+    async def _wind_up(self, cause: BaseException) -> None:
         """Store what has been paid for, and give back the other rows."""
-        self.stop()
+        self.close()
         with suppress(KeyboardInterrupt, asyncio.CancelledError):
             # A task that is cancelled must not linger.
             if self._running and not isinstance(cause, asyncio.CancelledError):
@@ -237,7 +209,7 @@ class _Search:
                 while self._running:
                     await self._running.wait(_WAIT_S)
                     self._take_finished()
-                    self.stop()
+                    self.close()
         self._take_finished()
         unused = self._unused + self._running.cancel(running_too=True)
         # Ctrl-C also reaches the function's subprocesses, so these may be no failures of the row.
@@ -249,10 +221,10 @@ class _Search:
             paid = (self._sending[1] if self._sending else []) + self._unstored
             error.answer = _columns(paid)
             raise
-        bar.update(self._stored - bar.n)
+        self._bar.update(self._stored - self._bar.n)
         if unused:
             with suppress(GradmillError):
-                await calls.release(self._study, unused)
+                await calls.release(self.study, unused)
 
     @property
     def _patience_s(self) -> float | None:
@@ -261,19 +233,19 @@ class _Search:
 
     async def _wait_for_other_clients(self, waited_s: float) -> bool:
         """Pause while other clients' rows fill the budget. False if there is no point."""
-        found = await calls.describe(self._study)
+        found = await calls.describe(self.study)
         self._stored = found.evaluations
         if found.pending <= len(self._unstored) or waited_s > (self._patience_s or -math.inf):
             return False
-        await self._study.runtime.sleep(_WAIT_S)
+        await self.study.runtime.sleep(_WAIT_S)
         return True
 
     def _spare_rows(self) -> int:
         """Each makes the search a little blinder, so they are only for a quick function."""
-        if not (self._threads and self._workers > 1 and self._evaluation_s):
+        if not (self._threads and self.workers > 1 and self._evaluation_s):
             return 0
-        finishing = self._workers * self._trip_s / self._evaluation_s
-        return min(round(_TRIPS_AHEAD * finishing), self._workers)
+        finishing = self.workers * self._trip_s / self._evaluation_s
+        return min(round(_TRIPS_AHEAD * finishing), self.workers)
 
     def _take_finished(self) -> BaseException | None:
         """Returns an error that is no failure of a row, such as SystemExit or a broken executor."""
@@ -308,8 +280,14 @@ class _Search:
             if self._sending is None:
                 self._sending, self._unstored = (uuid.uuid4().hex, self._unstored), []
             key, rows = self._sending
-            counts = await calls.add(self._study, **_columns(rows), idempotency_key=key)
+            counts = await calls.add(self.study, **_columns(rows), idempotency_key=key)
             self._stored, self._sending = counts.evaluations, None
+
+    async def _show_best(self) -> BestRow | None:
+        if (found := await calls.describe(self.study)).best:
+            note = f"best {found.best.reward:.6g}, {found.failed} failed"
+            self._bar.set_postfix_str(note, refresh=False)
+        return found.best
 
     def _give_up(self) -> None:
         last = self._failures[-1].error
@@ -328,13 +306,6 @@ async def _lost_to_an_outage(study: StudySession, found: StudyReply) -> list[Any
     samples, rewards = await calls.rows(study)
     last = samples[np.flatnonzero(~np.isnan(rewards)).max(initial=-1) + 1 :]
     return list(last) if len(last) >= _OUTAGE_ROWS else []
-
-
-async def _show_best(study: StudySession, bar: "tqdm[Never]") -> BestRow | None:
-    found = await calls.describe(study)
-    if found.best is not None:
-        bar.set_postfix_str(f"best {found.best.reward:.6g}, {found.failed} failed", refresh=False)
-    return found.best
 
 
 def _columns(rows: list[Trial]) -> dict[str, Any]:

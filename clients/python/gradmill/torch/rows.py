@@ -8,8 +8,11 @@ import torch
 
 from gradmill.errors import InvalidRequest
 from gradmill.evaluating import Evaluation, TellFields
-from gradmill.functions import as_points, count_terms, family_of, widen_failed_rows
+from gradmill.functions import count_terms, one_hot, widen_failed_rows
 from gradmill.state import Ask
+from gradmill.tensors import plain
+from gradmill_protocol.wire.fields import canonical
+from gradmill_protocol.work.families import FAMILIES
 
 
 class TorchEvaluation(Evaluation):
@@ -36,9 +39,11 @@ def _rows(ask: Ask, logits: torch.Tensor, fields: Mapping[str, Any]) -> torch.Te
     dtype, device = torch.promote_types(logits.dtype, torch.float32), logits.device
     if ask.points is not None:
         return torch.tensor(ask.points, dtype=dtype, device=device, requires_grad=True)
-    family = family_of(fields)
-    if fields.get("differentiable") and not family.coupled:
-        return torch.tensor(as_points(ask, logits, fields), dtype=dtype, device=device)
+    named = plain(fields.get("distribution")) or "categorical"
+    family = FAMILIES[str(canonical(named["name"] if isinstance(named, dict) else named))]
+    if fields.get("differentiable") and family.has_category_axis:
+        points = one_hot(ask, logits.shape[-1], plain(fields.get("sizes")))
+        return torch.tensor(points, dtype=dtype, device=device)
     return torch.tensor(ask.samples, dtype=torch.long if family.is_index else dtype, device=device)
 
 
