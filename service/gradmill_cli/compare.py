@@ -7,7 +7,7 @@ from pathlib import Path
 from gradmill import Client, GradmillError, Job
 from gradmill_cli.documents import aligned, as_json, connect, read_request
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.requests.compare import CompareRequest
+from gradmill_protocol.requests.estimates import CompareRequest
 from gradmill_protocol.validation import read_compare
 from gradmill_protocol.wire.errors import Failure
 from gradmill_protocol.wire.limits import NO_LIMITS

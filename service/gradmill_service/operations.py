@@ -6,8 +6,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from gradmill_protocol.requests.compare import CompareRequest
-from gradmill_protocol.requests.estimates import AskRequest, EstimateRequest, TellRequest
+from gradmill_protocol.requests.estimates import (
+    AskRequest,
+    CompareRequest,
+    EstimateRequest,
+    TellRequest,
+)
 from gradmill_protocol.requests.rollouts import PpoRequest, RolloutsRequest
 from gradmill_protocol.requests.studies import (
     ReleaseRequest,

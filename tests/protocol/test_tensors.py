@@ -88,6 +88,16 @@ def test_too_many_listed_values_are_refused(item, media_type):
         decode(encode(many, media_type), media_type, limits)
 
 
+@pytest.mark.parametrize("item", [1, -1, 300, -(2**40), 0.5, None, "a", "\u02d9" * 40])
+@pytest.mark.parametrize("rows", [1, 7, 500])
+def test_msgpack_values_are_counted_whatever_their_width_and_nesting(item, rows):
+    lists = [[0], *[[item] * (3500 // rows)] * rows]
+    body = encode({"scopes": lists, "table": np.zeros(99)}, MSGPACK)
+    assert decode(body, MSGPACK, Limits(max_list_values=3530 + rows))["scopes"] == lists
+    with pytest.raises(LimitExceeded, match=r"MAX_LIST_VALUES.*packed"):
+        decode(body, MSGPACK, Limits(max_list_values=3499))
+
+
 def test_packed_data_does_not_count_as_listed_values():
     table = np.full(10**5, 0x90, np.uint8)
     body = encode({"reward": {"factors": [{"table": table}] * 2}}, MSGPACK)

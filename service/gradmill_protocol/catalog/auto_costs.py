@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradmill_protocol.catalog.costs import Overhead, one_point
-from gradmill_protocol.wire.errors import LimitExceeded
-from gradmill_protocol.work.estimates import Estimate, Tables
+from gradmill_protocol.catalog.costs import point_elements
+from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout, Policy
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 
@@ -32,8 +31,6 @@ _PLENTY_OF_ROWS = 256
 MOST_VALUES = 2**23
 _MOST_SCORED_ROWS = 2**15
 _MOST_ROWS = 2**20
-# A deterministic reward's subsets are drawn all at once, so that every repeat is found.
-_MOST_SUBSET_VALUES = 2**25
 # Past this many numbers, the gradients at an ask's points might not fit in a JSON tell.
 _MOST_POINT_VALUES = 2**21
 # What one problem may spend on a beam search; and a request on its race, and again on its fits.
@@ -69,6 +66,16 @@ _SECONDS_PER_GROUPED_ROW = 6e-7
 _DRAWS_PER_RACED_ROW = 6
 # The past is compared and factorised in one triangle, which takes this share of the time.
 _SHARE_OF_A_SQUARE = 0.6
+
+
+class Overhead(NamedTuple):
+    """What a whole request costs besides its replicates' `Cost`, where a reward is sampled."""
+
+    draw_seconds: float = 0.0
+    fit_seconds: float = 0.0
+    chunk_bytes: int = 0
+    spare_bytes: int = 0
+    """As in `Price`."""
 
 
 class FitSize(NamedTuple):
@@ -149,9 +156,9 @@ def upper_bound(estimate: Estimate) -> Overhead:
 def gradient_estimator(estimate: Estimate) -> str | None:
     """The one that `auto` may hand a request to, if it can use the reward's gradients."""
     policy, reward, family = estimate.policy, estimate.reward, estimate.policy.layout.family
-    if isinstance(reward, Tables) or not reward.differentiable or reward.per_example:
+    if reward.is_table or not reward.differentiable or reward.per_example:
         return None
-    if policy.problems * one_point(policy, {}).work(estimate.samples) > _MOST_POINT_VALUES:
+    if policy.problems * estimate.samples * point_elements(policy) > _MOST_POINT_VALUES:
         return None
     # A failed row is a jump in the reward, which no gradient shows.
     if family.is_real and reward.on_missing == "refuse":
@@ -162,20 +169,11 @@ def gradient_estimator(estimate: Estimate) -> str | None:
     return "corrected_reinmax" if family.is_choice and not needs_values else None
 
 
-def study_cost(layout: Layout, past_rows: int) -> Overhead:
-    """Of fitting a prior to a study's rows, and of the gradient from those alone."""
+def study_cost(layout: Layout, past_rows: int) -> tuple[float, int]:
+    """The seconds and bytes of fitting a prior to a study's rows, and of a gradient from those."""
     tuning = 6 * _past_seconds(layout, min(past_rows, MOST_REMEMBERED_ROWS))
     seconds = _FIT_SECONDS + _PAST_SECONDS + tuning + _past_seconds(layout, past_rows)
-    return Overhead(0.0, seconds, 60 * past_rows**2 + 64 * past_rows * layout.variables)
-
-
-def check_subsets_fit(layout: Layout, samples: int) -> None:
-    """For a deterministic reward whose subsets are not all listed."""
-    if layout.family.is_subset and (values := samples * layout.variables) > _MOST_SUBSET_VALUES:
-        raise LimitExceeded(
-            f"samples x items: {values:,} is over the limit of {_MOST_SUBSET_VALUES:,} for `auto` "
-            "on a deterministic reward of subsets. Lower `samples`, or use `rloo`."
-        )
+    return seconds, 60 * past_rows**2 + 64 * past_rows * layout.variables
 
 
 def fitted_layout(layout: Layout) -> Layout | None:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradmill_protocol.wire.errors import LimitExceeded
-from gradmill_protocol.work.layout import Layout, Policy
+from gradmill_protocol.work.layout import Policy
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -26,12 +25,9 @@ _WINDOW_DEPTH = 41.0
 # Nanoseconds of one CPU core for each element. A plain draw of a category is one comparison; most
 # other estimators take logarithms, and a search also sorts.
 _PLAIN_NS, _USUAL_NS, _SLOW_NS = 6.0, 25.0, 70.0
-# A search makes some tens of calls for each variable, however few the problems.
-_SEARCH_SECONDS_PER_VARIABLE = 1e-4
 
 
-@dataclass(frozen=True, slots=True)
-class Cost:
+class Cost(NamedTuple):
     """The price of one replicate of one problem."""
 
     rows: int
@@ -45,8 +41,6 @@ class Cost:
     """Further numbers, held once for all replicates."""
     nanoseconds: float = _USUAL_NS
     """Of one CPU core, for each element."""
-    shared_seconds: float = 0.0
-    """Spent once, for all the problems of a request."""
 
     @property
     def least_samples(self) -> int:
@@ -59,113 +53,57 @@ class Cost:
         return self.shared_elements + self.replicates(samples) * self.elements
 
 
-class Overhead(NamedTuple):
-    """What a whole request costs besides its replicates' `Cost`, where a reward is sampled."""
-
-    draw_seconds: float = 0.0
-    fit_seconds: float = 0.0
-    chunk_bytes: int = 0
-    spare_bytes: int = 0
-    """As in `Price`."""
-
-
-def one_draw(policy: Policy, options: Options) -> Cost:
-    return _plain_draws(policy.layout, 1)
-
-
-def two_or_more_draws(policy: Policy, options: Options) -> Cost:
-    return replace(_plain_draws(policy.layout, 1), least_replicates=2)
-
-
-def group_of_draws(policy: Policy, options: Options) -> Cost:
-    return _plain_draws(policy.layout, options["k"])
-
-
-def antithetic_pair(policy: Policy, options: Options) -> Cost:
-    return Cost(2, 2 * policy.layout.parameters)
-
-
-def pair_and_flip(policy: Policy, options: Options) -> Cost:
-    return Cost(3, 3 * policy.layout.variables)
-
-
-def every_neighbour(policy: Policy, options: Options) -> Cost:
-    rows = 1 + int((policy.allowed_counts() - 1).sum(-1).max())
-    return Cost(rows, rows * policy.layout.variables + policy.layout.parameters)
-
-
-def no_swap(policy: Policy, options: Options) -> Cost:
-    return _swaps(policy.layout, 1)
-
-
-def swaps_with_one(policy: Policy, options: Options) -> Cost:
-    return _swaps(policy.layout, int(policy.allowed_counts().max()))
-
-
-def every_swap(policy: Policy, options: Options) -> Cost:
-    return _swaps(policy.layout, 1 + math.comb(int(policy.allowed_counts().max()), 2))
+def cost_of(estimator: str, policy: Policy, options: Options) -> Cost:
+    """Each estimator of the catalog has a case."""
+    layout, k = policy.layout, options.get("k", 1)
+    variables, parameters = layout.variables, layout.parameters
+    plain = _PLAIN_NS if layout.family.is_choice else _SLOW_NS
+    match estimator:
+        case "auto" | "rloo":
+            return Cost(1, layout.row_size, least_replicates=2, nanoseconds=plain)
+        case "exact" | "reinforce" | "arms" | "vimco" | "double_cv":
+            return Cost(k, k * layout.row_size, nanoseconds=plain)
+        case "arm" | "disarm":
+            return Cost(2, 2 * parameters)
+        case "ugc":
+            return Cost(3, 3 * variables)
+        case "ar" | "ars" | "arsm":
+            allowed = int(policy.allowed_counts().max())
+            rows = {"ar": 1, "ars": allowed, "arsm": 1 + math.comb(allowed, 2)}[estimator]
+            return Cost(rows, variables * (rows + layout.categories))
+        case "ram":
+            rows = 1 + int((policy.allowed_counts() - 1).sum(-1).max())
+            return Cost(rows, rows * variables + parameters)
+        case "go" if not layout.family.is_real:
+            return Cost(1 + variables, (1 + variables) * variables + parameters)
+        case "go" | "pathwise" | "gumbel_softmax" | "st_gumbel" | "straight_through" | "reinmax":
+            return Cost(1, point_elements(policy))
+        case "lax" | "relax":
+            return Cost(1, point_elements(policy) + 3 * parameters + HIDDEN_UNITS)
+        case "gumbel_rao":
+            return Cost(1, options["draws"] * parameters)
+        case "muprop":
+            return Cost(1, parameters, shared_rows=1)
+        case "rebar":
+            return Cost(3, 4 * parameters)
+        case "rodeo":
+            return Cost(k, k**2 * (variables + 1))
+        case "corrected_reinmax":
+            # The smallest replicate. Larger budgets have replicates of 4 to 7 rows.
+            return Cost(2, 2 * parameters, nanoseconds=_SLOW_NS)
+        case "sum_and_sample" | "unordered_set":
+            return _of_search(estimator, policy, options["replicates"])
+    raise LookupError(f"{estimator} has no cost")
 
 
-def one_step_each(policy: Policy, options: Options) -> Cost:
-    layout = policy.layout
-    if layout.family.is_real:
-        return one_point(policy, options)
-    rows = 1 + layout.variables
-    return Cost(rows, rows * layout.variables + layout.parameters)
-
-
-def beam_and_tail(policy: Policy, options: Options) -> Cost:
-    """Priced by the row, since the size of the beam follows `samples`."""
-    variables = _searched_variables(policy.layout)
-    counted = policy.layout.family.is_count
-    table = variables * (count_window(policy) if counted else policy.layout.categories)
-    # A step sorts up to 11 candidates for each row.
-    each, least = 2 * variables + 11, options["replicates"] + 1
-    return _search(variables, each, least, table)
-
-
-def races(policy: Policy, options: Options) -> Cost:
-    """Priced by the row too. Each race starts from one prefix, and only then keeps many."""
-    variables, categories = _searched_variables(policy.layout), policy.layout.categories
-    replicates = options["replicates"]
-    each = (variables - 1) * categories + variables + SET_NODES
-    return _search(variables, each, 2 * replicates, replicates * categories)
-
-
-def one_point(policy: Policy, options: Options) -> Cost:
+def point_elements(policy: Policy) -> int:
+    """Of one relaxed or reparameterised sample."""
     layout = policy.layout
     if layout.family.is_count:
-        return Cost(1, layout.variables * count_window(policy))
+        return layout.variables * count_window(policy)
     if layout.family.squash == "sigmoid":
-        return Cost(1, layout.parameters * GAMMA_NODES)
-    return Cost(1, layout.variables * GAMMA_NODES if layout.family.positive else layout.parameters)
-
-
-def point_and_keys(policy: Policy, options: Options) -> Cost:
-    return Cost(1, options["draws"] * policy.layout.parameters)
-
-
-def points_and_mean(policy: Policy, options: Options) -> Cost:
-    return Cost(1, policy.layout.parameters, shared_rows=1)
-
-
-def draw_and_flip(policy: Policy, options: Options) -> Cost:
-    """The smallest replicate. Larger budgets have replicates of 4 to 7 rows."""
-    return Cost(2, 2 * policy.layout.parameters, nanoseconds=_SLOW_NS)
-
-
-def three_points(policy: Policy, options: Options) -> Cost:
-    return Cost(3, 4 * policy.layout.parameters)
-
-
-def draw_and_surrogate(policy: Policy, options: Options) -> Cost:
-    return Cost(
-        1, one_point(policy, options).elements + 3 * policy.layout.parameters + HIDDEN_UNITS
-    )
-
-
-def group_and_flips(policy: Policy, options: Options) -> Cost:
-    return Cost(options["k"], options["k"] ** 2 * (policy.layout.variables + 1))
+        return layout.parameters * GAMMA_NODES
+    return layout.variables * GAMMA_NODES if layout.family.positive else layout.parameters
 
 
 def count_window(policy: Policy) -> int:
@@ -190,30 +128,20 @@ def count_window(policy: Policy) -> int:
     return int(min((reach + np.minimum(mean, reach)).max() + 3, top + 1))
 
 
-def _plain_draws(layout: Layout, rows: int) -> Cost:
-    rate = _PLAIN_NS if layout.family.is_choice else _SLOW_NS
-    return Cost(rows, rows * layout.row_size, nanoseconds=rate)
-
-
-def _search(variables: int, elements: int, least_rows: int, shared_elements: int) -> Cost:
-    return Cost(
-        1,
-        elements,
-        least_replicates=least_rows,
-        shared_elements=shared_elements,
-        nanoseconds=_SLOW_NS,
-        shared_seconds=variables * _SEARCH_SECONDS_PER_VARIABLE,
-    )
-
-
-def _swaps(layout: Layout, rows: int) -> Cost:
-    return Cost(rows, layout.variables * (rows + layout.categories))
-
-
-def _searched_variables(layout: Layout) -> int:
-    if layout.variables > MOST_SEARCHED_VARIABLES:
+def _of_search(estimator: str, policy: Policy, replicates: int) -> Cost:
+    """Priced by the row, since the size of the beam follows `samples`."""
+    layout, variables = policy.layout, policy.layout.variables
+    if variables > MOST_SEARCHED_VARIABLES:
         raise LimitExceeded(
-            f"Variables of a problem: {layout.variables:,} is over the limit of "
+            f"Variables of a problem: {variables:,} is over the limit of "
             f"{MOST_SEARCHED_VARIABLES:,} for sum_and_sample and unordered_set. Use `auto`."
         )
-    return layout.variables
+    values = count_window(policy) if layout.family.is_count else layout.categories
+    if estimator == "sum_and_sample":
+        # A step sorts up to 11 candidates for each row.
+        each, least, shared = 2 * variables + 11, replicates + 1, variables * values
+    else:
+        # Each race starts from one prefix, and only then keeps many.
+        each = (variables - 1) * values + variables + SET_NODES
+        least, shared = 2 * replicates, replicates * values
+    return Cost(1, each, least_replicates=least, shared_elements=shared, nanoseconds=_SLOW_NS)

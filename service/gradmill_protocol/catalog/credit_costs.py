@@ -1,7 +1,6 @@
 """The size limits of crediting by terms, and an upper bound on what it costs within them."""
 
 from gradmill_protocol.catalog import auto_costs
-from gradmill_protocol.catalog.costs import Overhead
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 from gradmill_protocol.work.terms import Terms, learned_values
@@ -35,20 +34,19 @@ def fitted_rows(estimate: Estimate, terms: Terms, rows: int) -> int:
     """How many of a replicate's rows the terms' surrogates can afford to fit; 0 for none."""
     layout = auto_costs.fitted_layout(estimate.policy.layout)
     fitted = auto_costs.split_budget(layout, rows, race=False)[1] if layout else 0
+    for_a_problem = min(_MOST_FIT_SECONDS, auto_costs.MOST_SECONDS / estimate.policy.problems)
     while fitted >= LEAST_FITTED_ROWS:
-        if _fit_seconds(estimate, terms, rows, fitted) <= _allowed_seconds(estimate, rows):
+        if _fit_seconds(estimate, terms, rows, fitted) <= for_a_problem * rows / estimate.samples:
             return fitted
         fitted = fitted * 3 // 4
     return 0
 
 
-def upper_bound(estimate: Estimate, terms: Terms) -> Overhead:
-    """On top of `auto`'s own."""
+def upper_bound(estimate: Estimate, terms: Terms) -> tuple[float, int]:
+    """Seconds and bytes, on top of `auto`'s own."""
     policy, samples, size = estimate.policy, estimate.samples, row_size(estimate, terms)
-    rows, values = (
-        min(samples, auto_costs.MOST_VALUES // size + 2),
-        policy.problems * samples * size,
-    )
+    rows = min(samples, auto_costs.MOST_VALUES // size + 2)
+    values = policy.problems * samples * size
     learned = learned_values(policy.layout, terms.count) * learns(estimate)
     products = policy.problems * samples * (learned + len(terms.variables) / _DENSE_SHARE)
     seconds = _SECONDS_PER_CHUNK * (1 + values // BLOCK_ELEMENTS) + products * _SECONDS_PER_PRODUCT
@@ -56,12 +54,7 @@ def upper_bound(estimate: Estimate, terms: Terms) -> Overhead:
     if fitted := fitted_rows(estimate, terms, rows):
         seconds += policy.problems * samples / rows * _fit_seconds(estimate, terms, rows, fitted)
     chunk = _BYTES_PER_VALUE * (rows * size + len(terms.variables))
-    return Overhead(0.0, seconds, chunk + _BYTES_PER_LEARNED_VALUE * learned)
-
-
-def _allowed_seconds(estimate: Estimate, rows: int) -> float:
-    for_a_problem = min(_MOST_FIT_SECONDS, auto_costs.MOST_SECONDS / estimate.policy.problems)
-    return for_a_problem * rows / estimate.samples
+    return seconds, chunk + _BYTES_PER_LEARNED_VALUE * learned
 
 
 def _fit_seconds(estimate: Estimate, terms: Terms, rows: int, fitted: int) -> float:

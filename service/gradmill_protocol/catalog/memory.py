@@ -5,8 +5,7 @@ request that would fit. `make limits ARGS=memory` shows each estimator's memory 
 """
 
 from gradmill_protocol.catalog.costs import SET_NODES
-from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.catalog.workload import Workload
+from gradmill_protocol.catalog.workload import Workload, sends_points
 from gradmill_protocol.wire.encoding import JSON
 from gradmill_protocol.work.estimates import DEFAULT_MAX_ROWS, BlackBox, Callback, Estimate, Tables
 from gradmill_protocol.work.layout import Layout
@@ -45,9 +44,7 @@ _BYTES_PER_COUNT_ELEMENT = {"gumbel_softmax": 64, "sum_and_sample": 72, "go": 28
 _BYTES_PER_CHOICE, _BYTES_PER_VALUE, _BYTES_PER_POINT, _BYTES_PER_PARSED_NUMBER = 12, 28, 44, 112
 
 
-def memory_of(
-    estimate: Estimate, load: Workload, extra_working_bytes: int = 0
-) -> tuple[int, int, int]:
+def memory_of(estimate: Estimate, load: Workload, chunk_bytes: int) -> tuple[int, int, int]:
     """The working, held and row bytes of `Price`, for one pass over the problems."""
     policy, reward = estimate.policy, estimate.reward
     parameters, tensors = policy.layout.working_size, 3 if estimate.full_diagnostics else 1
@@ -55,7 +52,7 @@ def memory_of(
     # count only where they take more.
     copies = (7 if estimate.full_diagnostics else 4) * policy.logits.nbytes
     held = (1 + tensors) * policy.logits.nbytes + copies
-    if isinstance(tables := reward.tables if isinstance(reward, BlackBox) else reward, Tables):
+    if tables := reward.tables:
         held += sum(group.tables.nbytes + group.variables.nbytes for group in tables.groups)
     elif not isinstance(reward, Callback):
         # An ask is stored, and so is the reply to its tell.
@@ -63,7 +60,7 @@ def memory_of(
     block = min(policy.problems * (load.elements + parameters), BLOCK_ELEMENTS)
     # The share of a problem's rows that one chunk holds: see the engine's `choose_block`.
     share = min(1.0, max(load.replicate_elements, parameters) / max(1, load.row_elements))
-    problem = _problem_bytes(estimate, load, share) + extra_working_bytes
+    problem = _problem_bytes(estimate, load, share) + chunk_bytes
     working = block * BYTES_PER_BLOCK_ELEMENT + max(0, problem - copies)
     rows = 0 if isinstance(reward, Tables) else _row_bytes(estimate, load, share)
     return working, held, rows
@@ -88,7 +85,7 @@ def _problem_bytes(estimate: Estimate, load: Workload, share: float) -> int:
     elif not layout.family.is_choice:
         rate = max(rate, _BYTES_PER_ELEMENT)
     # Points read whole tables, in float64.
-    entries = load.table_elements // load.rows if _sends_points(estimate) else 0
+    entries = load.table_elements // load.rows if sends_points(estimate) else 0
     fixed = layout.working_size * _bytes_per_logit(name, layout, load)
     fixed += max(0, entries - 2 * layout.parameters) * _BYTES_PER_TABLE_ENTRY
     return int(fixed + elements * rate + share * load.rows * _BYTES_PER_ROW)
@@ -107,7 +104,7 @@ def _bytes_per_logit(name: str, layout: Layout, load: Workload) -> int:
 
 def _row_bytes(estimate: Estimate, load: Workload, share: float) -> int:
     """An ask holds all its rows. A callback holds those of its open calls, and a chunk."""
-    layout, reward, points = estimate.policy.layout, estimate.reward, _sends_points(estimate)
+    layout, reward, points = estimate.policy.layout, estimate.reward, sends_points(estimate)
     numbers = layout.parameters if points else layout.variables
     rate = _BYTES_PER_POINT if points else _BYTES_PER_VALUE
     rate = _BYTES_PER_CHOICE if layout.family.is_choice and not points else rate
@@ -126,7 +123,3 @@ def _row_bytes(estimate: Estimate, load: Workload, share: float) -> int:
     ahead = min(reward.concurrency * call * each, (5 if parsed else 4) * AHEAD_BYTES)
     waiting = min(estimate.policy.problems * load.rows * each, ahead + int(rows_in_a_chunk * each))
     return waiting + parsed * call * numbers * _BYTES_PER_PARSED_NUMBER
-
-
-def _sends_points(estimate: Estimate) -> bool:
-    return estimate.policy.layout.distribution in CATALOG[estimate.estimator].needs_gradients

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from gradmill_protocol.wire.fields import Model, Numeric, WirePadded
-from gradmill_protocol.wire.schemas import named_schema
+from gradmill_protocol.wire.fields import Model, Numeric
+from gradmill_protocol.wire.schemas import WirePadded, named_schema
 from gradmill_protocol.wire.tensors import LARGEST_VALUE
 from gradmill_protocol.work.layout import DISTRIBUTIONS
 

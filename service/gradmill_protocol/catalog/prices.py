@@ -5,30 +5,23 @@ alike. `python -m benchmarks.estimators --only prices` holds them against this m
 """
 
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 
-from msgspec import structs
+from msgspec.structs import replace
 
-from gradmill_protocol.catalog import credit_costs
-from gradmill_protocol.catalog.auto_costs import gradient_estimator, study_cost
-from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS, Overhead
+from gradmill_protocol.catalog import auto_costs, credit_costs, memory
+from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.catalog.memory import (
-    BYTES_PER_BLOCK_ELEMENT,
-    JSON_BYTES_PER_GRADIENT,
-    MAX_CALL_BYTES,
-    memory_of,
-)
-from gradmill_protocol.catalog.seed_groups import choose_seed_groups
-from gradmill_protocol.catalog.workload import Workload, answers_in_closed_form, workload_of
+from gradmill_protocol.catalog.seeds import as_groups, choose_seed_groups
+from gradmill_protocol.catalog.workload import Workload, workload_of
 from gradmill_protocol.work.compare import Compare
-from gradmill_protocol.work.estimates import DEFAULT_MAX_ROWS, Ask, Callback, Estimate, Tables, Tell
+from gradmill_protocol.work.estimates import DEFAULT_MAX_ROWS, Ask, Callback, Estimate, Tell
 from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.layout import Layout, Policy
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
-from gradmill_protocol.work.seeds import as_groups
 from gradmill_protocol.work.studies import FindBest, Suggest
+from gradmill_protocol.work.terms import Terms
 
 # Work up to this long runs on the event loop: the trip to a thread would be a good part of it.
 BRIEF_SECONDS = 0.008
@@ -48,6 +41,8 @@ _SECONDS_PER_LISTED_VALUE = 15e-9
 # Most choices are listed as bytes.
 _SECONDS_PER_LISTED_CHOICE = 2e-9
 _SECONDS_PER_STEP = 25e-9
+# A search makes some tens of calls for each variable, however few the problems.
+_SECONDS_PER_SEARCHED_VARIABLE = 1e-4
 # With `precision`, each round estimates its problem again. Rounds typically grow by this factor, so
 # together they cost a few times what the last does.
 _SECONDS_PER_ROUND = 2e-3
@@ -61,7 +56,7 @@ _BYTES_PER_KEPT_LOGIT = 32
 _BYTES_PER_TERM = 64
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Price:
     seconds: float
     """Of computing. Waiting for a reward is not counted."""
@@ -93,6 +88,10 @@ class Price:
     def long(self) -> bool:
         return self.seconds >= LONG_SECONDS
 
+    def add_fit(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.fit_seconds += seconds
+
 
 def price_of(work: Work) -> Price:
     match work:
@@ -100,15 +99,13 @@ def price_of(work: Work) -> Price:
             return _of_estimate(work)
         case Ask():
             # Its bytes are those of its tell, which must never be refused.
-            whole = _of_estimate(work.estimate)
-            return replace(whole, seconds=whole.seconds - whole.fit_seconds)
+            price = _of_estimate(work.estimate)
+            price.seconds -= price.fit_seconds
+            return price
         case Tell():
             size = work.rewards.nbytes + (0 if work.gradients is None else work.gradients.nbytes)
-            reading = (
-                _SECONDS_PER_REQUEST
-                + len(work.rewards) * _SECONDS_PER_LISTED_ROW
-                + work.rewards.size * _SECONDS_PER_LISTED_VALUE
-            )
+            reading = _SECONDS_PER_REQUEST + len(work.rewards) * _SECONDS_PER_LISTED_ROW
+            reading += work.rewards.size * _SECONDS_PER_LISTED_VALUE
             return Price(max(reading, work.seconds), work.peak_bytes, size, 0, work.fit_seconds)
         case Suggest() | FindBest():
             return _of_search(work)
@@ -124,112 +121,79 @@ def price_of(work: Work) -> Price:
 
 def _of_estimate(estimate: Estimate) -> Price:
     if estimate.reward.seeded:
-        return _of_draws(as_groups(estimate, choose_seed_groups(estimate), only_shape=True))
-    if estimate.study is None or estimate.study.samples is None:
+        estimate = as_groups(estimate, choose_seed_groups(estimate), only_shape=True)
+    if (study := estimate.study) is None or study.samples is None:
         return _of_draws(estimate)
-    drawn = _of_draws(structs.replace(estimate, samples=max(estimate.samples, 2)))
-    past = study_cost(estimate.policy.layout, estimate.study.past_rows)
-    return replace(
-        drawn,
-        seconds=drawn.seconds + past.fit_seconds,
-        fit_seconds=drawn.fit_seconds + past.fit_seconds,
-        working_bytes=max(drawn.working_bytes, past.chunk_bytes),
-        held_bytes=drawn.held_bytes + estimate.study.samples.nbytes,
-    )
+    price = _of_draws(replace(estimate, samples=max(estimate.samples, 2)))
+    seconds, working = auto_costs.study_cost(estimate.policy.layout, study.past_rows)
+    price.add_fit(seconds)
+    price.working_bytes = max(price.working_bytes, working)
+    price.held_bytes += study.samples.nbytes
+    return price
 
 
 def _of_draws(estimate: Estimate) -> Price:
     """Some requests keep their rows, or estimate from them several times."""
-    price, policy, reward = _of_one_pass(estimate), estimate.policy, estimate.reward
-    outside = not isinstance(reward, Tables) and (reward.per_example or reward.on_missing == "drop")
-    if not (outside or estimate.precision) or answers_in_closed_form(estimate.estimator, reward):
-        return price
-    spec = CATALOG[estimate.estimator]
-    load = workload_of(spec, estimate.options, policy, reward, estimate.samples)
+    policy, load = estimate.policy, workload_of(estimate)
+    price, rows = _of_one_pass(estimate, load), policy.problems * load.rows
     kept = (load.row_elements + 2 * load.rows) * _BYTES_PER_KEPT_ELEMENT
     kept += policy.layout.working_size * _BYTES_PER_KEPT_LOGIT
-    if estimate.precision:
+    if estimate.precision and load.method != "closed_form":
         # Even a request that could end in an enumeration samples on the way there.
-        sampled = _of_one_pass(structs.replace(estimate, samples=max(load.rows - 1, 1)))
-        rounds = 1 + math.log(load.rows, _GROWTH_OF_ROUNDS)
-        seconds = policy.problems * rounds * _SECONDS_PER_ROUND
-        seconds += max(price.seconds, sampled.seconds) * _PASSES_OF_ROUNDS
+        fewer = replace(estimate, samples=max(load.rows - 1, 1))
+        sampled = _of_one_pass(fewer, workload_of(fewer))
         drawing = max(each.seconds - each.fit_seconds for each in (price, sampled))
-        return replace(
-            price,
-            seconds=seconds,
-            fit_seconds=seconds - drawing * _PASSES_OF_ROUNDS,
-            working_bytes=max(price.working_bytes, sampled.working_bytes),
-            spare_bytes=max(price.spare_bytes, sampled.spare_bytes),
-            held_bytes=price.held_bytes + policy.problems * kept,
-        )
-    assert not isinstance(reward, Tables)
-    if reward.per_example:
-        # Each group of examples has moments of its own, which take a few numbers for each logit.
-        moments = (
-            MINIBATCH_GROUPS * 32 * min(policy.logits.size, BLOCK_ELEMENTS + policy.logits[0].size)
-        )
-        shifts = MINIBATCH_GROUPS * 16 * min(policy.problems * load.rows, 2 * BLOCK_ELEMENTS)
-        again = price.seconds * MINIBATCH_GROUPS
-        working, rows = price.working_bytes + moments, price.row_bytes + shifts
-        price = replace(price, seconds=price.seconds + again, fit_seconds=price.fit_seconds + again)
-        price = replace(price, working_bytes=working, row_bytes=rows)
-    if reward.on_missing == "drop":
+        rounds = policy.problems * (1 + math.log(load.rows, _GROWTH_OF_ROUNDS))
+        price.seconds = max(price.seconds, sampled.seconds) * _PASSES_OF_ROUNDS
+        price.seconds += rounds * _SECONDS_PER_ROUND
+        price.fit_seconds = price.seconds - drawing * _PASSES_OF_ROUNDS
+        price.working_bytes = max(price.working_bytes, sampled.working_bytes)
+        price.spare_bytes = max(price.spare_bytes, sampled.spare_bytes)
+        price.held_bytes += policy.problems * kept
+    elif estimate.reward.on_missing == "drop":
         # One problem's rows, and the weights of all.
-        price = replace(
-            price, held_bytes=price.held_bytes + kept + 24 * policy.problems * load.rows
-        )
+        price.held_bytes += kept + 24 * rows
+    if estimate.reward.per_example:
+        # Each group of examples has moments of its own, which take a few numbers for each logit.
+        logits = min(policy.logits.size, BLOCK_ELEMENTS + policy.layout.parameters)
+        price.add_fit(price.seconds * MINIBATCH_GROUPS)
+        price.working_bytes += MINIBATCH_GROUPS * 32 * logits
+        price.row_bytes += MINIBATCH_GROUPS * 16 * min(rows, 2 * BLOCK_ELEMENTS)
     return price
 
 
-def _of_one_pass(estimate: Estimate) -> Price:
-    policy, reward, spec = estimate.policy, estimate.reward, CATALOG[estimate.estimator]
-    problems = policy.problems
-    load = workload_of(spec, estimate.options, policy, reward, estimate.samples)
-    each = (
-        load.seconds
-        + _distribution_seconds(policy.layout)
-        + load.table_elements * _SECONDS_PER_TABLE_ELEMENT
-        + load.rows * _SECONDS_PER_ROW
-    )
-    seconds = _SECONDS_PER_REQUEST + load.shared_seconds + problems * each
-    if isinstance(reward, Tables):
-        return Price(seconds, *memory_of(estimate, load))
-    rate = (
-        _SECONDS_PER_LISTED_CHOICE if policy.layout.family.is_choice else _SECONDS_PER_LISTED_VALUE
-    )
-    seconds += problems * load.rows * (_SECONDS_PER_LISTED_ROW + policy.layout.variables * rate)
-    extra = spec.overhead(estimate) if load.method == "sampling" else Overhead()
-    terms = _of_terms(estimate, load)
-    extra = extra._replace(fit_seconds=extra.fit_seconds + terms.fit_seconds)
-    seconds += extra.draw_seconds + extra.fit_seconds
-    working, held, rows = memory_of(estimate, load, extra.chunk_bytes)
-    rows += terms.chunk_bytes
-    spare = extra.spare_bytes
-    price = Price(seconds, working + spare, held, rows, extra.fit_seconds, spare)
-    if spec.name == "auto" and load.method == "sampling" and (name := gradient_estimator(estimate)):
-        other = _of_one_pass(structs.replace(estimate, estimator=name))
-        return Price(*map(max, astuple(price), astuple(other)))
+def _of_one_pass(estimate: Estimate, load: Workload) -> Price:
+    layout, reward, sampled = estimate.policy.layout, estimate.reward, load.method == "sampling"
+    each = load.seconds + _distribution_seconds(layout) + load.rows * _SECONDS_PER_ROW
+    each += load.table_elements * _SECONDS_PER_TABLE_ELEMENT
+    if not reward.is_table:
+        rate = _SECONDS_PER_LISTED_CHOICE if layout.family.is_choice else _SECONDS_PER_LISTED_VALUE
+        each += load.rows * (_SECONDS_PER_LISTED_ROW + layout.variables * rate)
+    seconds = _SECONDS_PER_REQUEST + estimate.policy.problems * each
+    if sampled and CATALOG[estimate.estimator].without_replacement:
+        seconds += layout.variables * _SECONDS_PER_SEARCHED_VARIABLE
+    fits = sampled and estimate.estimator == "auto"
+    draws, fit, chunk, spare = auto_costs.upper_bound(estimate) if fits else auto_costs.Overhead()
+    working, held, rows = memory.memory_of(estimate, load, chunk)
+    price = Price(seconds + draws + fit, working + spare, held, rows, fit, spare)
+    if reward.terms:
+        _add_terms(price, estimate, reward.terms, load.rows, credited=fits)
+    if fits and (name := auto_costs.gradient_estimator(estimate)):
+        other = replace(estimate, estimator=name)
+        return Price(*map(max, astuple(price), astuple(_of_one_pass(other, workload_of(other)))))
     return price
 
 
-def _of_terms(estimate: Estimate, load: Workload) -> Overhead:
+def _add_terms(price: Price, estimate: Estimate, terms: Terms, rows: int, credited: bool) -> None:
     """Reading and holding them, and with `auto` crediting them."""
-    if (terms := estimate.reward.terms) is None:
-        return Overhead()
-    values = estimate.policy.problems * load.rows * terms.count
-    held = values
+    held = values = estimate.policy.problems * rows * terms.count
     if isinstance(reward := estimate.reward, Callback):
-        a_call = min(
-            terms.count * (reward.max_rows or DEFAULT_MAX_ROWS),
-            MAX_CALL_BYTES // JSON_BYTES_PER_GRADIENT,
-        )
+        fitting = memory.MAX_CALL_BYTES // memory.JSON_BYTES_PER_GRADIENT
+        a_call = min(terms.count * (reward.max_rows or DEFAULT_MAX_ROWS), fitting)
         held = min(values, BLOCK_ELEMENTS + reward.concurrency * a_call)
-    extra = Overhead()
-    if estimate.estimator == "auto" and load.method == "sampling":
-        extra = credit_costs.upper_bound(estimate, terms)
-    seconds = extra.fit_seconds + values * _SECONDS_PER_LISTED_VALUE
-    return Overhead(0.0, seconds, extra.chunk_bytes + held * _BYTES_PER_TERM)
+    seconds, chunk = credit_costs.upper_bound(estimate, terms) if credited else (0.0, 0)
+    price.add_fit(seconds + values * _SECONDS_PER_LISTED_VALUE)
+    price.row_bytes += chunk + held * _BYTES_PER_TERM
 
 
 def _distribution_seconds(layout: Layout) -> float:
@@ -243,17 +207,14 @@ def _distribution_seconds(layout: Layout) -> float:
 
 def _of_comparison(compare: Compare) -> Price:
     """One estimate runs at a time, while every contender keeps its mean gradient."""
-    estimate = compare.estimate
     prices = [
-        _of_estimate(structs.replace(estimate, estimator=name, options=options))
+        _of_estimate(replace(compare.estimate, estimator=name, options=options))
         for name, options in compare.contenders
     ]
     largest = max(prices, key=lambda price: price.peak_bytes)
-    return replace(
-        largest,
-        seconds=compare.repeats * sum(price.seconds for price in prices),
-        held_bytes=largest.held_bytes + 8 * estimate.policy.logits.size * (len(prices) + 1),
-    )
+    largest.seconds = compare.repeats * sum(price.seconds for price in prices)
+    largest.held_bytes += 8 * compare.estimate.policy.logits.size * (len(prices) + 1)
+    return largest
 
 
 def _of_steps(steps: int, policy: Policy | None, passes: int) -> Price:
@@ -261,7 +222,7 @@ def _of_steps(steps: int, policy: Policy | None, passes: int) -> Price:
     each = policy.layout.working_size if policy else 0
     one_pass = _distribution_seconds(policy.layout) if policy else 0.0
     seconds = steps * (_SECONDS_PER_STEP + passes * one_pass)
-    working = (min(steps * (1 + each), BLOCK_ELEMENTS) + each) * BYTES_PER_BLOCK_ELEMENT
+    working = (min(steps * (1 + each), BLOCK_ELEMENTS) + each) * memory.BYTES_PER_BLOCK_ELEMENT
     held = 64 * steps + (2 + (passes + 1) // 2) * (policy.logits.nbytes if policy else 0)
     return Price(_SECONDS_PER_REQUEST + seconds, passes * working, held)
 

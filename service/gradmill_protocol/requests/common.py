@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from gradmill_protocol.catalog.options import DISTRIBUTION_OPTIONS
-from gradmill_protocol.wire.fields import Model, Numeric, WireMask, canonical
-from gradmill_protocol.wire.schemas import ON_MISSING, named_schema
+from gradmill_protocol.wire.fields import Model, Numeric, canonical
+from gradmill_protocol.wire.schemas import ON_MISSING, WireMask, named_schema
 from gradmill_protocol.wire.tensors import LARGEST_VALUE
 from gradmill_protocol.work.estimates import OnMissing
 

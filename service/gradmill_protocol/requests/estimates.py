@@ -1,30 +1,16 @@
-"""The bodies of /v1/estimate, /v1/jobs, /v1/ask and /v1/tell."""
+"""The bodies of /v1/estimate, /v1/jobs, /v1/compare, /v1/ask and /v1/tell."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
-from gradmill_protocol.requests.common import (
-    LARGEST_SEED,
-    Count,
-    Index,
-    OnMissingField,
-    PolicyFields,
-    Positive,
-)
-from gradmill_protocol.wire.fields import (
-    Model,
-    Name,
-    Numeric,
-    WireLabels,
-    WireTensor,
-    WireWithNulls,
-)
-from gradmill_protocol.wire.schemas import COMPONENT, SCOPES, model_or_count, named_schema
+from gradmill_protocol.requests.common import Count, Index, OnMissingField, PolicyFields, Positive
+from gradmill_protocol.wire import schemas
+from gradmill_protocol.wire.fields import Model, Name, Numeric
+from gradmill_protocol.wire.schemas import COMPONENT, WireLabels, WireTensor, WireWithNulls
 
-DEFAULT_SAMPLES = 256
-EstimatorChoice = Annotated[Any, named_schema(ESTIMATOR_OPTIONS, "Estimator")]
+EstimatorChoice = Annotated[Any, schemas.named_schema(ESTIMATOR_OPTIONS, "Estimator")]
 
 
 class Factor(Model):
@@ -37,14 +23,14 @@ class Factor(Model):
 # pydantic would take far longer over thousands of factors than the engine does.
 _UnreadFactor = Annotated[Any, WithJsonSchema({COMPONENT: "Factor"} | Factor.model_json_schema())]
 # The strict form is read without a call to Python for each number.
-_Variable = Annotated[int, Field(strict=True, ge=0, le=LARGEST_SEED)] | Index
+_Variable = Annotated[int, Field(strict=True, ge=0, lt=2**53)] | Index
 
 
 class TermsFields(Model):
     """The reward is a sum, and `rewards` is `[rows, terms]`."""
 
     count: Count | None = Field(default=None, description="By default, the length of `scopes`.")
-    scopes: Annotated[list[list[_Variable] | None] | None, SCOPES] = Field(
+    scopes: Annotated[list[list[_Variable] | None] | None, schemas.SCOPES] = Field(
         default=None,
         description="For each term, the variables that it depends on, or null if that is unknown.",
     )
@@ -59,9 +45,8 @@ def _count_as_object(terms: object) -> object:
     return terms if isinstance(terms, dict) else {"count": terms}
 
 
-_Terms = Annotated[
-    TermsFields | None, BeforeValidator(_count_as_object), model_or_count(TermsFields, "Terms")
-]
+_TERMS_SCHEMA = schemas.model_or_count(TermsFields, "Terms")
+_Terms = Annotated[TermsFields | None, BeforeValidator(_count_as_object), _TERMS_SCHEMA]
 
 
 class RewardTraits(Model):
@@ -153,6 +138,22 @@ class SamplingFields(PolicyFields):
 
 class EstimateRequest(SamplingFields):
     reward: Reward
+
+
+class CompareRequest(EstimateRequest):
+    estimators: Annotated[list[EstimatorChoice], Field(min_length=1, max_length=64)] | None = Field(
+        default=None, description="By default, every estimator that suits the request."
+    )
+    repeats: Annotated[int, Field(ge=2, le=10_000), Numeric] = Field(
+        default=20, description="Independent estimates from each estimator."
+    )
+    smaller_samples: Annotated[list[Count], Field(max_length=8)] | None = Field(
+        default=None, description="Budgets under `samples` at which to measure too, for a curve."
+    )
+    black_box: bool = Field(
+        default=False,
+        description="Rehearse on a table: the estimators see only its rewards, as of a callback.",
+    )
 
 
 class AskRequest(SamplingFields):

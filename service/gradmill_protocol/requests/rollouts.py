@@ -6,8 +6,14 @@ from pydantic import Field
 
 from gradmill_protocol.catalog.options import BASELINE_OPTIONS
 from gradmill_protocol.requests.common import OnMissingField, PolicyFields, Positive
-from gradmill_protocol.wire.fields import Numeric, WireLabels, WireMask, WirePadded, WireTensor
-from gradmill_protocol.wire.schemas import named_schema
+from gradmill_protocol.wire.fields import Numeric
+from gradmill_protocol.wire.schemas import (
+    WireLabels,
+    WireMask,
+    WirePadded,
+    WireTensor,
+    named_schema,
+)
 from gradmill_protocol.wire.tensors import LARGEST_VALUE
 
 _Coefficient = Annotated[float, Field(ge=0, le=LARGEST_VALUE), Numeric]

@@ -5,22 +5,21 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from gradmill_protocol.requests.common import Count, Index, Positive
-from gradmill_protocol.wire import schemas
-from gradmill_protocol.wire.fields import Model, Numeric, WireTensor, WireWithNulls
+from gradmill_protocol.wire.fields import Model, Numeric
 from gradmill_protocol.wire.limits import MOST_SUGGESTIONS
+from gradmill_protocol.wire.schemas import SETTINGS_OF_ROWS, WireSetting, WireTensor, WireWithNulls
 from gradmill_protocol.wire.tensors import LARGEST_VALUE
 
 LONGEST_NAME = 128
 
 _Bound = Annotated[float, Field(ge=-LARGEST_VALUE, le=LARGEST_VALUE), Numeric]
-_Value = Annotated[Any, schemas.SETTING]
 
 
 class VariableRequest(Model):
     """A name, and either `values` or a range from `low` to `high`."""
 
     name: str = Field(min_length=1, max_length=LONGEST_NAME)
-    values: Annotated[list[_Value], Field(min_length=1)] | None = Field(
+    values: Annotated[list[WireSetting], Field(min_length=1)] | None = Field(
         default=None, description="Numbers, text or booleans."
     )
     ordered: bool | None = Field(default=None, description="Neighbouring `values` are alike.")
@@ -52,7 +51,7 @@ class ReleaseRequest(Model):
     samples: WireTensor | None = Field(
         default=None, description="`[rows, variables]`, each value counted from 0."
     )
-    settings: Annotated[Any, schemas.SETTINGS_OF_ROWS] = Field(
+    settings: Annotated[Any, SETTINGS_OF_ROWS] = Field(
         default=None, description="For each row, an object with every variable's value by name."
     )
 

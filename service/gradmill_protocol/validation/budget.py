@@ -1,27 +1,58 @@
-"""Whether an estimator suits a request, and what it may spend."""
+"""Whether an estimator suits a request, and whether the work and memory are within the limits."""
 
-from gradmill_protocol.catalog.auto_costs import check_subsets_fit
-from gradmill_protocol.catalog.costs import Options
+import math
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from gradmill_protocol.catalog.costs import cost_of
 from gradmill_protocol.catalog.estimators import CATALOG, EstimatorSpec
+from gradmill_protocol.catalog.prices import Price, price_of
 from gradmill_protocol.catalog.workload import (
     answers_in_closed_form,
     enumerable_support,
     workload_of,
 )
-from gradmill_protocol.requests.estimates import DEFAULT_SAMPLES
-from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire.encoding import MSGPACK
+from gradmill_protocol.wire.errors import InvalidRequest, LimitExceeded
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.work.estimates import (
-    AnyReward,
-    ExternalReward,
-)
-from gradmill_protocol.work.layout import Layout, Policy
+from gradmill_protocol.work.compare import Compare
+from gradmill_protocol.work.estimates import Ask, Callback, Estimate, ExternalReward, Tell
+from gradmill_protocol.work.kinds import Work
 
-_REPLICATES_FOR_AN_ERROR_BAR = 8
+_ERROR_BAR_REPLICATES = 8
+# A deterministic reward's subsets are drawn all at once, so that every repeat is found.
+_MOST_SUBSET_VALUES = 2**25
+_HINT = "Lower `samples`, or split the batch."
 
 
-def objection(spec: EstimatorSpec, layout: Layout, reward: AnyReward) -> str | None:
+def settle_samples(estimate: Estimate, limits: Limits, *, may_rise: bool, repeats: int = 1) -> int:
+    """Check its `samples`, and return them. A default `may_rise` for a table, which is cheap."""
+    name, policy, reward = estimate.estimator, estimate.policy, estimate.reward
+    if reason := _objection(spec := CATALOG[name], estimate):
+        others = [other.name for other in CATALOG.values() if not _objection(other, estimate)]
+        raise InvalidRequest(
+            f"estimator {name} {reason}. These would work: {', '.join(others)}.",
+            code="unsuitable_estimator",
+        )
+    limits.check("max_samples", estimate.samples, "samples", "Average several requests.")
+    if answers_in_closed_form(name, reward):
+        return estimate.samples
+    cost = cost_of(name, policy, estimate.options)
+    if may_rise and reward.is_table:
+        wanted = cost.shared_rows + cost.rows * max(_ERROR_BAR_REPLICATES, cost.least_replicates)
+        estimate = replace(estimate, samples=max(estimate.samples, min(wanted, limits.max_samples)))
+    least = min(enumerable_support(estimate), math.inf if name == "exact" else cost.least_samples)
+    if estimate.samples < least:
+        raise _too_few(spec, estimate.samples, least, limits)
+    _check_workload(estimate, limits, repeats)
+    return estimate.samples
+
+
+def _objection(spec: EstimatorSpec, estimate: Estimate) -> str | None:
     """Why this estimator cannot serve that distribution and reward, if it cannot."""
+    layout, reward = estimate.policy.layout, estimate.reward
     distribution = layout.distribution
     if distribution not in spec.distributions:
         return f"does not serve {distribution} variables, only {', '.join(spec.distributions)}"
@@ -36,59 +67,6 @@ def objection(spec: EstimatorSpec, layout: Layout, reward: AnyReward) -> str | N
     return None
 
 
-def settle_samples(
-    spec: EstimatorSpec,
-    options: Options,
-    policy: Policy,
-    reward: AnyReward,
-    requested: int | None,
-    limits: Limits,
-    repeats: int = 1,
-) -> int:
-    """Return the budget of each problem, or refuse the request."""
-    _check_suits(spec, policy.layout, reward)
-    samples = requested or DEFAULT_SAMPLES
-    limits.check("max_samples", samples, "samples", "Average several requests.")
-    if answers_in_closed_form(spec.name, reward):
-        return samples
-    cost = spec.cost(policy, options)
-    if requested is None and reward.is_table:
-        for_error_bar = cost.shared_rows + cost.rows * _REPLICATES_FOR_AN_ERROR_BAR
-        samples = max(samples, min(max(for_error_bar, cost.least_samples), limits.max_samples))
-    support = enumerable_support(spec, policy, reward)
-    least = support if spec.name == "exact" else min(cost.least_samples, support)
-    if samples < least:
-        raise _too_few(spec, samples, least, limits)
-    load = workload_of(spec, options, policy, reward, samples)
-    if load.method == "sampling" and spec.without_replacement:
-        limits.check("max_distinct_samples", samples, f"samples of {spec.name}", "Use `auto`.")
-    if spec.name == "auto" and load.method == "sampling" and reward.deterministic:
-        check_subsets_fit(policy.layout, samples)
-    what = f"Elements in one replicate of {spec.name}"
-    limits.check("max_replicate_elements", load.replicate_elements, what, "Use `auto` or `rloo`.")
-    hint = "Lower `samples`, or split the batch."
-    work = policy.problems * (load.elements + policy.layout.working_size) * repeats
-    limits.check("max_work", work, "Work (problems x samples x row size)", hint)
-    if type(reward) is ExternalReward:
-        if reward.terms:
-            rewards = policy.problems * load.rows * reward.terms.count
-            limits.check("max_elements", rewards, "Rows x terms of an ask", hint)
-        limits.check("max_ask_rows", policy.problems * load.rows, "Rows of an ask", hint)
-        limits.check(
-            "max_ask_elements", policy.problems * load.elements, "Elements of an ask", hint
-        )
-    return samples
-
-
-def _check_suits(spec: EstimatorSpec, layout: Layout, reward: AnyReward) -> None:
-    if (reason := objection(spec, layout, reward)) is not None:
-        others = [e.name for e in CATALOG.values() if not objection(e, layout, reward)]
-        raise InvalidRequest(
-            f"estimator {spec.name} {reason}. These would work: {', '.join(others)}.",
-            code="unsuitable_estimator",
-        )
-
-
 def _too_few(spec: EstimatorSpec, samples: int, least: float, limits: Limits) -> InvalidRequest:
     if least <= limits.max_samples:
         need = f"at least {least:.0f} here. Raise `samples`"
@@ -100,3 +78,85 @@ def _too_few(spec: EstimatorSpec, samples: int, least: float, limits: Limits) ->
         f"samples is {samples}, but one estimate by {spec.name} needs {need}.",
         code="too_few_samples",
     )
+
+
+def _check_workload(estimate: Estimate, limits: Limits, repeats: int) -> None:
+    name, samples, reward = estimate.estimator, estimate.samples, estimate.reward
+    problems, layout, load = estimate.policy.problems, estimate.policy.layout, workload_of(estimate)
+    if load.method == "sampling" and CATALOG[name].without_replacement:
+        limits.check("max_distinct_samples", samples, f"samples of {name}", "Use `auto`.")
+    at_once = name == "auto" and load.method == "sampling" and reward.deterministic
+    if at_once and layout.family.is_subset and load.row_elements > _MOST_SUBSET_VALUES:
+        raise LimitExceeded(
+            f"samples x items: {load.row_elements:,} is over the limit of {_MOST_SUBSET_VALUES:,} "
+            "for `auto` on a deterministic reward of subsets. Lower `samples`, or use `rloo`."
+        )
+    what = f"Elements in one replicate of {name}"
+    limits.check("max_replicate_elements", load.replicate_elements, what, "Use `auto` or `rloo`.")
+    work, rows = problems * (load.elements + layout.working_size) * repeats, problems * load.rows
+    limits.check("max_work", work, "Work (problems x samples x row size)", _HINT)
+    if type(reward) is ExternalReward:
+        if reward.terms:
+            limits.check("max_elements", rows * reward.terms.count, "Rows x terms of an ask", _HINT)
+        limits.check("max_ask_rows", rows, "Rows of an ask", _HINT)
+        limits.check("max_ask_elements", problems * load.elements, "Elements of an ask", _HINT)
+
+
+def check_kept_rows(estimate: Estimate, limits: Limits) -> None:
+    """Rounds keep every problem's rows, and dropping keeps those of one problem at a time."""
+    if estimate.precision or estimate.reward.on_missing == "drop":
+        problems, load = estimate.policy.problems, workload_of(estimate)
+        cause = "`precision`" if estimate.precision else 'on_missing: "drop"'
+        limits.check("max_samples", problems * load.rows, f"Problems x samples with {cause}", _HINT)
+        kept = load.row_elements * (problems if estimate.precision else 1)
+        limits.check("max_ask_elements", kept, f"Elements kept for {cause}", _HINT)
+
+
+def check_memory(work: Work, price: Price, limits: Limits) -> None:
+    """For any work, once it has its price. A tell's memory was checked with its ask."""
+    if price.needed_bytes <= limits.max_request_memory_bytes or isinstance(work, Tell):
+        return
+    hint = "Split the request."
+    if isinstance(work, Compare):
+        hint = "Name fewer `estimators`, or compare them on a smaller problem."
+    elif isinstance(work, Estimate | Ask):
+        estimate = work.estimate if isinstance(work, Ask) else work
+        hint = _how_to_fit(estimate, price, limits.max_request_memory_bytes)
+    limits.check("max_request_memory_bytes", price.needed_bytes, "Bytes of memory needed", hint)
+
+
+def _how_to_fit(estimate: Estimate, price: Price, allowed: int) -> str:
+    one_problem = price.needed_bytes - price.held_bytes * (1 - 1 / estimate.policy.problems)
+    changes = ["split the batch"] if one_problem <= allowed else []
+    for alternatives in (_other_settings(estimate), _fewer_samples(estimate)):
+        fitting = (text for text, other in alternatives if price_of(other).needed_bytes <= allowed)
+        changes += islice(fitting, 1)
+    if not changes:
+        return (
+            "One problem is computed whole, so it must be smaller. If its variables earn separate "
+            "rewards, send them as a batch."
+        )
+    return f"To fit, {', or '.join(changes)}."
+
+
+def _other_settings(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
+    """Those that change the result least come first."""
+    reward = estimate.reward
+    if isinstance(reward, Callback):
+        packed, serial = replace(reward, media_type=MSGPACK), replace(reward, concurrency=1)
+        yield 'set reward.format to "msgpack"', replace(estimate, reward=packed)
+        yield "set reward.concurrency to 1", replace(estimate, reward=serial)
+    yield 'set `diagnostics` to "summary"', replace(estimate, full_diagnostics=False)
+    for name in ("auto", "rloo") if reward.is_table else ("rloo",):
+        options = CATALOG[name].options().model_dump()
+        yield f"use `{name}`", replace(estimate, estimator=name, options=options)
+
+
+def _fewer_samples(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
+    if estimate.estimator == "exact":
+        return
+    least = cost_of(estimate.estimator, estimate.policy, estimate.options).least_samples
+    samples = estimate.samples
+    while samples > least:
+        samples = max(least, samples // 2)
+        yield f"lower `samples` to {samples:,}", replace(estimate, samples=samples)

@@ -2,15 +2,13 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.requests.compare import CompareRequest
+from gradmill_protocol.requests.estimates import CompareRequest
 from gradmill_protocol.validation.budget import settle_samples
-from gradmill_protocol.validation.estimate import (
-    build_estimate,
-    read_estimator,
-    read_problems,
-    read_reward,
-)
+from gradmill_protocol.validation.estimate import build_estimate, read_estimator, read_problems
+from gradmill_protocol.validation.rewards import read_reward
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse
 from gradmill_protocol.wire.limits import Limits
@@ -43,13 +41,15 @@ def read_compare(document: object, limits: Limits, *, background: bool = False) 
         reward = _hide(reward, request)
     plain = request.model_copy(update={"estimator": "auto"})
     estimate = build_estimate(plain, policy, reward, limits, background)
+
+    def settle(choice: tuple[str, dict[str, Any]], samples: int, may_rise: bool = False) -> int:
+        trial = replace(estimate, estimator=choice[0], options=choice[1], samples=samples)
+        return settle_samples(trial, limits, may_rise=may_rise, repeats=request.repeats)
+
     if request.estimators is not None:
         choices = [read_estimator(c, f"estimators[{i}]") for i, c in enumerate(request.estimators)]
         # All get one budget. Without `samples`, it is the largest of their defaults.
-        estimate.samples = max(
-            settle_samples(CATALOG[name], options, policy, reward, request.samples, limits)
-            for name, options in choices
-        )
+        estimate.samples = max(settle(c, estimate.samples, not request.samples) for c in choices)
     else:
         choices = [
             own if name == own[0] else (name, dict(spec.options()))
@@ -58,9 +58,8 @@ def read_compare(document: object, limits: Limits, *, background: bool = False) 
         ]
 
     def objection(choice: tuple[str, dict[str, Any]], samples: int) -> InvalidRequest | None:
-        name, options = choice
         try:
-            settle_samples(CATALOG[name], options, policy, reward, samples, limits, request.repeats)
+            settle(choice, samples)
         except InvalidRequest as refusal:
             return refusal
         return None

@@ -3,38 +3,42 @@
 import secrets
 from typing import Any
 
-from gradmill_protocol.catalog.estimators import CATALOG, ESTIMATOR_OPTIONS
+from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
 from gradmill_protocol.requests.common import LARGEST_SEED, PolicyFields
-from gradmill_protocol.requests.estimates import (
-    AskRequest,
-    EstimateRequest,
-    Reward,
-    RewardTraits,
-    SamplingFields,
-)
-from gradmill_protocol.validation.budget import settle_samples
-from gradmill_protocol.validation.callback import read_callback
-from gradmill_protocol.validation.combinations import check_combination, check_kept_rows
+from gradmill_protocol.requests.estimates import AskRequest, EstimateRequest, SamplingFields
+from gradmill_protocol.validation.budget import check_kept_rows, settle_samples
 from gradmill_protocol.validation.labels import read_labels
-from gradmill_protocol.validation.policy import read_logits, read_policy
+from gradmill_protocol.validation.policy import FORBID_HINT, SIZES_HINT, read_policy
 from gradmill_protocol.validation.ranges import check_samples_fit
+from gradmill_protocol.validation.rewards import check_learned_terms, read_reward, read_traits
 from gradmill_protocol.validation.studies import read_name
-from gradmill_protocol.validation.study_use import read_study
-from gradmill_protocol.validation.tables import read_tables
-from gradmill_protocol.validation.terms import check_learned_terms, read_terms
+from gradmill_protocol.validation.study_use import check_study
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse, parse_named
 from gradmill_protocol.wire.flat import has_flat_tensor
 from gradmill_protocol.wire.limits import DEFAULT_DEADLINE_S, DEFAULT_JOB_DEADLINE_S, Limits
-from gradmill_protocol.work.estimates import AnyReward, Ask, Estimate, ExternalReward, RunUse
+from gradmill_protocol.wire.tensors import as_floats, read_tensor
+from gradmill_protocol.work.estimates import AnyReward, Ask, Estimate, RunUse, StudyUse
 from gradmill_protocol.work.layout import Policy
 from gradmill_protocol.work.state import read_state
 
-# Saying that a table is deterministic or differentiable is true, and harmless.
-_OPTIONS_OF = {
-    "table": {"table", "joint", "deterministic", "differentiable"},
-    "factors": {"factors", "deterministic", "differentiable"},
-    "url": Reward.model_fields.keys() - {"table", "joint", "factors"},
+_DEFAULT_SAMPLES = 256
+_ONE_NUMBER = "A study keeps one number for each row. Leave one out."
+_FIXED_BUDGET = "Set `samples`, and read the error from `interval`."
+_CONFLICTS = {
+    ("run", "state"): "The server keeps a run's `state`. Send `run` or `state`, not both.",
+    ("seeded", "deterministic"): "A reward that changes with its seed cannot be `deterministic`. "
+    "If it has no noise, leave `seeded` out.",
+    ("per_example", "deterministic"): "A reward that changes with its minibatch cannot be "
+    "`deterministic`. If the examples are always the same, send their mean.",
+    ("per_example", "precision"): "The minibatch causes an error that more rows do not shrink. "
+    "Leave one out.",
+    ("seeded", "per_example"): "Send the mean over the examples.",
+    ("terms", "per_example"): "Send the mean over the examples.",
+    ("seeded", "study"): _ONE_NUMBER,
+    ("terms", "study"): _ONE_NUMBER,
+    ("seeded", "precision"): _FIXED_BUDGET,
+    ("terms", "precision"): _FIXED_BUDGET,
 }
 
 
@@ -43,25 +47,22 @@ def read_estimate(document: object, limits: Limits, *, background: bool = False)
         document = document | {"reward": {}}
     request = parse(EstimateRequest, document)
     policy = read_problems(request, limits)
-    # With `samples` of 0 nothing is evaluated, so the rewards need no source.
-    has_source = request.samples != 0 or request.reward.model_fields_set & _OPTIONS_OF.keys()
-    reward = read_reward(request, policy, limits) if has_source else None
-    if reward is None or (request.samples == 0 and not reward.is_table):
-        reward = _read_traits(request.reward, policy, limits)
-    return build_estimate(request, policy, reward, limits, background)
+    return build_estimate(request, policy, read_reward(request, policy, limits), limits, background)
 
 
 def read_ask(document: object, limits: Limits) -> Ask:
     request = parse(AskRequest, document)
     policy = read_problems(request, limits)
-    reward = _read_traits(request.reward, policy, limits)
-    estimate = build_estimate(request, policy, reward, limits)
+    reward = read_traits(request.reward, policy, limits)
+    estimate = build_estimate(request, policy, reward, limits, background=False)
     estimate.compact_samples = request.compact_samples
     return Ask(estimate)
 
 
 def read_problems(request: SamplingFields, limits: Limits) -> Policy:
-    logits = read_logits(request.logits, limits)
+    logits = as_floats(
+        read_tensor(request.logits, "logits", limits, ragged_hint=SIZES_HINT, null_hint=FORBID_HINT)
+    )
     if request.batched:
         if logits.ndim == 0:
             raise InvalidRequest("With `batched`, logits needs a first axis that counts problems.")
@@ -71,33 +72,6 @@ def read_problems(request: SamplingFields, limits: Limits) -> Policy:
     return policy
 
 
-def read_reward(request: EstimateRequest, policy: Policy, limits: Limits) -> AnyReward:
-    reward = request.reward
-    given = reward.model_fields_set
-    kinds = [kind for kind in _OPTIONS_OF if kind in given]
-    if len(kinds) != 1:
-        raise InvalidRequest(
-            "reward needs exactly one of `table`, `factors` and `url`. "
-            "To compute rewards yourself, use /v1/ask."
-        )
-    if misplaced := given - _OPTIONS_OF[kinds[0]]:
-        raise InvalidRequest(f"reward.{min(misplaced)} is no option of `{kinds[0]}`. Leave it out.")
-    if reward.url is not None:
-        return read_callback(reward, reward.url, _read_traits(reward, policy, limits), limits)
-    return read_tables(reward, policy, request.batched, limits)
-
-
-def _read_traits(traits: RewardTraits, policy: Policy, limits: Limits) -> ExternalReward:
-    return ExternalReward(
-        deterministic=traits.deterministic,
-        differentiable=traits.differentiable,
-        on_missing=traits.on_missing,
-        per_example=traits.per_example,
-        seeded=traits.seeded,
-        terms=read_terms(traits.terms, policy.layout, limits) if traits.terms else None,
-    )
-
-
 def read_estimator(choice: object, field: str) -> tuple[str, dict[str, Any]]:
     name, options = parse_named(choice, ESTIMATOR_OPTIONS, field)
     return name, dict(options)
@@ -105,9 +79,8 @@ def read_estimator(choice: object, field: str) -> tuple[str, dict[str, Any]]:
 
 def read_deadline(request: PolicyFields, limits: Limits, background: bool = False) -> float:
     if request.deadline_s is None:
-        return min(
-            DEFAULT_JOB_DEADLINE_S if background else DEFAULT_DEADLINE_S, limits.max_deadline_s
-        )
+        default = DEFAULT_JOB_DEADLINE_S if background else DEFAULT_DEADLINE_S
+        return min(default, limits.max_deadline_s)
     limits.check("max_deadline_s", min(request.deadline_s, 1e30), "deadline_s", "Lower it.")
     return request.deadline_s
 
@@ -117,25 +90,18 @@ def read_run(request: PolicyFields) -> RunUse | None:
 
 
 def build_estimate(
-    request: EstimateRequest | AskRequest,
-    policy: Policy,
-    reward: AnyReward,
-    limits: Limits,
-    background: bool = False,
+    request: SamplingFields, policy: Policy, reward: AnyReward, limits: Limits, background: bool
 ) -> Estimate:
     name, options = read_estimator(request.estimator, "estimator")
-    check_combination(request, reward)
+    _check_combination(request, reward)
     # A run's own state takes the place of this one when the request is accepted.
     state = "new" if (run := read_run(request)) else request.state
-    study, samples = read_study(request, name, policy, reward, limits), request.samples
-    if samples != 0:
-        samples = settle_samples(CATALOG[name], options, policy, reward, samples, limits)
     estimate = Estimate(
         policy=policy,
         reward=reward,
         estimator=name,
         options=options,
-        samples=samples,
+        samples=_DEFAULT_SAMPLES if request.samples is None else request.samples,
         seed=secrets.randbelow(LARGEST_SEED + 1) if request.seed is None else request.seed,
         batched=request.batched,
         full_diagnostics=request.diagnostics != "summary",
@@ -145,13 +111,32 @@ def build_estimate(
         state=None if state is None else read_state(state, name, policy.layout),
         problem_ids=_read_problem_ids(request, policy, limits),
         precision=request.precision,
-        study=study,
+        study=None if request.study is None else StudyUse(read_name(request.study, new=True)),
         run=run,
     )
-    check_learned_terms(estimate)
-    if samples:
+    check_study(estimate, limits)
+    if estimate.samples:
+        estimate.samples = settle_samples(estimate, limits, may_rise=request.samples is None)
         check_kept_rows(estimate, limits)
+    check_learned_terms(estimate)
     return estimate
+
+
+def _check_combination(request: SamplingFields, reward: AnyReward) -> None:
+    traits = ("seeded", "terms", "per_example", "deterministic")
+    used = request.model_fields_set | {trait for trait in traits if getattr(reward, trait)}
+    for (first, second), hint in _CONFLICTS.items():
+        if first in used and second in used:
+            raise InvalidRequest(f"`{first}` cannot go with `{second}`. {hint}")
+    if request.precision and request.precision > 1:
+        raise InvalidRequest(
+            f"precision is {request.precision:g}, but it is a share of the gradient's length, "
+            "at most 1. For 10%, send 0.1."
+        )
+    if request.precision and request.samples is None:
+        raise InvalidRequest(
+            "precision needs `samples`, the most reward evaluations that it may spend."
+        )
 
 
 def _read_problem_ids(request: SamplingFields, policy: Policy, limits: Limits) -> list[str] | None:

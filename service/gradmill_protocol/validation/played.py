@@ -1,51 +1,119 @@
-"""The logits and actions of steps that were played, for rollouts and PPO."""
+"""The logits and actions of steps that were played, for rollouts and PPO. Each action must be
+one that its logits could have produced."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
-from gradmill_protocol.requests.common import PolicyFields
-from gradmill_protocol.validation.actions import check_actions
+import numpy as np
+
+from gradmill_protocol.requests.rollouts import PpoRequest, RolloutsRequest
 from gradmill_protocol.validation.policy import read_policy
-from gradmill_protocol.validation.steps import StepReader, cleared, shaped
+from gradmill_protocol.validation.steps import cleared, shaped
 from gradmill_protocol.wire.errors import InvalidRequest
-from gradmill_protocol.wire.tensors import Array, as_floats, first_place
-from gradmill_protocol.work.layout import Layout
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import Array, as_floats, describe, read_tensor, require_finite
+from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Layout, Policy
 from gradmill_protocol.work.rollouts import Played
 
-# float32 log-probabilities of certain actions come out a little above 0.
-_LOG_PROB_ROUNDING = 1e-4
+_Refuse: TypeAlias = Callable[[Array, str], None]
+"""Takes faults of [steps, variables] and what is wrong with them. It passes over padding."""
+
+_MASKED = "is masked, by `action_mask` or by a logit that gives it no probability"
+# tanh rounds to ±1 in float32 from about 9 on. Such an action is read as the float32 next to it.
+_BELOW_ONE = 1 - 2.0**-24
 
 
 def read_played(
-    request: PolicyFields,
+    request: RolloutsRequest | PpoRequest,
     logits: Array,
-    actions: object,
     shape: tuple[int, ...],
     live: Array | None,
     name_step: Callable[[int], str],
-    reader: StepReader,
+    limits: Limits,
 ) -> Played:
     """`logits` begins with the axes `shape`, which `live` has too."""
-    with reader.naming("logits", "action_mask"):
-        policy = read_policy(request, logits, len(shape), name_step, reader.limits, live)
-    family = policy.layout.family
-    taken = as_floats(reader.raw(actions, "actions", booleans=family.is_bit))
-    needed, reason = (*shape, *policy.layout.sample_shape), "one sample for each step"
-    if family.is_subset:
+    policy = read_policy(request, logits, len(shape), name_step, limits, live)
+    layout, reason = policy.layout, "one sample for each step"
+    if layout.family.is_subset:
         reason += ", with 1 for each item that was chosen and 0 for the others"
-    taken = cleared(shaped(taken, needed, "actions", reason), live)
-    taken = reader.finite(taken, live, "actions").reshape(policy.problems, -1)
-    return Played(policy, check_actions(taken, policy, live, name_step), shape)
+    bits, hint = layout.family.is_bit, "Send one sample for each step of `logits`, padding too."
+    sent = read_tensor(
+        request.actions, "actions", limits, booleans=bits, nulls=True, ragged_hint=hint
+    )
+    sent = shaped(as_floats(sent), (*shape, *layout.sample_shape), "actions", reason)
+    actions = require_finite(cleared(sent, live), "actions").reshape(policy.problems, -1)
+    played = np.array(True) if live is None else live.reshape(-1, 1)
+
+    def refuse(first_variable: int, faults: Array, reason: str) -> None:
+        if (faults := faults & played).any():
+            step, variable = np.argwhere(faults)[0] + (0, first_variable)
+            which = f" of variable {variable}" if layout.variables > 1 else ""
+            action = describe(actions[step, variable])
+            raise InvalidRequest(
+                f"actions: in {name_step(step)}, the action {action}{which} {reason}."
+            )
+
+    samples = []
+    for part in layout.parts:
+        own, refusing = actions[:, part.variables], partial(refuse, part.variables.start)
+        if part.layout.family.is_real:
+            samples.append(_as_draws(own, part.layout, played, refusing))
+        else:
+            samples.append(_as_choices(own, policy.part(part), played, refusing, name_step))
+    joined = np.concatenate(samples, axis=1, dtype=np.float64) if layout.members else samples[0]
+    return Played(policy, joined, shape)
 
 
-def check_log_probs(
-    log_probs: Array, live: Array | None, layout: Layout, field: str, reader: StepReader
+def _as_draws(actions: Array, layout: Layout, played: Array, refuse: _Refuse) -> Array:
+    """Of real variables, before any squashing."""
+    if layout.family.squash == "tanh":
+        values = actions.astype(np.float64)
+        refuse(np.abs(values) > 1, "is out of range: rescale it to lie from -1 to 1")
+        return np.asarray(np.arctanh(np.where(np.abs(values) == 1, values * _BELOW_ONE, values)))
+    if layout.family.squash == "sigmoid":
+        outside = (actions <= 0) | (actions >= 1)
+        refuse(outside, "is out of range: rescale or clamp it to lie between 0 and 1")
+        values = np.where(outside, np.float64(0.5), actions)
+        return np.asarray(np.log(values / (1 - values)))
+    if layout.family.positive:
+        refuse(actions <= 0, f"is out of range: {layout.distribution} samples are positive")
+        return np.where(played, actions, 1.0)
+    return actions
+
+
+def _as_choices(
+    actions: Array, policy: Policy, played: Array, refuse: _Refuse, name_step: Callable[[int], str]
 ) -> Array:
-    """Return them with 0 at the steps that are not live."""
-    log_probs = reader.finite(cleared(log_probs, live), live, field)
-    if layout.discrete and (faults := log_probs > _LOG_PROB_ROUNDING).any():
-        first_axis = int(faults.reshape(len(faults), -1).any(1).argmax())
+    """Of discrete variables."""
+    layout, family, logits = policy.layout, policy.layout.family, policy.logits
+    refuse(actions % 1 != 0, "is not a whole number")
+    if family.is_count:
+        ends = np.array(min(layout.largest_count + 1, 2**31))
+    elif layout.sizes is not None:
+        ends = np.resize(layout.sizes, layout.variables)
+    else:
+        ends = np.array(layout.categories)
+    top = f"0 to {ends - 1:.0f}" if ends.ndim == 0 else "0 to its size less 1"
+    refuse((actions < 0) | (actions >= ends), f"is out of range: send {top}")
+    values = actions.astype(np.int64)
+    if family.is_subset and (wrong := (values.sum(1, keepdims=True) != layout.k) & played).any():
+        step = int(wrong.argmax())
         raise InvalidRequest(
-            f"{field} of {reader.noun} {first_axis} is above 0, at {first_place(field, faults)}. "
-            "Send logarithms of probabilities."
+            f"actions: in {name_step(step)}, the subset has {values[step].sum()} ones, but "
+            f"`k` is {layout.k}. Send 1 for each item that was chosen, and 0 for the others."
         )
-    return log_probs
+    if family.is_bit:
+        refuse(np.where(values == 1, ~policy.possible(), policy.certain()), _MASKED)
+    elif family.coupled:
+        values = np.where(played, values, np.arange(values.shape[1]))
+        order = values.argsort(axis=1, kind="stable")
+        ranked, repeated = np.take_along_axis(values, order, 1), np.zeros(values.shape, bool)
+        np.put_along_axis(repeated, order[:, 1:], ranked[:, 1:] == ranked[:, :-1], 1)
+        refuse(repeated, "appears twice in the ranking")
+        refuse(np.take_along_axis(logits, values, -1) == -np.inf, _MASKED)
+    elif family.is_index:
+        chosen = np.take_along_axis(logits, values[..., None], -1)[..., 0]
+        gaps = np.subtract(chosen, logits.max(-1), dtype=float)
+        refuse(gaps <= -NEGLIGIBLE_GAP * policy.temperature, _MASKED)
+    return values

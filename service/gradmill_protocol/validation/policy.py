@@ -1,4 +1,4 @@
-"""Logits, with the fields that say how to read them."""
+"""Logits, with the fields that say how to read them: `distribution`, `sizes` and the mask."""
 
 import math
 from collections.abc import Callable
@@ -6,33 +6,28 @@ from operator import attrgetter
 
 import numpy as np
 
+from gradmill_protocol.catalog import options
 from gradmill_protocol.requests.common import PolicyFields
-from gradmill_protocol.validation.distribution import read_layout
 from gradmill_protocol.wire.errors import InvalidRequest, LimitExceeded
+from gradmill_protocol.wire.fields import parse_named
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import (
     Array,
-    as_floats,
     first_place,
     read_tensor,
     refuse_any,
     require_shape,
 )
-from gradmill_protocol.work.families import Family
+from gradmill_protocol.work.families import FAMILIES, Family
 from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Layout, Policy
 
 # Leaves room to subtract one tempered logit from another.
 _LARGEST_LOGIT = 1e300
 # About ten float64 tables of this size are held at once, and cannot be cut into chunks.
 _LARGEST_SUBSET_TABLE = 2**24
-_FORBID_HINT = "JSON has no -Infinity: to forbid a category, use `action_mask`."
+FORBID_HINT = "JSON has no -Infinity: to forbid a category, use `action_mask`."
 SIZES_HINT = "For variables of different sizes, join their logits and set `sizes`."
 _MASKABLE = "categorical, ranking and subset"
-
-
-def read_logits(value: object, limits: Limits) -> Array:
-    logits = read_tensor(value, "logits", limits, ragged_hint=SIZES_HINT, null_hint=_FORBID_HINT)
-    return as_floats(logits)
 
 
 def read_policy(
@@ -45,7 +40,7 @@ def read_policy(
     field: str = "logits",
 ) -> Policy:
     """The first `leading_axes` of `logits` count problems; those not `live` are padding."""
-    layout = read_layout(request, logits.shape[leading_axes:], leading_axes)
+    layout = _read_layout(request, logits.shape[leading_axes:], leading_axes)
     problems = math.prod(logits.shape[:leading_axes])
     _check_size(layout, problems, limits)
     if live is not None:
@@ -64,21 +59,54 @@ def read_policy(
     return policy
 
 
-def check_reference(policy: Policy, reference: Policy, name_problem: Callable[[int], str]) -> None:
-    """Refuse a reference that rules out what the policy can draw, since the KL is then infinite."""
-    for part in policy.layout.parts:
-        own, other, family = policy.part(part), reference.part(part), part.layout.family
-        if not (family.is_index or family.is_bit):
-            continue
-        faults = own.possible() & ~other.possible()
-        if family.is_bit:
-            faults |= other.certain() & ~own.certain()
-        if faults.any():
-            problem = int(faults.reshape(policy.problems, -1).any(1).argmax())
-            raise InvalidRequest(
-                f"In {name_problem(problem)}, `reference_logits` rules out an action that `logits` "
-                "allows, so the KL is infinite. Mask both alike, or use `action_mask`."
-            )
+def _read_layout(request: PolicyFields, shape: tuple[int, ...], leading_axes: int) -> Layout:
+    """`shape` is that of one problem's logits."""
+    name, given = parse_named(request.distribution, options.DISTRIBUTION_OPTIONS, "distribution")
+    family, sizes = FAMILIES[name], tuple(request.sizes) if request.sizes else None
+
+    def wrong_shape(reason: str) -> InvalidRequest:
+        hint = " Its leading axes count problems (`batched`) or steps." if leading_axes else ""
+        if not leading_axes and len(shape) > 1 and (family.coupled or name == "mixed"):
+            hint = " For several problems, set `batched`."
+        return InvalidRequest(f"One problem's logits have shape {list(shape)}, but {reason}.{hint}")
+
+    if sizes is not None and not family.has_category_axis:
+        hint = "Put it in its part." if isinstance(given, options.MixedOptions) else "Leave it out."
+        raise InvalidRequest(f"sizes is for categorical variables, not {name}. {hint}")
+    if isinstance(given, options.MixedOptions):
+        members = tuple(_read_part(part, index) for index, part in enumerate(given.parts))
+        layout = Layout(name, shape, members=members)
+        if shape != (total := layout.parts[-1].sent.stop,):
+            widths = [f"{math.prod(part.shape)} for {part.distribution}" for part in members[:8]]
+            shown = ", ".join(widths + ["..."] * (len(members) > 8))
+            raise wrong_shape(f"its parts take [{total}]: {shown}")
+        return layout
+    if family.has_category_axis and not shape:
+        raise wrong_shape("logits needs an axis of categories")
+    if family.coupled and len(shape) != 1:
+        raise wrong_shape(f"a {name} takes one logit for each item")
+    if family.is_real and shape[-1:] != (2,):
+        raise wrong_shape(f"a {name} variable takes a last axis of 2")
+    layout = Layout(name, shape, sizes, **dict(given))
+    if layout.k is not None and layout.k > shape[0]:
+        raise InvalidRequest(f"distribution.k is {layout.k}, but logits has only {shape[0]} items.")
+    if sizes is not None and sum(sizes) != shape[-1]:
+        raise InvalidRequest(
+            f"sizes sums to {sum(sizes):,}, but the last axis of logits has length {shape[-1]:,}."
+        )
+    return layout
+
+
+def _read_part(value: object, index: int) -> Layout:
+    field = f"distribution.parts[{index}]"
+    name, parsed = parse_named(value, options.PART_OPTIONS, field)
+    if isinstance(parsed, options.CategoricalPart):
+        return Layout(name, (sum(parsed.sizes),), tuple(parsed.sizes))
+    given = dict(parsed)
+    count = given.pop("count")
+    if given.get("k", 0) > count:
+        raise InvalidRequest(f"{field}.k is {given['k']}, but its `count` is only {count} items.")
+    return Layout(name, (count, 2) if FAMILIES[name].is_real else (count,), **given)
 
 
 def _check_size(layout: Layout, problems: int, limits: Limits) -> None:
@@ -110,14 +138,8 @@ def _read_mask(
         raise InvalidRequest(
             f"action_mask is for {_MASKABLE} variables, not {layout.distribution}."
         )
-    mask = read_tensor(
-        value,
-        "action_mask",
-        limits,
-        booleans=True,
-        nulls=live is not None,
-        null_hint="Send a boolean.",
-    )
+    padded, hint = live is not None, "Send a boolean."
+    mask = read_tensor(value, "action_mask", limits, booleans=True, nulls=padded, null_hint=hint)
     require_shape(mask, shape, "action_mask", "the shape of `logits`")
     if mask.dtype == np.bool_ and not layout.members:
         return mask
@@ -144,7 +166,7 @@ def _check_values(logits: Array, layout: Layout, temperature: float, field: str)
         return lowest == -math.inf
     coins = _for_each_logit(layout, _is_coin)
     forbidden = maskable & (logits == -np.inf) | coins & np.isinf(logits)
-    hint = f" {_FORBID_HINT}" if maskable.any() else ""
+    hint = f" {FORBID_HINT}" if maskable.any() else ""
     refuse_any(~(np.isfinite(logits) | forbidden), logits, field, f". Send a finite number.{hint}")
     # A huge negative logit is a common mask, and only loses to the others of its variable.
     largest = float(np.where(maskable, logits, np.abs(logits)).max(where=~forbidden, initial=0))

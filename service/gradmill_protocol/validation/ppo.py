@@ -1,52 +1,51 @@
 """Requests to /v1/ppo."""
 
 from gradmill_protocol.requests.rollouts import PpoRequest
+from gradmill_protocol.validation import steps
 from gradmill_protocol.validation.estimate import read_deadline, read_run
-from gradmill_protocol.validation.played import check_log_probs, read_played
-from gradmill_protocol.validation.policy import SIZES_HINT, check_reference, read_policy
-from gradmill_protocol.validation.steps import StepReader, cleared, shaped
+from gradmill_protocol.validation.played import read_played
+from gradmill_protocol.validation.policy import SIZES_HINT, read_policy
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.wire.tensors import Array, require_shape
+from gradmill_protocol.wire.tensors import naming, require_finite, require_shape
 from gradmill_protocol.work.layout import Layout, Policy
 from gradmill_protocol.work.rollouts import Ppo
 
+_TENSORS = ("logits", "mask", "advantages", "old_log_probs", "reference_logits")
 _ONE_FOR_EACH_STEP = (
     "one number for each step, and axis 0 of `logits` counts the steps. Flatten episodes and time "
     "into that axis, and sum a step's log-probabilities over its variables"
 )
 
 
+@naming("step", (*_TENSORS, "actions", "action_mask"))
 def read_ppo(document: object, limits: Limits) -> Ppo:
     request = parse(PpoRequest, document)
-    reader = StepReader(limits, "step", SIZES_HINT)
-    logits = reader.floats(request.logits, "logits")
-    if not logits.ndim:
+    sent = steps.read_steps(request, _TENSORS, limits, SIZES_HINT)
+    logits, other = sent.pop("logits"), sent.pop("reference_logits", None)
+    if not (shape := logits.shape[:1]):
         raise InvalidRequest("logits is one number, but needs an axis of steps.")
-    shape = logits.shape[:1]
-
-    def per_step(array: Array, field: str) -> Array:
-        return shaped(array, shape, field, _ONE_FOR_EACH_STEP)
-
-    live = old_log_probs = None
-    if request.mask is not None:
-        mask = per_step(reader.raw(request.mask, "mask", booleans=True), "mask")
-        live = reader.flags(mask, None, "mask")
-    advantages = per_step(reader.floats(request.advantages, "advantages"), "advantages")
-    played = read_played(request, logits, request.actions, shape, live, name_step, reader)
-    layout = played.policy.layout
+    sent = {field: steps.shaped(sent[field], shape, field, _ONE_FOR_EACH_STEP) for field in sent}
+    live = steps.as_flags(sent["mask"], None, "mask") if "mask" in sent else None
+    played = read_played(request, logits, shape, live, name_step, limits)
+    layout, reference = played.policy.layout, None
     _check_closed_forms(request, layout)
-    if request.old_log_probs is not None:
-        field = "old_log_probs"
-        old_log_probs = per_step(reader.floats(request.old_log_probs, field), field)
-        old_log_probs = check_log_probs(old_log_probs, live, layout, field, reader)
+    if (old_log_probs := sent.get("old_log_probs")) is not None:
+        old_log_probs = steps.check_log_probs(old_log_probs, live, layout, "old_log_probs")
+    if other is not None:
+        require_shape(other, logits.shape, "reference_logits", "the shape of `logits`")
+        reference = read_policy(request, other, 1, name_step, limits, live, "reference_logits")
+        if layout.has_kl:
+            _check_reference(played.policy, reference)
+    elif request.kl:
+        raise InvalidRequest("`kl` needs `reference_logits`: those of the policy to stay close to.")
     return Ppo(
         played=played,
-        advantages=reader.finite(cleared(advantages, live), live, "advantages"),
+        advantages=require_finite(steps.cleared(sent["advantages"], live), "advantages"),
         old_log_probs=old_log_probs,
         live=live,
-        reference=_read_reference(request, played.policy, logits.shape, live, reader),
+        reference=reference if layout.has_kl else None,
         clip=request.clip,
         clip_high=request.clip_high,
         entropy=request.entropy,
@@ -71,23 +70,18 @@ def _check_closed_forms(request: PpoRequest, layout: Layout) -> None:
                 )
 
 
-def _read_reference(
-    request: PpoRequest,
-    policy: Policy,
-    shape: tuple[int, ...],
-    live: Array | None,
-    reader: StepReader,
-) -> Policy | None:
-    field = "reference_logits"
-    if request.reference_logits is None:
-        if request.kl:
-            raise InvalidRequest(f"`kl` needs `{field}`: those of the policy to stay close to.")
-        return None
-    logits = reader.floats(request.reference_logits, field)
-    require_shape(logits, shape, field, "the shape of `logits`")
-    with reader.naming(field):
-        reference = read_policy(request, logits, 1, name_step, reader.limits, live, field)
-    if not policy.layout.has_kl:
-        return None
-    check_reference(policy, reference, name_step)
-    return reference
+def _check_reference(policy: Policy, reference: Policy) -> None:
+    """Refuse a reference that rules out what the policy can draw, since the KL is then infinite."""
+    for part in policy.layout.parts:
+        own, other, family = policy.part(part), reference.part(part), part.layout.family
+        if not (family.is_index or family.is_bit):
+            continue
+        faults = own.possible() & ~other.possible()
+        if family.is_bit:
+            faults |= other.certain() & ~own.certain()
+        if faults.any():
+            step = int(faults.reshape(policy.problems, -1).any(1).argmax())
+            raise InvalidRequest(
+                f"In step {step}, `reference_logits` rules out an action that `logits` "
+                "allows, so the KL is infinite. Mask both alike, or use `action_mask`."
+            )

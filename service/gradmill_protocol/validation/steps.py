@@ -1,73 +1,58 @@
 """Tensors with an entry for each step. A step that is cut out may hold anything."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 
-from gradmill_protocol.wire.answers import with_first_index
-from gradmill_protocol.wire.errors import InvalidRequest
+from gradmill_protocol.wire import tensors
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.wire.tensors import (
-    Array,
-    as_floats,
-    is_finite,
-    read_tensor,
-    refuse_any,
-    require_finite,
-    require_shape,
-)
+from gradmill_protocol.wire.tensors import Array, refuse_any
+from gradmill_protocol.work.layout import Layout
+
+_FLAGS = frozenset({"mask", "terminated", "truncated", "episode_starts", "last_dones"})
+# float32 log-probabilities of certain actions come out a little above 0.
+_LOG_PROB_ROUNDING = 1e-4
 
 
-@dataclass(frozen=True)
-class StepReader:
-    limits: Limits
-    noun: str
-    """What the first axis counts, for messages."""
-    ragged_hint: str
-
-    @contextmanager
-    def naming(self, *fields: str) -> Iterator[None]:
-        try:
-            yield
-        except InvalidRequest as error:
-            for field in fields:
-                error = with_first_index(error, field, self.noun)
-            raise error from None
-
-    def raw(self, value: object, field: str, *, booleans: bool = False) -> Array:
-        """With null as NaN."""
-        with self.naming(field):
-            return read_tensor(
-                value,
-                field,
-                self.limits,
-                booleans=booleans,
-                nulls=True,
-                ragged_hint=self.ragged_hint,
+def read_steps(
+    model: object, names: Iterable[str], limits: Limits, ragged_hint: str, prefix: str = ""
+) -> dict[str, Array]:
+    """Those of a model's fields that were sent, with null as NaN. All but flags become floats."""
+    arrays = {}
+    for name in names:
+        if (value := getattr(model, name)) is not None:
+            booleans = name in _FLAGS or name == "rewards"
+            array = tensors.read_tensor(
+                value, prefix + name, limits, booleans=booleans, nulls=True, ragged_hint=ragged_hint
             )
+            arrays[name] = array if name in _FLAGS else tensors.as_floats(array)
+    return arrays
 
-    def floats(self, value: object, field: str) -> Array:
-        return as_floats(self.raw(value, field))
 
-    def finite(self, array: Array, live: Array | None, field: str) -> Array:
-        """Finite at every step. One that is not `live` keeps any ordinary number that it holds."""
-        if is_finite(array):
-            return array
-        with self.naming(field):
-            return require_finite(cleared(array, live), field)
+def finite(array: Array, live: Array | None, field: str) -> Array:
+    """Finite at every step. One that is not `live` keeps any ordinary number that it holds."""
+    if tensors.is_finite(array):
+        return array
+    return tensors.require_finite(cleared(array, live), field)
 
-    def flags(self, array: Array, live: Array | None, field: str) -> Array:
-        """Booleans, from those or from 0 and 1."""
-        if array.dtype == np.bool_:
-            return array
-        flags: Array = array == 1
-        faults = (array != 0) != flags
-        with self.naming(field):
-            hint = ". Send true or false, or 1 or 0."
-            refuse_any(faults if live is None else faults & live, array, field, hint)
-        return flags
+
+def as_flags(array: Array, live: Array | None, field: str) -> Array:
+    """Booleans, from those or from 0 and 1."""
+    if array.dtype == np.bool_:
+        return array
+    flags: Array = array == 1
+    faults, hint = (array != 0) != flags, ". Send true or false, or 1 or 0."
+    refuse_any(faults if live is None else faults & live, array, field, hint)
+    return flags
+
+
+def check_log_probs(log_probs: Array, live: Array | None, layout: Layout, field: str) -> Array:
+    """Return them with 0 at the steps that are not live."""
+    log_probs = tensors.require_finite(cleared(log_probs, live), field)
+    if layout.discrete:
+        hint = ", which is above 0. Send logarithms of probabilities."
+        refuse_any(log_probs > _LOG_PROB_ROUNDING, log_probs, field, hint)
+    return log_probs
 
 
 def cleared(array: Array, live: Array | None) -> Array:
@@ -84,6 +69,6 @@ def fits(array: Array, shape: tuple[int, ...]) -> bool:
 
 
 def shaped(array: Array, shape: tuple[int, ...], field: str, reason: str) -> Array:
-    return (
-        array.reshape(shape) if fits(array, shape) else require_shape(array, shape, field, reason)
-    )
+    if fits(array, shape):
+        return array.reshape(shape)
+    return tensors.require_shape(array, shape, field, reason)

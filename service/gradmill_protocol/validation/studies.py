@@ -8,14 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from gradmill_protocol.requests import studies as requests
 from gradmill_protocol.requests.common import LARGEST_SEED
-from gradmill_protocol.requests.studies import (
-    LONGEST_NAME,
-    ReleaseRequest,
-    StudyRequest,
-    StudyRowsRequest,
-    SuggestRequest,
-)
 from gradmill_protocol.studies.records import Added
 from gradmill_protocol.studies.rows import Definition
 from gradmill_protocol.studies.study import Study
@@ -24,13 +18,7 @@ from gradmill_protocol.validation.settings import read_settings, read_variables
 from gradmill_protocol.wire.errors import Conflict, InvalidRequest, quoted
 from gradmill_protocol.wire.fields import parse
 from gradmill_protocol.wire.limits import DEFAULT_DEADLINE_S, Limits
-from gradmill_protocol.wire.tensors import (
-    Array,
-    is_empty,
-    read_tensor,
-    refuse_any,
-    require_finite,
-)
+from gradmill_protocol.wire.tensors import Array, is_empty, read_tensor, refuse_any, require_finite
 from gradmill_protocol.work.studies import FindBest, Suggest
 
 
@@ -38,10 +26,10 @@ def read_name(text: str, noun: str = "study", *, new: bool = False) -> str:
     """Surrounding space, and how an accent is encoded, make no other name. Letter case does."""
     name = text.strip().removeprefix("\ufeff")
     # Normalising is slow on a long text, and shortens none to an eighth.
-    if len(name) <= 8 * LONGEST_NAME:
+    if len(name) <= 8 * requests.LONGEST_NAME:
         name = unicodedata.normalize("NFC", name)
-    if not 0 < len(name) <= LONGEST_NAME:
-        raise InvalidRequest(f"A {noun}'s name must have 1 to {LONGEST_NAME} characters.")
+    if not 0 < len(name) <= requests.LONGEST_NAME:
+        raise InvalidRequest(f"A {noun}'s name must have 1 to {requests.LONGEST_NAME} characters.")
     if new and (name[0].isspace() or name[0] == "\ufeff"):
         raise InvalidRequest(
             f"The {noun}'s name starts with a byte-order mark and a space, or two. Remove them."
@@ -56,7 +44,7 @@ def read_name(text: str, noun: str = "study", *, new: bool = False) -> str:
 
 
 def read_definition(document: object, limits: Limits) -> Definition:
-    request = parse(StudyRequest, document)
+    request = parse(requests.StudyRequest, document)
     if (request.variables is None) == (request.sizes is None):
         raise InvalidRequest("Send either `variables`, with names and values, or `sizes`.")
     if request.variables and request.ordered:
@@ -108,7 +96,7 @@ def difference(stored: bool | tuple[Any, ...], given: bool | tuple[Any, ...]) ->
 
 
 def read_rows(document: object, definition: Definition, key: str | None, limits: Limits) -> Added:
-    request = parse(StudyRowsRequest, document)
+    request = parse(requests.StudyRowsRequest, document)
     if request.samples is None and request.settings is None:
         raise InvalidRequest("Send the rows as `samples`, or by name as `settings`.")
     samples, coordinates = _read_either(request, definition, limits)
@@ -149,14 +137,14 @@ def check_room(study: Study, rows: int, limits: Limits) -> None:
 
 def read_release(document: object, definition: Definition, limits: Limits) -> Array | None:
     """None for all pending rows."""
-    request = parse(ReleaseRequest, document)
+    request = parse(requests.ReleaseRequest, document)
     if request.samples is None and request.settings is None:
         return None
     return _read_either(request, definition, limits)[0]
 
 
 def read_suggest(document: object, study: Study, limits: Limits) -> Suggest:
-    request = parse(SuggestRequest, document)
+    request = parse(requests.SuggestRequest, document)
     size = request.count * study.definition.row_bytes
     limits.check("max_json_bytes", size, "Bytes of the suggested rows", "Ask for fewer.")
     seed = secrets.randbelow(LARGEST_SEED + 1) if request.seed is None else request.seed
@@ -176,7 +164,7 @@ def _about(study: Study) -> tuple[str, str, int, int, int, float]:
 
 
 def _read_either(
-    request: ReleaseRequest, definition: Definition, limits: Limits
+    request: requests.ReleaseRequest, definition: Definition, limits: Limits
 ) -> tuple[Array, Array | None]:
     """The samples, and their coordinates if the study has names. A reply's rows hold both forms."""
     if request.settings is None:

@@ -2,44 +2,36 @@
 
 from typing import Any
 
-from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.requests.estimates import SamplingFields
+from gradmill_protocol.catalog.workload import sends_points
 from gradmill_protocol.studies.gradients import sizes_of
 from gradmill_protocol.studies.rows import Definition
 from gradmill_protocol.validation.studies import check_sizes, difference, read_name
 from gradmill_protocol.wire.errors import Conflict, InvalidRequest
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.work.estimates import AnyReward, Estimate, StudyUse
-from gradmill_protocol.work.layout import Policy
+from gradmill_protocol.work.estimates import Estimate
 
 
-def read_study(
-    request: SamplingFields,
-    estimator: str,
-    policy: Policy,
-    reward: AnyReward,
-    limits: Limits,
-) -> StudyUse | None:
-    if request.samples == 0 and (request.study is None or estimator != "auto" or request.precision):
+def check_study(estimate: Estimate, limits: Limits) -> None:
+    estimator, layout = estimate.estimator, estimate.policy.layout
+    if not estimate.samples and (not estimate.study or estimator != "auto" or estimate.precision):
         raise InvalidRequest(
             "samples must be at least 1. 0 gives a gradient from the rows of a `study` alone, "
             "with the estimator `auto` and without `precision`."
         )
-    if request.study is None:
-        return None
-    layout = policy.layout
-    if request.batched:
+    if estimate.study is None:
+        return
+    if estimate.batched:
         raise InvalidRequest("A study holds one reward function, so it cannot go with `batched`.")
     if not layout.family.is_choice:
         raise InvalidRequest(
             f"A study holds categorical or bernoulli variables, not {layout.distribution} ones."
         )
-    if reward.is_table:
+    if estimate.reward.is_table:
         raise InvalidRequest(
             "A table needs no evaluations, so there is nothing for a study to keep. "
             "Leave `study` out, or use a callback or an ask."
         )
-    if layout.distribution in CATALOG[estimator].needs_gradients:
+    if sends_points(estimate):
         raise InvalidRequest(
             f"estimator {estimator} needs the reward's gradients, which a study does not keep. "
             "Use `auto`, or leave `study` out.",
@@ -47,7 +39,6 @@ def read_study(
         )
     limits.check("max_study_variables", layout.variables, "Variables of a study", "Use fewer.")
     check_sizes(sizes_of(layout), limits)
-    return StudyUse(read_name(request.study, new=True))
 
 
 def study_named_in(document: object) -> str | None:

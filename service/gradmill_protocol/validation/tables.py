@@ -57,8 +57,7 @@ def _is_joint(
     joint = None
     if layout.variables <= limits.max_depth:
         joint = (*batch, *map(layout.size_of, range(layout.variables)))
-    fits_summed, fits_joint = shape == summed and said is not True, shape == joint
-    fits_joint = fits_joint and said is not False
+    fits_summed, fits_joint = shape == summed and not said, shape == joint and said is not False
     if fits_summed and fits_joint and layout.variables > 1:
         raise InvalidRequest(
             "reward.table could be a joint payoff table, or a row of rewards for each variable. "
@@ -66,13 +65,10 @@ def _is_joint(
         )
     if fits_summed or fits_joint:
         return not fits_summed
-    options = []
-    if said is not True:
-        options.append(f"{list(summed)} for each variable to earn its own entry")
-    if said is not False and (said or joint != summed):
-        options.append(
-            f"{list(joint) if joint else 'one axis for each variable'} for a joint table"
-        )
+    options = [] if said else [f"{list(summed)} for each variable to earn its own entry"]
+    if said or (said is None and joint != summed):
+        axes = list(joint) if joint else "one axis for each variable"
+        options.append(f"{axes} for a joint table")
     raise InvalidRequest(f"reward.table has shape {list(shape)}. It needs {', or '.join(options)}.")
 
 

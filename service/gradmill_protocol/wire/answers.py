@@ -10,6 +10,7 @@ from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import (
     LARGEST_VALUE,
     Array,
+    naming,
     read_tensor,
     require_finite,
     require_shape,
@@ -42,15 +43,11 @@ def read_answer(
     A null reward becomes NaN, and its row's gradient 0. `on_missing` is applied later.
     Where the answer is for some of the rows, an error names a row by its `row_numbers`.
     """
-    try:
+    with naming("row", ("rewards", "gradients"), row_numbers):
         rewards, gradients = _read_answer(document, expected, limits)
         missing = np.isnan(rewards)
         require_finite(np.where(missing, 0.0, rewards) if missing.any() else rewards, "rewards")
         return rewards, None if gradients is None else require_finite(gradients, "gradients")
-    except InvalidRequest as error:
-        for field in ("rewards", "gradients"):
-            error = with_first_index(error, field, "row", row_numbers)
-        raise error from None
 
 
 def read_finite_rows(
@@ -68,10 +65,8 @@ def read_finite_rows(
 def _read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Array, Array | None]:
     if not isinstance(document, dict) or document.get("rewards") is None:
         raise InvalidRequest('The answer must be an object such as {"rewards": [0.3, 1.0]}.')
-    if expected.terms:
-        rewards = _read_terms(document["rewards"], expected.terms, limits)
-    elif expected.per_example:
-        rewards = _read_examples(document["rewards"], limits)
+    if expected.terms or expected.per_example:
+        rewards = _read_columns(document["rewards"], expected.terms, limits)
     elif (rewards := _read_rows(document["rewards"], "rewards", limits)).shape[1:] == (1,):
         rewards = rewards[:, 0]
     elif rewards.ndim > 1:
@@ -97,35 +92,21 @@ def _read_answer(document: Any, expected: Expected, limits: Limits) -> tuple[Arr
     return rewards, _read_gradients(document, shape, failed, limits)
 
 
-def _read_columns(value: object, limits: Limits) -> tuple[Array, bool]:
-    """A row may be a single null. If all are, there is one column, and the flag is true."""
+def _read_columns(value: object, terms: int, limits: Limits) -> Array:
+    """[rows, terms], or else [rows, examples]. If every row is one null, there is one column."""
     if isinstance(value, list) and (rows := [row for row in value if isinstance(row, list)]):
-        limits.check(
-            "max_elements", len(value) * len(rows[0]), "Elements of rewards", "Send fewer."
-        )
         nulls = [None] * len(rows[0])
+        limits.check("max_elements", len(value) * len(nulls), "Elements of rewards", "Send fewer.")
         value = [nulls if row is None else row for row in value]
     rewards = _read_rows(value, "rewards", limits)
-    if rewards.shape[1:] in ((), (1,)) and rewards.ndim and np.isnan(rewards).all():
-        return rewards.reshape(-1, 1), True
-    return rewards, False
-
-
-def _read_terms(value: object, terms: int, limits: Limits) -> Array:
-    rewards, all_null = _read_columns(value, limits)
-    if rewards.ndim == terms == 1:
-        return rewards[:, None]
-    if not all_null and rewards.shape[1:] != (terms,):
+    if rewards.ndim and rewards.shape[1:] in ((), (1,)) and (terms == 1 or np.isnan(rewards).all()):
+        return rewards.reshape(-1, 1)
+    if terms and rewards.shape[1:] != (terms,):
         raise InvalidRequest(
             f"rewards has shape {list(rewards.shape)}, but reward.terms makes it [rows, {terms}]. "
             "Send each row's terms, and do not add them up."
         )
-    return rewards
-
-
-def _read_examples(value: object, limits: Limits) -> Array:
-    rewards, all_null = _read_columns(value, limits)
-    if not all_null and (rewards.ndim != 2 or rewards.shape[1] < 2):
+    if not terms and (rewards.ndim != 2 or rewards.shape[1] < 2):
         raise InvalidRequest(
             f"rewards has shape {list(rewards.shape)}, but with `per_example` it is "
             "[rows, examples], with at least two examples. Do not average them."
@@ -155,15 +136,3 @@ def _read_gradients(
 
 def _read_rows(value: object, field: str, limits: Limits) -> Array:
     return read_tensor(value, field, limits, nulls=True).astype(np.float64, copy=False)
-
-
-def with_first_index(
-    error: InvalidRequest, field: str, noun: str, numbers: Array | None = None
-) -> InvalidRequest:
-    """Say in words what the first index of a faulty place counts: `In row 3, rewards[3] ...`."""
-    if not error.detail.startswith(f"{field}["):
-        return error
-    index = error.detail[len(field) + 1 :].partition("]")[0]
-    if numbers is not None and index.isdecimal() and int(index) < len(numbers):
-        index = str(numbers[int(index)])
-    return type(error)(f"In {noun} {index}, {error.detail}")

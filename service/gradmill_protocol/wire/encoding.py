@@ -1,6 +1,7 @@
 """Request and reply bodies, as JSON or msgpack."""
 
 import codecs
+import re
 from typing import Any
 
 import jiter
@@ -18,13 +19,21 @@ PROBLEM = "application/problem+json"
 
 _PACK_HINT = "Send large tensors packed, in msgpack."
 _LONGEST_REASON = 120
-_MAP_MARKERS = bytes([*range(0x80, 0x90), 0xDE, 0xDF])
-_LIST_MARKERS = bytes([*range(0x90, 0xA0), 0xDC, 0xDD])
-_BLOB_MARKERS = bytes([0xC4, 0xC5, 0xC6, 0xD9, 0xDA, 0xDB])
-# A msgpack float takes 5 or 9 bytes; this turns the limit on values into one on bytes.
-_BYTES_PER_VALUE = 5
-# A list or map costs several times a number's memory and decoding time.
-_VALUES_PER_CONTAINER = 2
+# A list or map costs several times a number's memory, and stepping over a blob far more time.
+_VALUES_PER_CONTAINER, _VALUES_PER_BLOB = 2, 8
+
+# How a msgpack value may begin, and the bytes that follow: floats, long lists and maps, integers,
+# small extensions and short texts. The items of a list or a map are values of their own.
+_WIDTHS = {b"\xcb": 8, b"\xca": 4, b"\xdc": 2, b"\xdd": 4, b"\xde": 2, b"\xdf": 4}
+_WIDTHS |= {bytes([0xCC + kind]): 2 ** (kind % 4) for kind in range(8)}
+_WIDTHS |= {bytes([0xD4 + kind]): 1 + 2**kind for kind in range(5)}
+_WIDTHS |= {bytes([0xA0 + length]): length for length in range(32)}
+_WIDTHS |= {bytes([0xD9, length]): length for length in range(256)}
+_ONE_BYTE = rb"[\x00-\x9f\xc0-\xc3\xe0-\xff]"
+_VALUE = b"|".join([_ONE_BYTE, *(b"%s.{%d}" % (re.escape(k), n) for k, n in _WIDTHS.items())])
+_RUN_LENGTH = 1024
+# The rest are blobs, whose length takes this many bytes. An extension has one more, for its type.
+_BLOBS = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xDA: 2, 0xDB: 4}
 
 
 def encode(document: object, media_type: str) -> bytes:
@@ -36,10 +45,10 @@ def encode(document: object, media_type: str) -> bytes:
 
 def decode(body: bytes, media_type: str, limits: Limits | None = None) -> Any:
     """Read a body. With `limits`, one that would become too many objects is refused unread."""
+    if limits is not None and len(body) * _VALUES_PER_CONTAINER > (most := limits.max_list_values):
+        count = _count_msgpack(body, most) if media_type == MSGPACK else _count_json(body)
+        limits.check("max_list_values", count, "Values in lists", _PACK_HINT)
     try:
-        if limits is not None and len(body) * _VALUES_PER_CONTAINER > limits.max_list_values:
-            count = _count_msgpack if media_type == MSGPACK else _count_json
-            limits.check("max_list_values", count(body, limits), "Values in lists", _PACK_HINT)
         if media_type == MSGPACK:
             return msgspec.msgpack.decode(body)
         # Unlike orjson, this parser reads the -Infinity that Python's own encoder writes.
@@ -54,56 +63,26 @@ def decode(body: bytes, media_type: str, limits: Limits | None = None) -> Any:
         raise UnreadableBody("The body is nested too deeply.") from None
 
 
-def _count_json(body: bytes, limits: Limits) -> int:
+def _count_json(body: bytes) -> int:
     return body.count(b",") + _VALUES_PER_CONTAINER * (body.count(b"[") + body.count(b"{"))
 
 
-def _count_msgpack(body: bytes, limits: Limits) -> int:
-    """Estimate the values outside packed tensors, without building them."""
-    count, parts = 0, [(msgspec.Raw(body), 0)]
-    while parts and count <= limits.max_list_values:
-        part, depth = parts.pop()
-        view = memoryview(part)
-        if view[0] in _BLOB_MARKERS:
-            continue
-        # Packed data lies no deeper than request, reward, factors, factor, table.
-        length = _declared_length(view)
-        opens = depth < 5 and length <= limits.max_factors
-        if opens and view[0] in _MAP_MARKERS:
-            inner = list(msgspec.msgpack.decode(part, type=dict[str, msgspec.Raw]).values())
-        elif opens and view[0] in _LIST_MARKERS and _starts_with_map(view):
-            inner = msgspec.msgpack.decode(part, type=list[msgspec.Raw])
+def _count_msgpack(body: bytes, most: int) -> int:
+    """Count the values without building them, and stop once there are more than `most`."""
+    value = re.compile(_VALUE, re.DOTALL)
+    run = re.compile(b"(?:%s){1,%d}" % (_VALUE, _RUN_LENGTH), re.DOTALL)
+    count = at = 0
+    while at < len(body) and count <= most:
+        if size := _BLOBS.get(marker := body[at]):
+            at += 1 + size + int.from_bytes(body[at + 1 : at + 1 + size]) + (0xC7 <= marker <= 0xC9)
+            count += _VALUES_PER_BLOB
+        elif found := run.match(body, at):
+            start, at = found.span()
+            count += _RUN_LENGTH if value.match(body, at) else len(value.findall(body, start, at))
         else:
-            count += _count_unpacked(view, limits)
-            continue
-        # Opening a part in Python is slow, so it is charged as many values.
-        count += 16 * length
-        parts += [(item, depth + 1) for item in inner]
+            # The body is cut short, which the decoder reports.
+            break
     return count
-
-
-def _count_unpacked(view: memoryview, limits: Limits) -> int:
-    by_size = max(len(view) // _BYTES_PER_VALUE, _declared_length(view))
-    if by_size > limits.max_list_values:
-        return by_size
-    # Bytes inside floats look like markers too, about one in eight: still under `by_size`.
-    markers = len(view) - len(bytes(view).translate(None, _MAP_MARKERS + _LIST_MARKERS))
-    return max(by_size, markers * 3 // 2)
-
-
-def _header_size(view: memoryview) -> int:
-    return {0xDC: 3, 0xDE: 3, 0xDD: 5, 0xDF: 5}.get(view[0], 1)
-
-
-def _declared_length(view: memoryview) -> int:
-    if 0x80 <= view[0] < 0xA0:
-        return view[0] & 0x0F
-    return int.from_bytes(view[1 : _header_size(view)])
-
-
-def _starts_with_map(view: memoryview) -> bool:
-    start = _header_size(view)
-    return start < len(view) and view[start] in _MAP_MARKERS
 
 
 def _for_json(value: object) -> object:

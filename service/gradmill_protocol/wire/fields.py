@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from gradmill_protocol.wire import schemas
 from gradmill_protocol.wire.errors import InvalidRequest, quoted
 from gradmill_protocol.wire.suggestions import nearest
 
@@ -26,14 +25,6 @@ def _not_boolean(value: object) -> object:
 # Put it after the bounds in `Annotated`, or pydantic leaves them out of the schema.
 Numeric = BeforeValidator(_not_boolean)
 Name = BeforeValidator(canonical)
-
-
-# Tensors pass through pydantic untouched; `tensors.read_tensor` reads them in one step.
-WireTensor = Annotated[Any, schemas.TENSOR]
-WirePadded = Annotated[Any, schemas.PADDED]
-WireWithNulls = Annotated[Any, schemas.TENSOR_WITH_NULLS]
-WireMask = Annotated[Any, schemas.MASK]
-WireLabels = Annotated[Any, schemas.LABELS]
 
 
 class Model(BaseModel):

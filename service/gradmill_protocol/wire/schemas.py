@@ -5,7 +5,7 @@ plain class in a generated client. The others are there for validators: see `hid
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, WithJsonSchema
 
@@ -20,6 +20,7 @@ _SHAPE = {"type": "array", "items": {"type": "integer", "minimum": 0}}
 _NUMBER = {"type": "number"}
 _NULL = {"type": "null"}
 _LISTS = {"type": "array", "items": {}}
+_TEXTS = {"type": "array", "items": {"type": "string"}}
 
 
 def _object(name: str, description: str, properties: Schema, required: list[str]) -> Schema:
@@ -60,6 +61,7 @@ def one_or_list(entry: Schema) -> WithJsonSchema:
 
 _FLAT = _flat("FlatTensor", "number")
 _FLAT_WITH_NULLS = _flat("FlatTensorWithNulls", ["number", "null"])
+_FLAT_MASK = _flat("FlatMask", "boolean")
 _PACKED = _object(
     "PackedTensor",
     "In msgpack only: `data` is binary, little-endian and row-major.",
@@ -72,11 +74,14 @@ _PACKED = _object(
 )
 
 TENSOR = _typed_as(_FLAT, _LISTS, _PACKED, _NUMBER)
-# Typed as plain numbers, since a caller needs no null to fill the padding.
-PADDED = _typed_as(_FLAT, _FLAT_WITH_NULLS, _LISTS, _PACKED, _NUMBER)
 TENSOR_WITH_NULLS = _typed_as(_FLAT_WITH_NULLS, _LISTS, _PACKED, _NUMBER)
-MASK = _typed_as(_flat("FlatMask", "boolean"), _FLAT_WITH_NULLS, _LISTS, _PACKED)
-LABELS = _typed_as({"type": "array", "items": {"type": "string"}}, _LISTS, _FLAT, _PACKED)
+# Tensors pass through pydantic untouched; `tensors.read_tensor` reads them in one step.
+WireTensor = Annotated[Any, TENSOR]
+WireWithNulls = Annotated[Any, TENSOR_WITH_NULLS]
+# Typed as plain numbers, since a caller needs no null to fill the padding.
+WirePadded = Annotated[Any, _typed_as(_FLAT, _FLAT_WITH_NULLS, _LISTS, _PACKED, _NUMBER)]
+WireMask = Annotated[Any, _typed_as(_FLAT_MASK, _FLAT_WITH_NULLS, _LISTS, _PACKED)]
+WireLabels = Annotated[Any, _typed_as(_TEXTS, _LISTS, _FLAT, _PACKED)]
 # These have names so that the TypeScript client can map them to numbers.
 _PER_PROBLEM = hidden(_NUMBER, _FLAT_WITH_NULLS, _LISTS, _PACKED, _NULL)
 PER_PROBLEM = WithJsonSchema({COMPONENT: "PerProblem"} | _PER_PROBLEM)
@@ -85,7 +90,7 @@ _SCOPE = {"type": ["array", "null"], "items": {"type": "integer", "minimum": 0}}
 SCOPES = WithJsonSchema({"type": "array", "items": _SCOPE})
 ON_MISSING = _untyped({"type": "string", "enum": ["refuse", "drop"]}, _NUMBER)
 _SETTING = hidden(_NUMBER, {"type": "string"}, {"type": "boolean"})
-SETTING = WithJsonSchema(_SETTING)
+WireSetting = Annotated[Any, WithJsonSchema(_SETTING)]
 SETTINGS_OF_ROWS = WithJsonSchema(
     {"type": "array", "items": {"type": "object", "additionalProperties": _SETTING}}
 )

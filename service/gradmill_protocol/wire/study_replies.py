@@ -1,20 +1,18 @@
 """Reply bodies of the routes under /v1/studies, as `replies` has them for the others."""
 
 from datetime import datetime
-from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from gradmill_protocol.wire import schemas
 from gradmill_protocol.wire.replies import Errors, Paged, Tensor
+from gradmill_protocol.wire.schemas import WireSetting
 
-_Value = Annotated[Any, schemas.SETTING]
 _BY_NAME = "In a study with `variables`: their values by name."
 
 
 class StudyVariable(BaseModel):
     name: str
-    values: list[_Value] | None = None
+    values: list[WireSetting] | None = None
     ordered: bool | None = None
     low: float | None = None
     high: float | None = None
@@ -24,7 +22,7 @@ class StudyVariable(BaseModel):
 
 class BestRow(BaseModel):
     sample: list[int]
-    settings: dict[str, _Value] | None = Field(default=None, description=_BY_NAME)
+    settings: dict[str, WireSetting] | None = Field(default=None, description=_BY_NAME)
     reward: float = Field(description="For a noisy reward, the row's estimated mean.")
     interval: float | None = Field(
         description="Half-width of a 95% interval for `reward`: 0 if the study is deterministic, "
@@ -62,10 +60,10 @@ class StudiesReply(Paged):
 
 class StudyRowsReply(Paged):
     samples: Tensor = Field(description="`[rows, variables]`, oldest first.")
-    settings: list[dict[str, _Value]] | None = Field(default=None, description=_BY_NAME)
+    settings: list[dict[str, WireSetting]] | None = Field(default=None, description=_BY_NAME)
     rewards: Errors = Field(description="Null, or NaN when packed, for a row that failed.")
 
 
 class SuggestReply(BaseModel):
     samples: Tensor = Field(description="`[rows, variables]`: the rows to evaluate next.")
-    settings: list[dict[str, _Value]] | None = Field(default=None, description=_BY_NAME)
+    settings: list[dict[str, WireSetting]] | None = Field(default=None, description=_BY_NAME)

@@ -1,7 +1,8 @@
 """Tensors on the wire: nested lists, a flat list or packed bytes. Each becomes a numpy array."""
 
 import math
-import struct
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 from types import NoneType
@@ -48,6 +49,21 @@ def refuse_any(faults: Array, array: Array, field: str, rest: str) -> None:
         raise InvalidRequest(f"{first_place(field, faults)} is {describe(array[faults][0])}{rest}")
 
 
+@contextmanager
+def naming(noun: str, fields: Container[str], numbers: Array | None = None) -> Iterator[None]:
+    """Say in words what the first index of a faulty place counts: `In row 3, rewards[3] ...`."""
+    try:
+        yield
+    except InvalidRequest as error:
+        field, _, rest = error.detail.partition("[")
+        if field not in fields:
+            raise
+        index = rest.partition("]")[0]
+        if numbers is not None and int(index) < len(numbers):
+            index = str(numbers[int(index)])
+        raise type(error)(f"In {noun} {index}, {error.detail}") from None
+
+
 def pack_tensor(array: Array) -> dict[str, Any]:
     data = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data
     return {"dtype": _name_of(array.dtype), "shape": array.shape, "data": data}
@@ -87,8 +103,6 @@ def read_tensor(
         shape, items = _open_flat(value, field, limits)
     else:
         shape, items = _flatten(value, field, limits, ragged_hint)
-    if (numbers := _plain_numbers(items, booleans)) is not None:
-        return numbers.reshape(shape)
     allowed = _NUMBER_KINDS | {bool if booleans else float, NoneType if nulls else float}
     if not set(map(type, items)) <= allowed:
         index, item = next((i, x) for i, x in enumerate(items) if type(x) not in allowed)
@@ -173,22 +187,6 @@ def _flatten(
         _check_size(shape, field, limits)
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
     return shape, items
-
-
-def _plain_numbers(items: list[Any], booleans: bool) -> Array | None:
-    """The usual case, without looking at each item's type. None when that is needed."""
-    # The SDK's lists may hold tensors, which struct would take for numbers.
-    if type(items[0]) not in (float, int, bool):
-        return None
-    try:
-        numbers = np.frombuffer(struct.pack(f"{len(items)}d", *items))
-    except (struct.error, OverflowError):
-        return None
-    if booleans:
-        return numbers
-    # A boolean has become 0 or 1.
-    doubtful = np.flatnonzero((numbers == 0) | (numbers == 1)).tolist()
-    return None if bool in set(map(type, map(items.__getitem__, doubtful))) else numbers
 
 
 def _object_for_list(where: str) -> InvalidRequest:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class Family:
     values: Literal["index", "bit", "count", "real", "mixed"]
     """What a variable's value is. Only indices are int64 in the engine; the rest are float64."""
@@ -20,40 +20,18 @@ class Family:
     has_kl: bool = True
     """In closed form."""
 
-    @property
-    def is_index(self) -> bool:
-        return self.values == "index"
-
-    @property
-    def is_bit(self) -> bool:
-        return self.values == "bit"
-
-    @property
-    def is_count(self) -> bool:
-        return self.values == "count"
-
-    @property
-    def is_real(self) -> bool:
+    def __post_init__(self) -> None:
+        self.is_index = self.values == "index"
+        self.is_bit = self.values == "bit"
+        self.is_count = self.values == "count"
+        self.is_real = self.values == "real"
         """Each variable then has two logits."""
-        return self.values == "real"
-
-    @property
-    def is_choice(self) -> bool:
+        self.is_choice = (self.is_index or self.is_bit) and not self.coupled
         """Independent variables with a few values each: what tables and surrogates serve."""
-        return (self.is_index or self.is_bit) and not self.coupled
-
-    @property
-    def has_category_axis(self) -> bool:
+        self.has_category_axis = self.is_index and not self.coupled
         """Each variable has its own row of logits, one for each category."""
-        return self.is_index and not self.coupled
-
-    @property
-    def is_subset(self) -> bool:
-        return self.is_bit and self.coupled
-
-    @property
-    def sent_as_integers(self) -> bool:
-        return self.values not in ("real", "mixed")
+        self.is_subset = self.is_bit and self.coupled
+        self.sent_as_integers = self.values not in ("real", "mixed")
 
 
 FAMILIES = {

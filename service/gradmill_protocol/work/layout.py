@@ -62,7 +62,7 @@ class Layout(Struct, frozen=True, dict=True, omit_defaults=True):
     @property
     def discrete(self) -> bool:
         """Whether two draws can be equal."""
-        return not any(family.is_real for family in self._families)
+        return not any(layout.family.is_real for layout in self.members or (self,))
 
     @property
     def finite(self) -> bool:
@@ -72,11 +72,11 @@ class Layout(Struct, frozen=True, dict=True, omit_defaults=True):
 
     @property
     def has_entropy(self) -> bool:
-        return all(family.has_entropy for family in self._families)
+        return all(layout.family.has_entropy for layout in self.members or (self,))
 
     @property
     def has_kl(self) -> bool:
-        return all(family.has_kl for family in self._families)
+        return all(layout.family.has_kl for layout in self.members or (self,))
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -169,10 +169,6 @@ class Layout(Struct, frozen=True, dict=True, omit_defaults=True):
         if self.sizes is not None:
             array = array.reshape(-1, len(self.sizes), self.categories)[:, self._unpadded()]
         return array.reshape(-1, *self.shape)
-
-    @property
-    def _families(self) -> list[Family]:
-        return [layout.family for layout in self.members or (self,)]
 
     def _unpadded(self) -> Array:
         return np.arange(self.categories) < np.array(self.sizes)[:, None]

@@ -236,7 +236,7 @@ PLAYED = {"rewards": [1, 0], "logits": [[0, 0], [0, 0]], "actions": [0, 1]}
         ({"rewards": [1, None, 0]}, "episode 1"),
         ({"rewards": [[1, 2], [3]]}, "episode 1.*`lengths`"),
         ({"rewards": [[1, 2], [3, None]], "lengths": [2, 2]}, "episode 1"),
-        ({"rewards": [[1, 2], [3, 4]], "lengths": [2, 3]}, "episode 1 3 steps"),
+        ({"rewards": [[1, 2], [3, 4]], "lengths": [2, 3]}, "episode 1.*is 3.*only 2"),
         ({"rewards": [[1, 2], [3, 4]], "lengths": [-1, 2]}, "episode 0"),
         ({"rewards": [[1, 2], [3, 4]], "lengths": [2]}, "one for each episode"),
         ({"rewards": [1, 2], "baseline": "grpo"}, "needs `groups`"),
@@ -247,7 +247,7 @@ PLAYED = {"rewards": [1, 0], "logits": [[0, 0], [0, 0]], "actions": [0, 1]}
         (PLAYED | {"action_mask": [[1, 1], [1, 0]]}, "episode 1.*masked"),
         (PLAYED | {"logits": [[0, 0], [0, -1e9]]}, "episode 1.*masked"),
         (PLAYED | {"logits": [[0, 0]]}, "must begin with the episodes"),
-        (PLAYED | {"behavior_log_probs": [0.5, 0.5]}, "episode 0 is above 0"),
+        (PLAYED | {"behavior_log_probs": [0.5, 0.5]}, "episode 0, .* is above 0"),
         (PLAYED | {"behavior_log_probs": [-1, -1e4]}, "too large"),
     ],
 )

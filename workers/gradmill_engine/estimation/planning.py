@@ -7,11 +7,10 @@ from gradmill_engine.estimation.schedule import choose_block
 from gradmill_engine.estimators.auto.from_study import NO_DRAWS, without_draws
 from gradmill_engine.estimators.registry import choose_estimator
 from gradmill_engine.interface import Estimator
-from gradmill_protocol.catalog.seed_groups import choose_seed_groups
+from gradmill_protocol.catalog.seeds import as_groups, choose_seed_groups
 from gradmill_protocol.catalog.workload import answers_in_closed_form
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.plans import EstimationPlan
-from gradmill_protocol.work.seeds import as_groups
 
 
 def plan_of(estimate: Estimate) -> EstimationPlan:

@@ -25,10 +25,10 @@ from gradmill_engine.estimation.pieces import final_weights
 from gradmill_engine.estimation.questions import Draw, Question
 from gradmill_engine.estimation.report import Report
 from gradmill_engine.interface import Estimator, LeftOut, Summary, Tensors
+from gradmill_protocol.catalog.seeds import as_groups, seeds_of
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.plans import EstimationPlan
-from gradmill_protocol.work.seeds import as_groups, seeds_of
 
 # A few seeds may all miss a rare piece of luck. The expected reward's interval allows for one more
 # seed, this many times as far from the mean as any that was seen.

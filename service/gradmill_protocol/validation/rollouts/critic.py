@@ -4,71 +4,61 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradmill_protocol.catalog.options import GaeOptions
 from gradmill_protocol.validation.rollouts.grid import Grid
-from gradmill_protocol.validation.steps import StepReader, fits
+from gradmill_protocol.validation.steps import finite, fits
 from gradmill_protocol.wire.errors import InvalidRequest
-from gradmill_protocol.wire.tensors import Array, is_finite
+from gradmill_protocol.wire.tensors import Array, is_finite, naming
 from gradmill_protocol.work.rollouts import Critic, Ends, last_live_steps
 
-VALUES = "baseline.values"
+_VALUES = "baseline.values"
 # The corner of a buffer that is searched for a sign of swapped axes, and the least evidence.
 _CORNER = 16
 _LEAST_DISTINCT_MATCHES = 6
 
 
-def has_bootstrap_apart(gae: GaeOptions) -> bool:
-    """If not, `values` ends with it."""
-    if gae.last_values is not None and gae.next_values is not None:
-        raise InvalidRequest("baseline: Send `last_values` or `next_values`, not both.")
-    return gae.last_values is not None or gae.next_values is not None
-
-
 def read_critic(
-    gae: GaeOptions,
-    values: Array,
+    sent: dict[str, Array],
+    decay: float,
     grid: Grid,
     live: Array | None,
     lengths: Array | None,
     ends: Ends | None,
-    reader: StepReader,
 ) -> Critic:
     """`live` is as sent, and `lengths` is the request's own."""
-    if gae.next_values is None and ends and ends.truncated is not None:
+    if "next_values" not in sent and ends and ends.truncated is not None:
         place = grid.name_step(int(grid.as_sent(ends.truncated).argmax()))
         raise InvalidRequest(
             f"The episode at {place} is truncated, so send `next_values`: the critic's value "
             "of what each step led to, which there is the observation before the reset."
         )
-    next_values = last_values = None
-    if has_bootstrap_apart(gae):
-        values = grid.per_step(values, VALUES)
+    if "last_values" in sent and "next_values" in sent:
+        raise InvalidRequest("baseline: Send `last_values` or `next_values`, not both.")
+    if "last_values" in sent or "next_values" in sent:
+        values = grid.per_step(sent["values"], _VALUES)
+        field, last_values = "baseline.last_values", sent.get("last_values")
     else:
-        values, last_values = _split_off_bootstrap(values, grid, lengths)
-    values = grid.by_row(reader.finite(values, live, VALUES))
-    if gae.next_values is not None:
-        next_values = _read_next_values(gae.next_values, grid, live, ends, reader)
+        field, (values, last_values) = _VALUES, _split_off_bootstrap(sent["values"], grid, lengths)
+    values = grid.by_row(finite(values, live, _VALUES))
+    if last_values is None:
+        next_values = _read_next_values(sent["next_values"], grid, live, ends)
         if not grid.time_major and ends is not None:
             _check_time_axis(values, next_values, ends.ended)
-        return Critic(values, gae.decay, next_values=next_values)
-    field = VALUES if last_values is not None else "baseline.last_values"
-    if last_values is None:
-        last_values = reader.floats(gae.last_values, field)
-        one = last_values.size == 1
-        last_values = np.full(grid.rows, last_values.item()) if one else last_values
-        last_values = grid.per_row(last_values, field)
+        return Critic(values, decay, next_values=next_values)
+    if "last_values" in sent and last_values.size == 1:
+        last_values = np.full(grid.rows, last_values.item())
+    last_values = grid.per_row(last_values, field)
     if not is_finite(last_values):
         needed = _goes_on(None if live is None else grid.by_row(live), ends, grid)
-        by_row = replace(reader, noun=grid.row_noun)
-        last_values = by_row.finite(last_values, needed, f"{field}'s bootstrap")
-    return Critic(values, gae.decay, last_values=last_values)
+        with naming(grid.row_noun, [field := f"{field}'s bootstrap"]):
+            last_values = finite(last_values, needed, field)
+    return Critic(values, decay, last_values=last_values)
 
 
 def _split_off_bootstrap(values: Array, grid: Grid, lengths: Array | None) -> tuple[Array, Array]:
     longer = replace(grid, steps=grid.steps + 1, one_axis=grid.one_axis and grid.several_episodes)
     if not fits(values, longer.shape):
         raise InvalidRequest(
-            f"{VALUES} has shape {list(values.shape)}. With one value for each step, "
+            f"{_VALUES} has shape {list(values.shape)}. With one value for each step, "
             f"{list(grid.shape)}, add the bootstrap as `last_values` or `next_values`. "
             f"Axis {int(not grid.time_major)} is read as time; `time_major` makes it axis 0, as in "
             "a buffer of [steps, environments]."
@@ -78,16 +68,14 @@ def _split_off_bootstrap(values: Array, grid: Grid, lengths: Array | None) -> tu
     return grid.as_sent(by_row[:, :-1]), bootstraps
 
 
-def _read_next_values(
-    value: object, grid: Grid, live: Array | None, ends: Ends | None, reader: StepReader
-) -> Array:
+def _read_next_values(sent: Array, grid: Grid, live: Array | None, ends: Ends | None) -> Array:
     field = "baseline.next_values"
-    next_values = grid.per_step(reader.floats(value, field), field)
+    next_values = grid.per_step(sent, field)
     if not is_finite(next_values):
         if ends is not None:
             goes_on = ~ends.ended if ends.truncated is None else ~ends.ended | ends.truncated
             live = grid.as_sent(goes_on) & (True if live is None else live)
-        next_values = reader.finite(next_values, live, field)
+        next_values = finite(next_values, live, field)
     return grid.by_row(next_values)
 
 

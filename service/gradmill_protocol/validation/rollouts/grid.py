@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradmill_protocol.validation.steps import StepReader, fits, shaped
-from gradmill_protocol.wire.errors import InvalidRequest
-from gradmill_protocol.wire.tensors import Array, describe, read_finite
+from gradmill_protocol.validation.steps import fits, shaped
+from gradmill_protocol.wire.limits import Limits
+from gradmill_protocol.wire.tensors import Array, naming, read_finite, refuse_any
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,12 @@ class Grid:
     @property
     def row_noun(self) -> str:
         return "row" if self.several_episodes else "episode"
+
+    @property
+    def first_noun(self) -> str:
+        """What the first axis counts, as it is sent."""
+        counts_steps = self.several_episodes if self.one_axis else self.time_major
+        return "step" if counts_steps else self.row_noun
 
     def by_row(self, sent: Array) -> Array:
         """A view of it as [rows, steps]."""
@@ -55,7 +61,7 @@ class Grid:
     def name_step(self, index: int) -> str:
         """`index` counts the steps in the order that they were sent."""
         if self.one_axis:
-            return f"{'step' if self.several_episodes else 'episode'} {index}"
+            return f"{self.first_noun} {index}"
         row, step = divmod(index, self.rows)[::-1] if self.time_major else divmod(index, self.steps)
         return f"{self.row_noun} {row}, step {step}"
 
@@ -67,23 +73,17 @@ class Grid:
         return (steps < lengths[:, None]).reshape(self.shape)
 
 
-def read_lengths(value: object, reader: StepReader) -> Array:
-    lengths = np.atleast_1d(read_finite(value, "lengths", reader.limits))
-    if (faults := ((lengths < 0) | (lengths >= 2**31) | (lengths % 1 != 0)).ravel()).any():
-        episode = faults.argmax()
-        raise InvalidRequest(
-            f"lengths[{episode}] is {describe(lengths.flat[episode])}, but episode {episode} "
-            "needs a whole number of steps."
-        )
+@naming("episode", ["lengths"])
+def read_lengths(value: object, limits: Limits) -> Array:
+    lengths = np.atleast_1d(read_finite(value, "lengths", limits))
+    faults = (lengths < 0) | (lengths >= 2**31) | (lengths % 1 != 0)
+    refuse_any(faults, lengths, "lengths", ". Send a whole number of steps.")
     return lengths.astype(np.int64)
 
 
+@naming("episode", ["lengths"])
 def check_lengths(lengths: Array, grid: Grid) -> Array:
     lengths = grid.per_row(lengths, "lengths")
-    if (faults := lengths > grid.steps).any():
-        episode = faults.argmax()
-        raise InvalidRequest(
-            f"lengths[{episode}] gives episode {episode} {lengths[episode]} steps, but the time "
-            f"axis (axis {int(not grid.time_major)}) has only {grid.steps}."
-        )
+    why = f", but the time axis (axis {int(not grid.time_major)}) has only {grid.steps}."
+    refuse_any(lengths > grid.steps, lengths, "lengths", why)
     return lengths

@@ -1,66 +1,64 @@
 """A whole request to /v1/rollouts: its shape first, then each tensor against that shape."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from gradmill_protocol.catalog.options import (
-    BASELINE_OPTIONS,
-    BestOfKOptions,
-    GaeOptions,
-    GrpoOptions,
-)
+from gradmill_protocol.catalog import options
 from gradmill_protocol.requests.rollouts import RolloutsRequest
 from gradmill_protocol.validation.estimate import read_deadline, read_run
-from gradmill_protocol.validation.played import check_log_probs, read_played
-from gradmill_protocol.validation.rollouts.critic import VALUES, has_bootstrap_apart, read_critic
-from gradmill_protocol.validation.rollouts.ends import END_FIELDS, check_end_fields, read_ends
+from gradmill_protocol.validation.played import read_played
+from gradmill_protocol.validation.rollouts import episodes
+from gradmill_protocol.validation.rollouts.critic import read_critic
 from gradmill_protocol.validation.rollouts.grid import Grid, check_lengths, read_lengths
-from gradmill_protocol.validation.rollouts.rewards import (
-    check_nothing_is_lost,
-    read_groups,
-    settle_missing,
-)
-from gradmill_protocol.validation.steps import StepReader, fits, shaped
+from gradmill_protocol.validation.steps import as_flags, check_log_probs, fits, read_steps, shaped
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse, parse_named
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.wire.tensors import Array, as_floats
-from gradmill_protocol.work.rollouts import Critic, Ends, Played, Rollouts, last_live_steps
+from gradmill_protocol.wire.tensors import Array, naming
+from gradmill_protocol.work.rollouts import (
+    GROUP_BASELINES,
+    Critic,
+    Ends,
+    Played,
+    Rollouts,
+    last_live_steps,
+)
 
 _RAGGED_HINT = "Pad every episode to the same number of steps, and send `lengths`."
 _NEED_LOGITS = frozenset({"logits", "actions", "behavior_log_probs", "action_mask"})
+_ENDS = ("terminated", "truncated", "episode_starts", "last_dones")
+_TENSORS = ("mask", "rewards", "logits", "behavior_log_probs", *_ENDS)
+_CRITIC = ("values", "last_values", "next_values")
+_NAMED = {*_TENSORS, "actions", "action_mask", *(f"baseline.{name}" for name in _CRITIC)}
 
 
 def read_rollouts(document: object, limits: Limits) -> Rollouts:
-    return _Buffer(parse(RolloutsRequest, document), limits).read()
+    buffer = _Buffer(parse(RolloutsRequest, document), limits)
+    with naming(buffer.grid.first_noun, _NAMED):
+        return buffer.read()
 
 
 class _Buffer:
     """Arrays stay as they were sent until the end, so that messages give the caller's indices."""
 
     def __init__(self, request: RolloutsRequest, limits: Limits) -> None:
-        self.request, given = request, request.model_fields_set
-        self.baseline, self.options = parse_named(request.baseline, BASELINE_OPTIONS, "baseline")
-        self.gae = self.options if isinstance(self.options, GaeOptions) else None
-        check_end_fields(given & END_FIELDS, self.baseline, self.gae is not None)
-        if (some := given & _NEED_LOGITS) and not given >= {"logits", "actions"}:
-            raise InvalidRequest(f"With `{min(some)}`, send both `logits` and `actions`.")
-        _check_logged_actions(request, self.baseline)
-        self.several = bool(given & END_FIELDS)
-        noun = "step" if request.time_major else "row" if self.several else "episode"
-        self.reader = reader = StepReader(limits, noun, _RAGGED_HINT)
-        self.mask = self._flags_or_rewards(request.mask, "mask") if "mask" in given else None
-        self.rewards = as_floats(self._flags_or_rewards(request.rewards, "rewards"))
-        self.lengths = read_lengths(request.lengths, reader) if "lengths" in given else None
-        self.logits = reader.floats(request.logits, "logits") if "logits" in given else None
-        self.values = reader.floats(self.gae.values, VALUES) if self.gae else None
+        self.request, self.limits, given = request, limits, request.model_fields_set
+        self.baseline, self.chosen = parse_named(
+            request.baseline, options.BASELINE_OPTIONS, "baseline"
+        )
+        self.gae = self.chosen if isinstance(self.chosen, options.GaeOptions) else None
+        _check_fields(given, self.baseline)
+        self.several = not given.isdisjoint(_ENDS)
+        with naming("step" if request.time_major else "row" if self.several else "episode", _NAMED):
+            self.sent = read_steps(request, _TENSORS, limits, _RAGGED_HINT)
+            if self.gae:
+                self.sent |= read_steps(self.gae, _CRITIC, limits, _RAGGED_HINT, "baseline.")
+        self.mask = self._with_few_axes("mask") if "mask" in given else None
+        self.rewards = self._with_few_axes("rewards")
+        self.lengths = read_lengths(request.lengths, limits) if "lengths" in given else None
         if self._is_column_of_episode_rewards():
             self.rewards = self.rewards[:, 0]
         self.whole = self.rewards.ndim == 1 and not self.several
         self.grid = self._find_grid()
-        if self.grid.one_axis:
-            self.reader = replace(reader, noun="step" if self.several else "episode")
         if self.several and self.grid.rows > self.grid.steps == 1 and "time_major" not in given:
             raise InvalidRequest(
                 f"rewards has shape [{self.grid.rows}, 1]. Set `time_major` to true for the steps "
@@ -71,11 +69,11 @@ class _Buffer:
             self.lengths = check_lengths(self.lengths, self.grid)
 
     def read(self) -> Rollouts:
-        request, grid, reader = self.request, self.grid, self.reader
+        request, grid = self.request, self.grid
         discounted = self.gae is not None or (request.gamma < 1 and not grid.one_axis)
         per_step = not self.whole or discounted or self.mask is not None
         live, lengths, ends = None, self.lengths, None
-        if per_step or self.logits is not None:
+        if per_step or "logits" in self.sent:
             live, ends = self._read_live_steps()
             lengths = None if live is None else np.count_nonzero(grid.by_row(live), axis=1)
         empty = np.zeros(grid.rows, bool) if lengths is None else lengths == 0
@@ -83,21 +81,22 @@ class _Buffer:
             rewards, live, lengths, missing = self._settle_episode_rewards(live, lengths)
             rewards = self._paid_at_last_step(rewards, live) if discounted else rewards
         else:
-            rewards, live, missing = settle_missing(
-                self.rewards, live, grid, ends, request.on_missing, reader
+            rewards, live, missing = episodes.settle_missing(
+                self.rewards, live, grid, ends, request.on_missing
             )
             rewards = grid.by_row(rewards)
         drops = request.on_missing == "drop"
         if drops and missing and live is not None:
             lengths = np.count_nonzero(grid.by_row(live), axis=1)
-            ends = ends and _ends_within(ends, grid.by_row(live))
+            ends = ends and episodes.ends_within(ends, grid.by_row(live))
         critic = None
-        if self.gae and self.values is not None:
-            critic = read_critic(self.gae, self.values, grid, live, self.lengths, ends, reader)
-            if self.whole and self.values.ndim == 1 and grid.one_axis and grid.rows > 1:
+        if self.gae:
+            critic = read_critic(self.sent, self.gae.decay, grid, live, self.lengths, ends)
+            if self.whole and self.sent["values"].ndim == 1 and grid.one_axis and grid.rows > 1:
                 _check_not_one_trajectory(critic, request.gamma)
         played = self._read_played(live)
-        k = self.options.k if isinstance(self.options, BestOfKOptions) else 1
+        k = self.chosen.k if isinstance(self.chosen, options.BestOfKOptions) else 1
+        groups = episodes.read_groups(request.groups, self.baseline, k, self.limits, empty | drops)
         return Rollouts(
             rewards=rewards,
             shape=grid.shape if per_step else (grid.rows,),
@@ -105,11 +104,11 @@ class _Buffer:
             live=None if live is None else grid.by_row(live),
             lengths=lengths,
             ends=ends,
-            groups=read_groups(request.groups, self.baseline, k, reader.limits, empty | drops),
+            groups=groups,
             gamma=request.gamma,
             baseline=self.baseline,
             critic=critic,
-            epsilon=self.options.epsilon if isinstance(self.options, GrpoOptions) else 0.0,
+            epsilon=self.chosen.epsilon if isinstance(self.chosen, options.GrpoOptions) else 0.0,
             k=k,
             normalize=request.normalize,
             played=played,
@@ -118,12 +117,12 @@ class _Buffer:
             whole_episode_rewards=self.whole,
             missing=missing,
             dropped=drops and missing > 0,
-            deadline_s=read_deadline(request, reader.limits),
+            deadline_s=read_deadline(request, self.limits),
             run=read_run(request),
         )
 
-    def _flags_or_rewards(self, value: object, field: str) -> Array:
-        array = self.reader.raw(value, field, booleans=True)
+    def _with_few_axes(self, field: str) -> Array:
+        array = self.sent[field]
         if array.ndim == 3 and array.shape[2] == 1:
             array = array[..., 0]
         if array.ndim not in (1, 2):
@@ -138,8 +137,8 @@ class _Buffer:
         rewards, mask = self.rewards, self.mask
         if mask is None or mask.ndim == 1 or rewards.shape[1:] != (1,) or self.several:
             return False
-        episodes: int = mask.shape[self.request.time_major]
-        return mask.shape != rewards.shape and episodes == len(rewards)
+        rows: int = mask.shape[self.request.time_major]
+        return mask.shape != rewards.shape and rows == len(rewards)
 
     def _find_grid(self) -> Grid:
         rewards, time_major = self.rewards, self.request.time_major
@@ -155,36 +154,36 @@ class _Buffer:
     def _count_steps(self) -> int:
         """Where the rewards have no time axis, from the first tensor that does."""
         axis = int(not self.request.time_major)
-        for array in (self.mask, self.logits):
+        for array in (self.mask, self.sent.get("logits")):
             if array is not None and array.ndim > 1:
                 return int(array.shape[axis])
-        if self.gae and self.values is not None and self.values.ndim > 1:
-            return max(1, int(self.values.shape[axis]) - (not has_bootstrap_apart(self.gae)))
+        if (values := self.sent.get("values")) is not None and values.ndim > 1:
+            ends_with_bootstrap = self.sent.keys().isdisjoint({"last_values", "next_values"})
+            return max(1, int(values.shape[axis]) - ends_with_bootstrap)
         return 1 if self.lengths is None else max(1, int(self.lengths.max()))
 
     def _read_live_steps(self) -> tuple[Array | None, Ends | None]:
-        grid, reader = self.grid, self.reader
-        hint = "Split the request, or send `gamma` as 1."
-        reader.limits.check("max_elements", grid.rows * grid.steps, "Episodes x steps", hint)
+        grid, hint = self.grid, "Split the request, or send `gamma` as 1."
+        self.limits.check("max_elements", grid.rows * grid.steps, "Episodes x steps", hint)
         live = unpadded = None if self.lengths is None else grid.first_steps(self.lengths)
         if self.mask is not None:
-            mask = reader.flags(grid.per_step(self.mask, "mask"), unpadded, "mask")
+            mask = as_flags(grid.per_step(self.mask, "mask"), unpadded, "mask")
             live = mask if unpadded is None else mask & unpadded
             if not self.whole:
                 masked = ~mask if unpadded is None else ~mask & unpadded
-                check_nothing_is_lost(self.rewards, masked, live, grid, reader)
-        return live, read_ends(self.request, grid, live, unpadded, reader) if self.several else None
+                episodes.check_nothing_is_lost(self.rewards, masked, live, grid)
+        return live, episodes.read_ends(self.sent, grid, live, unpadded) if self.several else None
 
     def _settle_episode_rewards(
         self, live: Array | None, lengths: Array | None
     ) -> tuple[Array, Array | None, Array | None, int]:
         grid = self.grid
-        episodes = Grid(grid.rows, 1, False, False, one_axis=True)
+        whole = Grid(grid.rows, 1, False, False, one_axis=True)
         played = None if lengths is None else lengths > 0
-        reader = replace(self.reader, noun="episode")
-        rewards, kept, missing = settle_missing(
-            self.rewards, played, episodes, None, self.request.on_missing, reader
-        )
+        with naming("episode", _NAMED):
+            rewards, kept, missing = episodes.settle_missing(
+                self.rewards, played, whole, None, self.request.on_missing
+            )
         if kept is not played and kept is not None:
             lengths = kept * (1 if lengths is None else lengths)
             if live is not None or grid.one_axis:
@@ -199,37 +198,49 @@ class _Buffer:
         return paid
 
     def _read_played(self, live: Array | None) -> Played | None:
-        request, grid, logits = self.request, self.grid, self.logits
+        grid, logits = self.grid, self.sent.get("logits")
         if logits is None:
             return None
         if logits.shape[: len(grid.shape)] != grid.shape:
             axes = "steps and episodes" if grid.time_major else "episodes and steps"
             raise InvalidRequest(
                 f"logits has shape {list(logits.shape)}, but must begin with the "
-                f"{self.reader.noun + 's' if grid.one_axis else axes}: {list(grid.shape)}."
+                f"{grid.first_noun + 's' if grid.one_axis else axes}: {list(grid.shape)}."
             )
-        actions = request.actions
-        return read_played(request, logits, actions, grid.shape, live, grid.name_step, self.reader)
+        return read_played(self.request, logits, grid.shape, live, grid.name_step, self.limits)
 
     def _read_behavior(self, played: Played, live: Array | None) -> Array | None:
-        grid, reader, field = self.grid, self.reader, "behavior_log_probs"
-        if self.request.behavior_log_probs is None:
+        grid, layout, field = self.grid, played.policy.layout, "behavior_log_probs"
+        if (log_probs := self.sent.get(field)) is None:
             return None
-        log_probs = reader.floats(self.request.behavior_log_probs, field)
-        layout = played.policy.layout
         summed = log_probs.shape == (grid.rows,) and not fits(log_probs, grid.shape)
         if summed and self.whole and self.baseline != "vtrace":
             # With one reward for each episode, only the sum over its steps matters.
             kept = None if live is None else np.asarray(grid.by_row(live).any(1))
-            return check_log_probs(log_probs, kept, layout, field, replace(reader, noun="episode"))
+            with naming("episode", _NAMED):
+                return check_log_probs(log_probs, kept, layout, field)
         reason = "one for each step, summed over its variables"
         log_probs = shaped(log_probs, grid.shape, field, reason)
-        return grid.by_row(check_log_probs(log_probs, live, layout, field, reader))
+        return grid.by_row(check_log_probs(log_probs, live, layout, field))
 
 
-def _check_logged_actions(request: RolloutsRequest, baseline: str) -> None:
-    logged = request.behavior_log_probs is not None
-    if request.max_weight is not None and not logged:
+def _check_fields(given: set[str], baseline: str) -> None:
+    """Which of them go together, and with which baselines."""
+    ends, logged = given.intersection(_ENDS), "behavior_log_probs" in given
+    if ends and baseline in GROUP_BASELINES:
+        raise InvalidRequest(
+            f"`{min(ends)}` serves the baselines vtrace, gae and none. The {baseline} baseline "
+            "compares whole episodes, so it needs one in each row, with `lengths` or `mask`."
+        )
+    lacks_starts = "last_dones" in ends and "episode_starts" not in ends
+    if lacks_starts or (ends == {"episode_starts"} and baseline != "none"):
+        raise InvalidRequest(
+            "`episode_starts` and `last_dones` go together: the second says, for each row, "
+            "whether its last step ended an episode."
+        )
+    if (some := given & _NEED_LOGITS) and not given >= {"logits", "actions"}:
+        raise InvalidRequest(f"With `{min(some)}`, send both `logits` and `actions`.")
+    if "max_weight" in given and not logged:
         raise InvalidRequest("`max_weight` caps the weights of `behavior_log_probs`. Send both.")
     if baseline == "vtrace" and not logged:
         raise InvalidRequest(
@@ -252,13 +263,3 @@ def _check_not_one_trajectory(critic: Critic, gamma: float) -> None:
             "steps of one environment, send them as [1, steps], or add `terminated`. For episodes "
             "of one step, send them as [episodes, 1]."
         )
-
-
-def _ends_within(ends: Ends, live: Array) -> Ends:
-    """After episodes have been dropped."""
-    truncated = None if ends.truncated is None else ends.truncated & live
-    began_earlier = ends.began_earlier
-    if began_earlier is not None:
-        began_earlier = began_earlier & live[np.arange(len(live)), ends.ended.argmax(1)]
-    any_truncated = truncated is not None and truncated.any()
-    return Ends(ends.ended & live, truncated if any_truncated else None, began_earlier)
