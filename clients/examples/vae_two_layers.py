@@ -6,6 +6,7 @@ every row of the first layer is a problem of the second, whose `value` is that r
 
 import argparse
 import math
+import time
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,9 @@ from gradmill.fields import RewardFunction
 TOP_LATENTS = 20
 
 
-def expectation(client: Client, logits: Tensor, reward: RewardFunction) -> Tensor:
+def expectation(
+    client: Client, logits: Tensor, reward: RewardFunction, run: str | None = None
+) -> Tensor:
     # The first layer's reward is itself an estimate, so it must not be called `deterministic`.
     return gradmill.torch.estimate(
         client,
@@ -29,6 +32,7 @@ def expectation(client: Client, logits: Tensor, reward: RewardFunction) -> Tenso
         estimator="disarm",
         samples=2,
         diagnostics="summary",
+        run=run,
     ).value
 
 
@@ -38,7 +42,7 @@ class TwoLayerVae(nn.Module):
         self.encoder, self.decoder = network(PIXELS, LATENTS), network(LATENTS, PIXELS)
         self.up, self.down = nn.Linear(LATENTS, TOP_LATENTS), nn.Linear(TOP_LATENTS, LATENTS)
 
-    def elbo(self, client: Client, images: Tensor) -> Tensor:
+    def elbo(self, client: Client, images: Tensor, run: str | None = None) -> Tensor:
         def reward(first: Tensor, problems: Tensor) -> Tensor:
             top_logits = self.up(first)
             prior = expectation(
@@ -48,7 +52,8 @@ class TwoLayerVae(nn.Module):
             return fit + prior + entropy(top_logits) - TOP_LATENTS * math.log(2)
 
         logits = self.encoder(images)
-        return expectation(client, logits, reward) + entropy(logits)
+        # Only the outer call joins the run, since its reward holds the inner one's.
+        return expectation(client, logits, reward, run) + entropy(logits)
 
 
 def main() -> None:
@@ -60,12 +65,13 @@ def main() -> None:
     training, held_out = digits()
     model = TwoLayerVae()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
+    run = f"two-layer VAE, {time.ctime()}"
     with Client() as client:
         first = model.elbo(client, held_out).mean().item()
         for _ in range(arguments.steps):
             images = training[torch.randint(len(training), (BATCH,))]
             optimizer.zero_grad()
-            (-model.elbo(client, images).mean()).backward()
+            (-model.elbo(client, images, run).mean()).backward()
             optimizer.step()
         last = model.elbo(client, held_out).mean().item()
     print(f"two layers: held-out ELBO from {first:.2f} to {last:.2f}")

@@ -17,6 +17,11 @@ def locked():
         yield api
 
 
+def steps_of(api, title):
+    runs = api.http.get("/v1/runs").json()["runs"]
+    return next(run["steps"] for run in runs if run["name"].startswith(title))
+
+
 def test_the_karate_club_is_cut_at_its_optimum(locked):
     assert run(locked, sys.executable, "karate.py").endswith("best cut: 61\n")
 
@@ -43,6 +48,7 @@ def test_cpp_places_eight_queens(locked, tmp_path):
     queens = list(enumerate(line.index("Q") for line in output.splitlines()[-8:]))
     for lines in ({c for _, c in queens}, {c + r for r, c in queens}, {c - r for r, c in queens}):
         assert len(lines) == 8
+    assert steps_of(locked, "eight queens") > 0
 
 
 @pytest.mark.parametrize(("script", "models"), [("vae.py", 5), ("vae_two_layers.py", 1)])
@@ -52,7 +58,7 @@ def test_the_vaes_learn(locked, python, tmp_path, script, models):
     output = python(locked, script, "--steps", 30, *options)
     bounds = re.findall(r"ELBO from (\S+) to (\S+)", output)
     assert [float(last) > float(first) + 5 for first, last in bounds] == [True] * models
-    assert plot.exists() == bool(options)
+    assert plot.exists() if options else steps_of(locked, "two-layer VAE") == 30
 
 
 def test_the_curl_tour_visits_every_endpoint(locked):

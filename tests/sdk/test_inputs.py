@@ -125,7 +125,8 @@ def test_a_masked_entry_is_missing_and_never_the_number_under_it(client):
 
 
 def test_importing_the_sdk_loads_no_torch_and_no_server():
-    code = "import sys, gradmill; print({'torch', 'fastapi', 'aiohttp', 'redis'} & {*sys.modules})"
+    code = "import gc, sys, gradmill; assert gc.isenabled()"
+    code += "; print({'torch', 'fastapi', 'aiohttp', 'redis'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <ctime>
 #include <iostream>
 #include <map>
 #include <msgpack.hpp>
@@ -41,10 +42,11 @@ std::vector<T> unpack(const Packed& tensor, const std::string& dtype) {
 struct Ask {
     Packed logits;
     uint32_t seed;
+    std::string run;
     int samples = 256;
     std::string estimator = "rloo";
     std::map<std::string, bool> reward = {{"deterministic", true}};
-    MSGPACK_DEFINE_MAP(logits, seed, samples, estimator, reward);
+    MSGPACK_DEFINE_MAP(logits, seed, run, samples, estimator, reward);
 };
 struct Rows {
     std::string id;
@@ -121,11 +123,13 @@ int main(int argc, char** argv) try {
     Gradmill gradmill;
     std::mt19937 seeds(argc > 1 ? std::stoul(argv[1]) : 0);
     std::vector<float> logits(N * N);
+    auto run = "eight queens, " + std::to_string(std::time(nullptr));
     for (int step = 0; step < MOST_STEPS; ++step) {
         // The logits can settle on a board where one attack remains. Then start afresh.
         if (step % 100 == 0) std::fill(logits.begin(), logits.end(), 0);
 
-        auto rows = gradmill.post<Rows>("/v1/ask", Ask{pack(logits, {N, N}), uint32_t(seeds())});
+        Ask ask{pack(logits, {N, N}), uint32_t(seeds()), run};
+        auto rows = gradmill.post<Rows>("/v1/ask", ask);
         auto boards = unpack<int32_t>(rows.samples, "int32");
         std::vector<float> rewards;
         for (size_t at = 0; at < boards.size(); at += N) rewards.push_back(-attacks(&boards[at]));

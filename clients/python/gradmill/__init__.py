@@ -7,35 +7,44 @@
 `gradmill.torch` carries such a gradient into a network. Only it and `Client.local()` need torch.
 """
 
-from gradmill.callback import RewardServer, serve_reward
-from gradmill.client import AsyncClient, Client
-from gradmill.errors import (
-    CallbackFailed,
-    Conflict,
-    ConnectionFailed,
-    DeadlineExceeded,
-    Forbidden,
-    GradmillError,
-    InvalidRequest,
-    JobCancelled,
-    NotFound,
-    QueueFull,
-    Unauthorized,
-    Unavailable,
-    UnexpectedReply,
-)
-from gradmill.state import Ask, Job, RunState, TellProgress
-from gradmill.studies.study import AsyncStudy, Study
-from gradmill_protocol.wire.replies import (
-    AskSummary,
-    CompareReply,
-    EstimateReply,
-    EstimatorInfo,
-    PpoReply,
-    RolloutsReply,
-    RunSummary,
-)
-from gradmill_protocol.wire.study_replies import BestRow, StudyReply
+import gc
+
+# What the imports create lives on, and searching it for garbage would take a tenth of their time.
+_was_collecting = gc.isenabled()
+gc.disable()
+try:
+    from gradmill.callback import RewardServer, serve_reward
+    from gradmill.client import AsyncClient, Client
+    from gradmill.errors import (
+        CallbackFailed,
+        Conflict,
+        ConnectionFailed,
+        DeadlineExceeded,
+        Forbidden,
+        GradmillError,
+        InvalidRequest,
+        JobCancelled,
+        NotFound,
+        QueueFull,
+        Unauthorized,
+        Unavailable,
+        UnexpectedReply,
+    )
+    from gradmill.state import Ask, Job, RunState, TellProgress
+    from gradmill.studies.study import AsyncStudy, Study
+    from gradmill_protocol.wire.replies import (
+        AskSummary,
+        CompareReply,
+        EstimateReply,
+        EstimatorInfo,
+        PpoReply,
+        RolloutsReply,
+        RunSummary,
+    )
+    from gradmill_protocol.wire.study_replies import BestRow, StudyReply
+finally:
+    if _was_collecting:
+        gc.enable()
 
 __all__ = [
     "Ask",
