@@ -11,12 +11,32 @@ body of a request that offers an upgrade, as Java's HttpClient and `curl --http2
 
 import asyncio
 from http import HTTPStatus
+from typing import Any, cast
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gradmill_protocol.wire.encoding import JSON, PROBLEM, encode
 from gradmill_protocol.wire.errors import GradmillError, UnreadableBody
 from gradmill_service.errors import MAX_HEADER_BYTES, HeadersTooLarge
+
+
+class _HeadWithBody:
+    """uvicorn writes a reply's head and body apart, which would wake the caller twice."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+
+    def write(self, data: bytes) -> None:
+        if head := self._head:
+            self._head = b""
+            self._transport.writelines(filter(None, (head, data)))
+        elif data.startswith(b"HTTP/1.1 2"):
+            self._head = data
+        else:
+            self._transport.write(data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class Connection(H11Protocol):
@@ -26,6 +46,7 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.transport = cast(asyncio.Transport, _HeadWithBody(transport))
         self._time_out_if_idle()
 
     def data_received(self, data: bytes) -> None:

@@ -65,7 +65,7 @@ class Gate:
         refusal = error if exchange.status is None else None
         if refusal:
             await exchange.refuse(refusal)
-        # The reply leaves at the end of this turn of the loop, so it does not wait for the log.
+        # Other replies of this turn of the loop do not wait for the log.
         seconds = time.perf_counter() - started
         asyncio.get_running_loop().call_soon(_record, exchange, error, seconds)
         if refusal:
