@@ -14,8 +14,8 @@ from benchmarks.sending import Request
 from gradmill_protocol import validation
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import LimitExceeded
-from gradmill_service.endpoints import LONGEST_IDEMPOTENCY_KEY
 from gradmill_service.errors import MAX_HEADER_BYTES
+from gradmill_service.parameters import LONGEST_IDEMPOTENCY_KEY
 
 SMALL = {"logits": [0, 1], "reward": {"table": [1, 2]}}
 _READERS = {"/v1/estimate": validation.read_estimate, "/v1/ask": validation.read_ask}

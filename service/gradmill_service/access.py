@@ -22,7 +22,6 @@ class Access:
         # Digests are all one length, so a comparison does not even reveal a key's.
         self._digests = [_digest(key.encode()) for key in keys]
         self._metrics_digest = metrics_key and _digest(metrics_key.get_secret_value().encode())
-        self.shared = len(keys) > 1
 
     def owner_of(self, path: str, headers: dict[bytes, bytes]) -> str:
         """The name under which this caller's jobs are kept. Raises 401 or 403."""

@@ -15,12 +15,13 @@ from gradmill_protocol.wire.errors import NotFound
 from gradmill_protocol.wire.suggestions import misspelling_of
 from gradmill_queue import Queue
 from gradmill_service.access import DOCS_ASSETS, Access
-from gradmill_service.endpoints import Endpoints
+from gradmill_service.backend import Backend
 from gradmill_service.errors import MethodNotAllowed
 from gradmill_service.gate import EXCHANGE, Gate
 from gradmill_service.openapi import build_document
-from gradmill_service.operations import OPERATIONS, Operation
+from gradmill_service.operations import Operation
 from gradmill_service.page import FILES, Page
+from gradmill_service.routes import OPERATIONS
 from gradmill_service.settings import ServiceSettings
 
 
@@ -29,7 +30,7 @@ def create_app(
 ) -> FastAPI:
     """The API in front of an open queue. Setting `draining` ends the long polls."""
     access = Access(settings.keys, settings.metrics_key)
-    endpoints = Endpoints(queue, settings, access.shared, draining or asyncio.Event())
+    backend = Backend(queue, settings, draining or asyncio.Event())
     app = FastAPIOffline(
         title="Gradmill",
         redirect_slashes=False,
@@ -37,7 +38,7 @@ def create_app(
         exception_handlers={404: _no_such_path, 405: _no_such_method},
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    routes = {(o.method, o.path): _Endpoint(o, endpoints) for o in OPERATIONS}
+    routes = {(o.method, o.path): _Endpoint(o, backend) for o in OPERATIONS}
     # Routes are tried in order, so these go ahead of the documentation pages.
     app.router.routes[:0] = [
         (_RouteWithName if "{name}" in path else Route)(path, endpoint, methods=[method])
@@ -64,12 +65,12 @@ class _Endpoint:
     """A bare ASGI route. Tensors must not pass through FastAPI's validation, item by item."""
 
     operation: Operation
-    endpoints: Endpoints
+    backend: Backend
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope[EXCHANGE]
         exchange.operation = self.operation.name
-        await self.operation.handler(self.endpoints, exchange)
+        await self.operation.handler(self.backend, exchange)
 
 
 async def _no_such_path(request: Request, error: Exception) -> NoReturn:

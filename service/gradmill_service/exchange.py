@@ -193,6 +193,10 @@ class Exchange:
         query: str = self.scope["query_string"].decode("latin-1")
         return parse_qs(query).get(name, [default])[-1]
 
+    @property
+    def path_id(self) -> str:
+        return str(self.scope["path_params"]["id"])
+
     def name_of(self, noun: str, *, new: bool = False) -> str:
         """That of the study or the run in the path."""
         name = unquote(self.scope["path_params"]["name"], errors="surrogateescape")

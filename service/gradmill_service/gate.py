@@ -45,7 +45,7 @@ class Gate:
         self._app, self._fixed_routes = app, fixed_routes
         self._settings = settings
         self._access = access
-        self._buffers = Buffers(settings.max_buffered_bytes, access.shared)
+        self._buffers = Buffers(settings.max_buffered_bytes, settings.shared)
         metrics.BUFFERED.set_function(lambda: self._buffers.held)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

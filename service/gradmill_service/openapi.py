@@ -17,7 +17,9 @@ from gradmill_service.components import (
     reference,
     with_formats,
 )
-from gradmill_service.operations import OPERATIONS, Operation
+from gradmill_service.examples import EXAMPLES
+from gradmill_service.operations import Operation
+from gradmill_service.routes import OPERATIONS
 
 _DESCRIPTION = """\
 Gradients of expected reward with respect to logits, with error bars.
@@ -60,7 +62,9 @@ _TOPICS = {
 }
 _TOPIC_OF = {word: topic for topic, words in _TOPICS.items() for word in words}
 _WEBHOOK_TAG = "Callbacks"
-_TENSORS = {
+_ID: Schema = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+_IN_PATH = (_ID, _ID | {"name": "name", "description": "Any text of up to 128 characters."})
+_TENSORS: Schema = {
     "name": "tensors",
     "in": "query",
     "description": "`flat` gives a JSON reply flat tensors, as a flat tensor in the request does.",
@@ -89,18 +93,20 @@ def build_document(*, needs_key: bool) -> Schema:
 
 def _describe(operation: Operation) -> Schema:
     first, *rest = operation.name.split("_")
-    described: Schema = {
-        "operationId": first + "".join(map(str.title, rest)),
-        "tags": [_TOPIC_OF[operation.path.removeprefix("/v1").split("/")[1]]],
-        "summary": operation.summary,
-        "description": operation.description,
-    }
+    topic = _TOPIC_OF[word := operation.path.removeprefix("/v1").split("/")[1]]
+    described: Schema = {"operationId": first + "".join(map(str.title, rest)), "tags": [topic]}
     errors = {403, *operation.errors}
+    if topic != "Server" and word != "estimators":
+        errors.add(503)
     if operation.path in OPEN_PATHS:
         described["security"] = []
     else:
         errors.add(401)
-    parameters = list(operation.parameters)
+    if parameters := [each for each in _IN_PATH if f"{{{each['name']}}}" in operation.path]:
+        errors.add(404)
+    if operation.parameters or "{name}" in operation.path:
+        errors.add(422)
+    parameters += operation.parameters
     if holds_tensors(operation.reply) and not holds_tensors(operation.request):
         parameters.append(_TENSORS)
         errors.add(422)
@@ -111,7 +117,7 @@ def _describe(operation: Operation) -> Schema:
         content = _in_both_encodings(operation.request)
         content[JSON]["examples"] = {
             re.sub(r"\W+", "_", title.lower()): {"summary": title, "value": body}
-            for title, body in operation.examples.items()
+            for title, body in EXAMPLES[operation.request.__name__].items()
         }
         described["requestBody"] = {"required": operation.needs_body, "content": content}
     text = {"text/plain": {"schema": {"type": "string"}}}
@@ -128,7 +134,7 @@ def _describe(operation: Operation) -> Schema:
         content = _one_case_of(operation, operation.unfinished)
         replies["202"] = success | {"description": "More is needed.", "content": content}
     failures = {str(status): _describe_error(status) for status in sorted(errors)}
-    return {**described, "responses": replies | failures}
+    return described | operation.texts | {"responses": replies | failures}
 
 
 def _reply_of(operation: Operation) -> type[BaseModel] | None:

@@ -1,6 +1,7 @@
 """Settings of the API. It also reads every field of `Limits` from the environment."""
 
 import re
+from functools import cached_property
 
 from pydantic import Field, PositiveInt, SecretStr, ValidationInfo, field_validator
 
@@ -42,6 +43,11 @@ class ServiceSettings(ProcessSettings, Limits):
     @property
     def keys(self) -> list[str]:
         return _split(self.api_keys)
+
+    @cached_property
+    def shared(self) -> bool:
+        """Whether each key must leave room for others."""
+        return len(self.keys) > 1
 
 
 def _split(keys: SecretStr | None) -> list[str]:

@@ -4,7 +4,7 @@ import httpx
 import psutil
 import pytest
 
-from gradmill_service.operations import OPERATIONS
+from gradmill_service.routes import OPERATIONS
 from testbed.callbacks import CallbackServer
 from testbed.processes import Api, wait_until
 from tests.service.wire import THREE_ARMS, metric, post, problem, reply

@@ -10,7 +10,7 @@ from gradmill_cli.logs import LogSettings
 from gradmill_protocol.wire.limits import Limits
 from gradmill_queue.settings import QueueSettings
 from gradmill_service.openapi import build_document
-from gradmill_service.operations import OPERATIONS
+from gradmill_service.routes import OPERATIONS
 from gradmill_service.settings import ServiceSettings
 from gradmill_worker.settings import WorkerSettings
 from testbed.callbacks import CallbackServer

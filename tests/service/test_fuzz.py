@@ -14,8 +14,9 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from gradmill_service import examples
 from gradmill_service.openapi import build_document
-from gradmill_service.operations import OPERATIONS
+from gradmill_service.routes import OPERATIONS
 from testbed.callbacks import CallbackServer
 from testbed.processes import Api
 
@@ -28,7 +29,9 @@ CHECKS = [
     response_headers_conformance,
     response_schema_conformance,
 ]
-EXAMPLES = {o.path: list(o.examples.values()) for o in OPERATIONS if o.request}
+EXAMPLES = {
+    o.path: list(examples.EXAMPLES[o.request.__name__].values()) for o in OPERATIONS if o.request
+}
 
 # The coverage phase tries every bound of every field, which takes minutes.
 config = schemathesis.Config.from_dict({"phases": {"coverage": {"enabled": bool(CASES)}}})
@@ -82,10 +85,10 @@ def api(pool):
 def check_case(case, api, pool, callback):
     bodies = [case.body]
     fuzzing = case.meta.phase.name == "fuzzing"
-    if fuzzing and isinstance(case.body, dict) and (examples := EXAMPLES.get(case.path)):
+    if fuzzing and isinstance(case.body, dict) and (bodies := EXAMPLES.get(case.path)):
         # Random tensors seldom fit each other, so generated fields also go into a working request.
         bodies += [
-            examples[(index + len(case.body)) % len(examples)] | {name: value}
+            bodies[(index + len(case.body)) % len(bodies)] | {name: value}
             for index, (name, value) in enumerate(case.body.items())
         ]
     for body in bodies:

@@ -62,7 +62,7 @@ def test_each_example_fits_its_schema_and_runs(embedded, path, name):
         example = example | {"id": reply(post(embedded, "/v1/ask", ask))["id"]}
     url = path.format(name="example")
     if url != path:
-        (definition,) = examples.STUDIES.values()
+        (definition,) = examples.EXAMPLES["StudyRequest"].values()
         reply(embedded.http.put("/v1/studies/example", json=definition))
     status, success = next(iter(DOCUMENT["paths"][path]["post"]["responses"].items()))
     answer = reply(post(embedded, url, example), int(status))

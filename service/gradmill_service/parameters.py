@@ -1,5 +1,6 @@
-"""Lists in pages: `?limit=` items at a time, from the `?cursor=` that the last page gave."""
+"""What a request may say outside its body: how each is described, and how it is read."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ from gradmill_protocol.wire.errors import InvalidRequest, quoted
 from gradmill_service.exchange import Exchange
 
 DEFAULT_ITEMS, MOST_ITEMS = 100, 1000
+LONGEST_WAIT_S, LONGEST_IDEMPOTENCY_KEY = 300, 255
 _LONGEST_NUMBER = 18
 
-PAGE_PARAMETERS: tuple[dict[str, Any], ...] = (
+PAGE = (
     {
         "name": "limit",
         "in": "query",
@@ -21,6 +23,22 @@ PAGE_PARAMETERS: tuple[dict[str, Any], ...] = (
         "in": "query",
         "description": "The `next` of the page before.",
         "schema": {"type": "string"},
+    },
+)
+WAIT = (
+    {
+        "name": "wait",
+        "in": "query",
+        "description": f"Seconds to wait for the job to end. More counts as {LONGEST_WAIT_S}.",
+        "schema": {"type": "number", "minimum": 0, "default": 0},
+    },
+)
+ONCE = (
+    {
+        "name": "Idempotency-Key",
+        "in": "header",
+        "description": "A repeat of the request with the same key changes nothing further.",
+        "schema": {"type": "string", "minLength": 1, "maxLength": LONGEST_IDEMPOTENCY_KEY},
     },
 )
 
@@ -37,6 +55,26 @@ def read_page(exchange: Exchange, most: int = MOST_ITEMS) -> tuple[int, int | No
 
 def page_of(field: str, items: Sequence[object], following: int | None) -> dict[str, Any]:
     return {field: list(items), "next": None if following is None else str(following)}
+
+
+def read_wait(exchange: Exchange) -> float:
+    text = exchange.parameter("wait", "0")
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise InvalidRequest(f"wait is {quoted(text)}. Send seconds, as in ?wait=30.")
+    return min(seconds, LONGEST_WAIT_S)
+
+
+def read_key(exchange: Exchange) -> str | None:
+    key = exchange.headers.get(b"idempotency-key")
+    if key is not None and not 0 < len(key) <= LONGEST_IDEMPOTENCY_KEY:
+        raise InvalidRequest(
+            f"Idempotency-Key must have 1 to {LONGEST_IDEMPOTENCY_KEY} characters. Use a UUID."
+        )
+    return None if key is None else key.decode("latin-1")
 
 
 def _is_number(text: str) -> bool:
