@@ -63,7 +63,10 @@ _TOPICS = {
 _TOPIC_OF = {word: topic for topic, words in _TOPICS.items() for word in words}
 _WEBHOOK_TAG = "Callbacks"
 _ID: Schema = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
-_IN_PATH = (_ID, _ID | {"name": "name", "description": "Any text of up to 128 characters."})
+_IN_PATH: tuple[Schema, ...] = (
+    _ID,
+    _ID | {"name": "name", "description": "Any text of up to 128 characters."},
+)
 _TENSORS: Schema = {
     "name": "tensors",
     "in": "query",
