@@ -1,5 +1,6 @@
 """A study in memory: what its log adds up to, and what may be appended next."""
 
+import heapq
 import math
 import time
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ class Study:
         self._latest: dict[bytes, float] = {}
         """By `_identities`: the latest reward as sent, which is NaN only if there is no other."""
         self._failures: dict[bytes, list[int]] = {}
-        """The failed rows that no reward has replaced."""
+        """The failed rows that no reward has replaced. They rise, so each list is a heap."""
         self._replaced = _Column(np.int64)
         self._pending: dict[bytes, list[_Pending]] = {}
         self._digests: dict[str, str] = {}
@@ -103,9 +104,9 @@ class Study:
         return self.head.document() | self.counts()
 
     def listed(self, start: int, count: int) -> Array:
-        """The places in `rows` of up to `count` rows from `start`, less replaced failures."""
-        end = min(start + count + len(self._replaced), len(self._rewards))
-        return np.setdiff1d(np.arange(min(start, end), end), self._replaced.values)[:count]
+        """The places in `rows` of up to `count` rows from `start`, less the replaced ones."""
+        places = np.delete(np.arange(len(self._rewards)), self._replaced.values)
+        return places[places >= start][:count]
 
     def pending(self, now: float) -> Array:
         """[rows, variables], oldest first."""
@@ -170,12 +171,14 @@ class Study:
         """The rows that `added` would take the place of, if it has `replace`."""
         if not added.replace:
             return []
-        rows, keys = self.rows, set(self._identities(added))
-        near = np.flatnonzero(np.isin(rows.outcome_of, rows.find(added.samples)))
-        near = np.setdiff1d(near, rows.replaced)
-        samples, coordinates = rows.outcomes[rows.outcome_of[near]], rows.coordinates[near]
-        theirs = self._identities(Added(samples, rows.rewards[near], coordinates=coordinates))
-        return [row for row, key in zip(near.tolist(), theirs, strict=True) if key in keys]
+        rows = self.rows
+        alike = np.isin(rows.outcome_of, rows.find(added.samples), kind="table")
+        alike[rows.replaced] = False
+        near: list[int] = np.flatnonzero(alike).tolist()
+        if not self.definition.variables:
+            return near
+        identities = set(self._identities(added))
+        return [row for row in near if rows.coordinates[row].tobytes() in identities]
 
     def has_added(self, key: str) -> bool:
         return key in self._digests
@@ -212,7 +215,7 @@ class Study:
                 # any row of a history that replaces another.
                 is_new = suggested_at[row] >= 0 or added.replace
                 if (self.definition.deterministic or not is_new) and self._failures.get(identity):
-                    self._replaced.extend([self._failures[identity].pop(0)])
+                    self._replaced.extend([heapq.heappop(self._failures[identity])])
         self._outcomes.extend(added.samples[firsts])
         self._outcome_of.extend([self._index[key] for key in keys])
         self._suggested.extend(suggested_at)
