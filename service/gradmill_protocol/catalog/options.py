@@ -52,12 +52,8 @@ class GumbelRaoOptions(RelaxationOptions):
     )
 
 
-class RankingOptions(Model):
-    k: _Size = Field(description="Places to fill.")
-
-
-class SubsetOptions(Model):
-    k: _Size = Field(description="Items to choose.")
+class ItemsOptions(Model):
+    k: _Size = Field(description="Places of a ranking, or items of a subset.")
 
 
 class BinomialOptions(Model):
@@ -121,9 +117,8 @@ class NegativeBinomialPart(Part, NegativeBinomialOptions):
     pass
 
 
-class ItemsPart(Model):
+class ItemsPart(ItemsOptions):
     count: _Size = Field(description="Items to choose from.")
-    k: _Size = Field(description="Places of a ranking, or items of a subset.")
 
 
 PART_OPTIONS: dict[str, type[Model]] = {name: Part for name in DISTRIBUTIONS if name != "mixed"} | {
@@ -143,8 +138,8 @@ class MixedOptions(Model):
 
 
 DISTRIBUTION_OPTIONS: dict[str, type[Model]] = dict.fromkeys(DISTRIBUTIONS, NoOptions) | {
-    "ranking": RankingOptions,
-    "subset": SubsetOptions,
+    "ranking": ItemsOptions,
+    "subset": ItemsOptions,
     "binomial": BinomialOptions,
     "negative_binomial": NegativeBinomialOptions,
     "mixed": MixedOptions,

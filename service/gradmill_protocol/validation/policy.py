@@ -11,13 +11,7 @@ from gradmill_protocol.requests.common import PolicyFields
 from gradmill_protocol.wire.errors import InvalidRequest, LimitExceeded
 from gradmill_protocol.wire.fields import parse_named
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.wire.tensors import (
-    Array,
-    first_place,
-    read_tensor,
-    refuse_any,
-    require_shape,
-)
+from gradmill_protocol.wire.tensors import Array, place, read_tensor, refuse_any, require_shape
 from gradmill_protocol.work.families import FAMILIES, Family
 from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Layout, Policy
 
@@ -150,8 +144,8 @@ def _read_mask(
     refuse_any(~allowed & (mask != 0), mask, "action_mask", hint)
     if (faults := ~(allowed | _for_each_logit(layout, attrgetter("maskable")))).any():
         raise InvalidRequest(
-            f"{first_place('action_mask', faults)} is false, but only {_MASKABLE} parts can be "
-            "masked. Send true for the logits of the other parts."
+            f"{place('action_mask', shape, int(faults.argmax()))} is false, but only {_MASKABLE} "
+            "parts can be masked. Send true for the logits of the other parts."
         )
     return allowed
 
@@ -164,7 +158,7 @@ def _check_values(logits: Array, layout: Layout, temperature: float, field: str)
     maskable = _for_each_logit(layout, attrgetter("maskable"))
     if maskable.all() and highest / temperature <= _LARGEST_LOGIT:
         return lowest == -math.inf
-    coins = _for_each_logit(layout, _is_coin)
+    coins = _for_each_logit(layout, attrgetter("is_coin"))
     forbidden = maskable & (logits == -np.inf) | coins & np.isinf(logits)
     hint = f" {FORBID_HINT}" if maskable.any() else ""
     refuse_any(~(np.isfinite(logits) | forbidden), logits, field, f". Send a finite number.{hint}")
@@ -177,13 +171,9 @@ def _check_values(logits: Array, layout: Layout, temperature: float, field: str)
     return bool(forbidden.any())
 
 
-def _is_coin(family: Family) -> bool:
-    return family.is_bit and not family.coupled
-
-
 def _with_finite_bits(logits: Array, layout: Layout, temperature: float) -> Array:
     """An infinite Bernoulli logit becomes a finite one that is just as certain in float64."""
-    bits = _for_each_logit(layout, _is_coin)
+    bits = _for_each_logit(layout, attrgetter("is_coin"))
     if not bits.any():
         return logits
     far = min(max(2 * NEGLIGIBLE_GAP * temperature, 1.0), float(np.finfo(logits.dtype).max))

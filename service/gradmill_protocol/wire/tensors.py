@@ -39,14 +39,11 @@ def place(field: str, shape: tuple[int, ...], flat_index: int) -> str:
     return field + "".join(f"[{index}]" for index in np.unravel_index(flat_index, shape))
 
 
-def first_place(field: str, faults: Array) -> str:
-    return place(field, faults.shape, int(faults.argmax()))
-
-
 def refuse_any(faults: Array, array: Array, field: str, rest: str) -> None:
     """Name the first faulty element and its value. `rest` goes on from there."""
     if faults.any():
-        raise InvalidRequest(f"{first_place(field, faults)} is {describe(array[faults][0])}{rest}")
+        where = place(field, faults.shape, int(faults.argmax()))
+        raise InvalidRequest(f"{where} is {describe(array[faults][0])}{rest}")
 
 
 @contextmanager

@@ -31,6 +31,7 @@ class Family:
         self.has_category_axis = self.is_index and not self.coupled
         """Each variable has its own row of logits, one for each category."""
         self.is_subset = self.is_bit and self.coupled
+        self.is_coin = self.is_bit and not self.coupled
         self.sent_as_integers = self.values not in ("real", "mixed")
 
 

@@ -54,6 +54,16 @@ def read_critic(
     return Critic(values, decay, last_values=last_values)
 
 
+def check_not_one_trajectory(critic: Critic, gamma: float) -> None:
+    """Tensors of one axis are episodes of one step, which seldom need a discount or a bootstrap."""
+    if gamma < 1 or critic.last_values is None or critic.last_values.any():
+        raise InvalidRequest(
+            "`rewards` and `values` have one axis, which could count steps or episodes. For the "
+            "steps of one environment, send them as [1, steps], or add `terminated`. For episodes "
+            "of one step, send them as [episodes, 1]."
+        )
+
+
 def _split_off_bootstrap(values: Array, grid: Grid, lengths: Array | None) -> tuple[Array, Array]:
     longer = replace(grid, steps=grid.steps + 1, one_axis=grid.one_axis and grid.several_episodes)
     if not fits(values, longer.shape):

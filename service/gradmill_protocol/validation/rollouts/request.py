@@ -2,26 +2,19 @@
 
 import numpy as np
 
-from gradmill_protocol.catalog import options
+from gradmill_protocol.catalog.options import BASELINE_OPTIONS, GaeOptions
 from gradmill_protocol.requests.rollouts import RolloutsRequest
 from gradmill_protocol.validation.estimate import read_deadline, read_run
 from gradmill_protocol.validation.played import read_played
 from gradmill_protocol.validation.rollouts import episodes
-from gradmill_protocol.validation.rollouts.critic import read_critic
+from gradmill_protocol.validation.rollouts.critic import check_not_one_trajectory, read_critic
 from gradmill_protocol.validation.rollouts.grid import Grid, check_lengths, read_lengths
 from gradmill_protocol.validation.steps import as_flags, check_log_probs, fits, read_steps, shaped
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse, parse_named
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import Array, naming
-from gradmill_protocol.work.rollouts import (
-    GROUP_BASELINES,
-    Critic,
-    Ends,
-    Played,
-    Rollouts,
-    last_live_steps,
-)
+from gradmill_protocol.work.rollouts import GROUP_BASELINES, Ends, Played, Rollouts, last_live_steps
 
 _RAGGED_HINT = "Pad every episode to the same number of steps, and send `lengths`."
 _NEED_LOGITS = frozenset({"logits", "actions", "behavior_log_probs", "action_mask"})
@@ -42,10 +35,8 @@ class _Buffer:
 
     def __init__(self, request: RolloutsRequest, limits: Limits) -> None:
         self.request, self.limits, given = request, limits, request.model_fields_set
-        self.baseline, self.chosen = parse_named(
-            request.baseline, options.BASELINE_OPTIONS, "baseline"
-        )
-        self.gae = self.chosen if isinstance(self.chosen, options.GaeOptions) else None
+        self.baseline, self.options = parse_named(request.baseline, BASELINE_OPTIONS, "baseline")
+        self.gae = self.options if isinstance(self.options, GaeOptions) else None
         _check_fields(given, self.baseline)
         self.several = not given.isdisjoint(_ENDS)
         with naming("step" if request.time_major else "row" if self.several else "episode", _NAMED):
@@ -93,9 +84,9 @@ class _Buffer:
         if self.gae:
             critic = read_critic(self.sent, self.gae.decay, grid, live, self.lengths, ends)
             if self.whole and self.sent["values"].ndim == 1 and grid.one_axis and grid.rows > 1:
-                _check_not_one_trajectory(critic, request.gamma)
+                check_not_one_trajectory(critic, request.gamma)
         played = self._read_played(live)
-        k = self.chosen.k if isinstance(self.chosen, options.BestOfKOptions) else 1
+        k, epsilon = vars(self.options).get("k", 1), vars(self.options).get("epsilon", 0.0)
         groups = episodes.read_groups(request.groups, self.baseline, k, self.limits, empty | drops)
         return Rollouts(
             rewards=rewards,
@@ -108,7 +99,7 @@ class _Buffer:
             gamma=request.gamma,
             baseline=self.baseline,
             critic=critic,
-            epsilon=self.chosen.epsilon if isinstance(self.chosen, options.GrpoOptions) else 0.0,
+            epsilon=epsilon,
             k=k,
             normalize=request.normalize,
             played=played,
@@ -252,14 +243,4 @@ def _check_fields(given: set[str], baseline: str) -> None:
             "The best_of_k baseline takes no `behavior_log_probs`: the best of a group depends on "
             "all its episodes, which one episode's weight cannot correct. Use its advantages with "
             "/v1/ppo instead."
-        )
-
-
-def _check_not_one_trajectory(critic: Critic, gamma: float) -> None:
-    """Tensors of one axis are episodes of one step, which seldom need a discount or a bootstrap."""
-    if gamma < 1 or critic.last_values is None or critic.last_values.any():
-        raise InvalidRequest(
-            "`rewards` and `values` have one axis, which could count steps or episodes. For the "
-            "steps of one environment, send them as [1, steps], or add `terminated`. For episodes "
-            "of one step, send them as [episodes, 1]."
         )
