@@ -28,7 +28,8 @@ _WIDTHS = {b"\xcb": 8, b"\xca": 4, b"\xdc": 2, b"\xdd": 4, b"\xde": 2, b"\xdf": 
 _WIDTHS |= {bytes([0xCC + kind]): 2 ** (kind % 4) for kind in range(8)}
 _WIDTHS |= {bytes([0xD4 + kind]): 1 + 2**kind for kind in range(5)}
 _WIDTHS |= {bytes([0xA0 + length]): length for length in range(32)}
-_WIDTHS |= {bytes([0xD9, length]): length for length in range(256)}
+# These are tried in order, and few encoders use this form for under 32 bytes.
+_WIDTHS |= {bytes([0xD9, length]): length for length in (*range(32, 256), *range(32))}
 _ONE_BYTE = rb"[\x00-\x9f\xc0-\xc3\xe0-\xff]"
 _VALUE = b"|".join([_ONE_BYTE, *(b"%s.{%d}" % (re.escape(k), n) for k, n in _WIDTHS.items())])
 _RUN_LENGTH = 1024
