@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from gradmill_engine import estimate_from_function, start_estimation
 from gradmill_engine.estimation import schedule
-from gradmill_engine.estimators import auto
+from gradmill_engine.estimators import registry
 from gradmill_protocol.validation import read_estimate
 from gradmill_protocol.work import stored
 from gradmill_protocol.work.digests import digest_of_request, full_digest, matches
@@ -115,7 +115,7 @@ def test_retuning_between_an_ask_and_its_tell_changes_nothing(retuned, determini
 
     if retuned == "recipe":
         # As if a surrogate had become too slow to be worth its while at this size.
-        monkeypatch.setattr(auto, "choose_recipe", lambda estimate: None)
+        monkeypatch.setattr(registry, "choose_recipe", lambda estimate: None)
     else:
         monkeypatch.setattr(schedule, "BLOCK_ELEMENTS", 2**12)
     plan = stored.unpack(kept, StoredAsk).plan

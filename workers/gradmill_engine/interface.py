@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import map_arrays
-from gradmill_engine.distributions import Bernoulli, Categorical, Counts, Distribution, Reals
+from gradmill_engine.distributions import Bernoulli, Categorical, Counts, Distribution
 from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
@@ -88,11 +88,6 @@ class Context:
     @property
     def counts(self) -> Counts:
         assert isinstance(self.distribution, Counts)
-        return self.distribution
-
-    @property
-    def reals(self) -> Reals:
-        assert isinstance(self.distribution, Reals)
         return self.distribution
 
 
@@ -249,3 +244,5 @@ class Estimator:
 
 Chooser: TypeAlias = Callable[[Estimate], Estimator]
 """Picks a method from the request, never from the rewards that it is about to see."""
+Family: TypeAlias = dict[str, Estimator | Chooser]
+"""By their names in the catalog."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradmill_engine.estimators import auto
+from gradmill_engine.estimators import registry
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.work.state import write_state
 from testbed.wire import on_the_wire
@@ -13,7 +13,7 @@ TABLES = {problem.name: problem for problem in PROBLEMS}
 
 
 def force(monkeypatch, recipe):
-    monkeypatch.setattr(auto, "choose_recipe", lambda estimate: recipe)
+    monkeypatch.setattr(registry, "choose_recipe", lambda estimate: recipe)
 
 
 def method_of(reply):

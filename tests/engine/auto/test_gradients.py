@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gradients.cases import Case
-from gradmill_engine.estimators import auto
+from gradmill_engine.estimators.registry import choose_estimator
 from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.work.state import read_state
@@ -48,7 +48,7 @@ def estimate_of(problems, samples, reward, logit=0.0, **fields):
     ],
 )
 def test_the_method_follows_from_the_request(problems, samples, reward, fields, method):
-    assert auto.choose(estimate_of(problems, samples, reward, **fields)).label == method
+    assert choose_estimator(estimate_of(problems, samples, reward, **fields)).label == method
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.landscapes import Tables
 from benchmarks.problems import Problem, make
-from gradmill_engine.estimators.auto import choose
+from gradmill_engine.estimators.registry import choose_estimator
 from gradmill_protocol.validation import read_ask
 from testbed.wire import on_the_wire
 from tests.engine.auto.support import TABLES, answering, ask_for, method_of, squared_error
@@ -45,7 +45,7 @@ def peaked(*shape):
 )
 def test_the_method_follows_from_the_request(logits, fields, method):
     request = {"logits": logits, "reward": {"deterministic": True}} | fields
-    assert choose(read_ask(on_the_wire(request), LIMITS).estimate).label == method
+    assert choose_estimator(read_ask(on_the_wire(request), LIMITS).estimate).label == method
 
 
 @pytest.mark.parametrize(

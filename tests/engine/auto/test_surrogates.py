@@ -9,15 +9,18 @@ import torch
 
 from gradmill_engine.backend.choice import CPU_BACKEND
 from gradmill_engine.distributions import Bernoulli, Categorical
-from gradmill_engine.surrogates.cholesky import inverse_cholesky
-from gradmill_engine.surrogates.designs import open_design
-from gradmill_engine.surrogates.designs.comparisons import count_differences
-from gradmill_engine.surrogates.fit import expectation_from_past, fit_surrogate, past_of
+from gradmill_engine.surrogates.blend import GroupSmoother, KernelSmoother
+from gradmill_engine.surrogates.cholesky import PanelCholesky, inverse_cholesky, panels_of
+from gradmill_engine.surrogates.designs.categories import count_differences
+from gradmill_engine.surrogates.fit import (
+    expectation_from_past,
+    fit_surrogate,
+    open_design,
+    past_of,
+)
 from gradmill_engine.surrogates.kernels import PARTS, centred_grams, quadratic_forms
-from gradmill_engine.surrogates.panels import PanelCholesky, panels_of
 from gradmill_engine.surrogates.past import USUAL_VARIANCES, Past
 from gradmill_engine.surrogates.priors import choose_priors
-from gradmill_engine.surrogates.smoothers import GroupSmoother, KernelSmoother
 from gradmill_protocol.work.layout import Layout
 
 _generator = torch.Generator().manual_seed(0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradmill_engine.estimators import registry, rloo
+from gradmill_engine.estimators import registry, scores
 from gradmill_protocol.catalog.estimators import CATALOG
 from tests.engine.conformance.checks import LIMIT, ROUNDING, standard_errors_off, variance_ratio
 from tests.engine.conformance.pairs import (
@@ -89,9 +89,11 @@ def test_reported_variance_errs_on_the_safe_side_for_a_fair_coin(name):
 def test_the_bias_check_rejects_rloo_divided_by_n(problem, monkeypatch):
     def shrunk(context, rows, answers):
         rewards = answers.rewards * (1 - 1 / context.samples)
-        return rloo.tell(context, rows, replace(answers, rewards=rewards))
+        return scores.tell_rloo(context, rows, replace(answers, rewards=rewards))
 
-    monkeypatch.setitem(registry.ESTIMATORS, "rloo", replace(rloo.ESTIMATOR, tell=shrunk))
+    monkeypatch.setitem(
+        registry.ESTIMATORS, "rloo", replace(scores.ESTIMATORS["rloo"], tell=shrunk)
+    )
     request = problem.with_function(6000, estimator="rloo", samples=4, seed=1)
     gradients = from_function(request, problem.answer)["gradient"]
     assert standard_errors_off(gradients, problem.gradient) > LIMIT

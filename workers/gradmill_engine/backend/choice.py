@@ -7,13 +7,13 @@ it stays in torch, where nothing waits for the device.
 
 import math
 from dataclasses import dataclass
-from typing import cast
+from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import ArrayLibrary, BackendArray
+from gradmill_engine.backend.arrays import BackendArray
 from gradmill_engine.backend.devices import CPU, to_device
 from gradmill_protocol.wire.tensors import Array
 
@@ -21,7 +21,7 @@ from gradmill_protocol.wire.tensors import Array
 @dataclass(frozen=True, slots=True)
 class Backend:
     device: torch.device
-    xp: ArrayLibrary
+    xp: ModuleType
     """numpy or torch, under the name that the array API standard gives an array library."""
     on_host: bool
     """Whether numpy can read the tensors, and looking at a value costs no wait for a device."""
@@ -33,11 +33,10 @@ class Backend:
 
     def view(self, tensor: Tensor) -> BackendArray:
         """The same memory, as an array of `xp`."""
-        in_numpy = self.xp is _NUMPY
-        return cast(BackendArray, tensor.numpy(force=tensor.requires_grad) if in_numpy else tensor)
+        return tensor.numpy(force=tensor.requires_grad) if self.xp is np else tensor
 
     def from_host(self, array: Array) -> BackendArray:
-        return cast(BackendArray, array if self.xp is _NUMPY else to_device(array, self.device))
+        return array if self.xp is np else to_device(array, self.device)
 
     def empty(self, shape: tuple[int, ...], dtype: str = "float64") -> BackendArray:
         return self.xp.empty(shape, dtype=getattr(self.xp, dtype), device=self._place)
@@ -46,9 +45,7 @@ class Backend:
         return self.xp.zeros(shape, dtype=getattr(self.xp, dtype), device=self._place)
 
     def full(self, shape: tuple[int, ...], value: float) -> BackendArray:
-        array = self.empty(shape)
-        array[...] = value
-        return array
+        return self.xp.full(shape, value, dtype=self.xp.float64, device=self._place)
 
     def arange(self, stop: int, step: int = 1, dtype: str = "int64") -> BackendArray:
         return self.xp.arange(0, stop, step, dtype=getattr(self.xp, dtype), device=self._place)
@@ -74,12 +71,11 @@ class Backend:
 
     @property
     def _place(self) -> torch.device | None:
-        return None if self.xp is _NUMPY else self.device
+        return None if self.xp is np else self.device
 
 
-_NUMPY, TORCH = cast(ArrayLibrary, np), cast(ArrayLibrary, torch)
-CPU_BACKEND = Backend(CPU, _NUMPY, on_host=True)
+CPU_BACKEND = Backend(CPU, np, on_host=True)
 
 
 def backend_for(device: torch.device) -> Backend:
-    return CPU_BACKEND if device == CPU else Backend(device, TORCH, on_host=False)
+    return CPU_BACKEND if device == CPU else Backend(device, torch, on_host=False)

@@ -2,10 +2,11 @@
 
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_integers
+from gradmill_engine.backend.arrays import BackendArray, as_tensor
 from gradmill_engine.backend.choice import Backend
 
 
@@ -29,8 +30,11 @@ def hash_rows(samples: Tensor, backend: Backend, *, bits: bool = False) -> Backe
         values = padded.view(backend.xp.int32)
     else:
         values = backend.astype(values, "int64")
-    factors = _multipliers(values.shape[2], samples.device, torch.int64)
-    return dot_integers(values, backend.view(factors))
+    factors = backend.view(_multipliers(values.shape[2], samples.device, torch.int64))
+    # The product is modulo 2^64. A GPU has no matrix product of integers.
+    if isinstance(values, Tensor):
+        return (values * factors).sum(-1)
+    return np.einsum("...d,d", values, factors)
 
 
 def first_occurrences(hashes: BackendArray, backend: Backend) -> BackendArray:

@@ -20,16 +20,7 @@ from gradmill_engine.distributions.reals import Gamma, Normal, Reals
 from gradmill_engine.distributions.subset import Subset
 from gradmill_protocol.work.layout import Policy
 
-__all__ = [
-    "Bernoulli",
-    "Categorical",
-    "Counts",
-    "Distribution",
-    "Mixed",
-    "Reals",
-    "Subset",
-    "open_distribution",
-]
+__all__ = ["Bernoulli", "Categorical", "Counts", "Distribution", "Mixed", "Reals", "Subset"]
 
 DISTRIBUTIONS: dict[str, type[Distribution]] = {
     "categorical": Categorical,

@@ -109,6 +109,10 @@ class Distribution(ABC):
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
         """`rows` independent draws for each replicate: [B, R x rows, D]."""
 
+    def sample_compactly(self, noise: Noise, rows: int) -> Tensor:
+        """The same draws. Independent bits are uint8, which take an eighth of the time to move."""
+        return self.sample(noise, rows)
+
     @abstractmethod
     def log_prob(self, samples: Tensor) -> Tensor:
         """The joint log-probability: [B, ...]."""

@@ -78,8 +78,7 @@ class Bernoulli(Bits, AsCategorical):
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
         return self._draw(noise, rows).to(torch.float64, memory_format=torch.contiguous_format)
 
-    def sample_bytes(self, noise: Noise, rows: int) -> Tensor:
-        """The same draws as uint8, which take an eighth of the time to move."""
+    def sample_compactly(self, noise: Noise, rows: int) -> Tensor:
         return self._draw(noise, rows).byte().contiguous()
 
     def log_prob(self, samples: Tensor) -> Tensor:

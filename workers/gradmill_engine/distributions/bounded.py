@@ -25,11 +25,8 @@ def as_values(samples: Array, layout: Layout, floats: np.dtype[np.floating]) -> 
     """The engine's samples [rows, D], as the floats that a caller sees."""
     values, limits = samples.astype(floats), np.finfo(floats)
     for part in layout.parts:
-        family, draws, own = (
-            part.layout.family,
-            samples[:, part.variables],
-            values[:, part.variables],
-        )
+        family = part.layout.family
+        draws, own = samples[:, part.variables], values[:, part.variables]
         if family.squash == "tanh":
             own[:] = np.tanh(draws)
         elif family.squash == "sigmoid":

@@ -1,1 +1,1 @@
-"""One module for each estimator. `gradmill_engine.interface` says what they are made of."""
+"""The estimators, by family. `gradmill_engine.interface` says what they are made of."""

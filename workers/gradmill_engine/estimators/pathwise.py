@@ -16,10 +16,10 @@ array([6., 2.])
 
 import torch
 
+from gradmill_engine.distributions import Reals
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
 from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.annotated import Annotated
-from gradmill_engine.reductions.moments import ReplicateMoments
+from gradmill_engine.reductions.moments import SampleMean
 
 # A kink, such as a penalty's edge, changes a slope by more than a smooth tail does.
 UNSEEN_STEEPNESS = 2
@@ -30,16 +30,16 @@ def ask(context: Context, noise: Noise) -> Rows:
 
 
 def tell(context: Context, rows: Rows, feedback: Feedback) -> Findings:
-    assert feedback.gradients is not None and rows.points is not None
-    reals = context.reals
+    reals = context.distribution
+    assert isinstance(reals, Reals) and feedback.gradients is not None and rows.points is not None
     slopes = feedback.gradients * reals.value_slope(rows.points)
     gradients = slopes[..., None] * reals.velocity(rows.points)
     # An undrawn tail is judged by this variable's steepest draw, or by the other variables'. Over
     # the score's scale, that is in the reward's units.
     steepest = gradients.abs() / reals.score_scale[:, None]
     reach = UNSEEN_STEEPNESS * torch.maximum(steepest, steepest.mean((2, 3), keepdim=True)).amax(1)
-    moments = ReplicateMoments.of_gradients(gradients)
-    return Findings(Annotated(moments, unseen_reward=reach, sensitivity=reals.score_scale))
+    largest = {"unseen_reward": reach, "sensitivity": reals.score_scale}
+    return Findings(SampleMean.of(gradients, largest=largest))
 
 
 ESTIMATOR = Estimator(ask, tell)

@@ -27,6 +27,8 @@ class Covariance:
     quadratic: BackendArray | None
     """The same for t², where that differs."""
     categories: Tensor | None
+    constant: Tensor | None = None
+    """[B, *E]: a part of the gradient that is known exactly."""
 
     @classmethod
     def of(
@@ -65,12 +67,15 @@ class Covariance:
             add(self.linear, later.linear),
             quadratic,
             None,
+            self.constant,
         )
 
     def summarise(self) -> Summary:
         n = self.count
         totals, products, weighted = self.linear[:, 0], self.linear[:, 1], self.linear[:, 2]
         gradient = as_tensor(products / (n - 1))
+        if self.constant is not None:
+            gradient += self.constant
         if n < 3:
             return Summary(gradient, None, categories=self.categories)
         # Σ d² - (Σ d)² / n, with Σ d² = Σ a²t² + mean t (mean t Σ a² - 2 Σ a²t).

@@ -14,9 +14,11 @@ from gradmill_engine.backend.arrays import BackendArray, as_tensor
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.base import Quantity
 from gradmill_engine.surrogates.blend import Blend
-from gradmill_engine.surrogates.designs import Design, open_design
+from gradmill_engine.surrogates.cholesky import panels_of
+from gradmill_engine.surrogates.designs.base import Design
+from gradmill_engine.surrogates.designs.bits import BitDesign
+from gradmill_engine.surrogates.designs.categories import CategoryDesign
 from gradmill_engine.surrogates.fixed import FixedFits
-from gradmill_engine.surrogates.panels import panels_of
 from gradmill_engine.surrogates.past import USUAL_VARIANCES, Past, Posterior
 from gradmill_engine.surrogates.priors import Stages
 
@@ -153,15 +155,21 @@ def expectation_from_past(policy: Bernoulli | Categorical, past: Past) -> Quanti
     return Quantity(as_tensor(value + intercept), as_tensor(gradient))
 
 
+def open_design(policy: Bernoulli | Categorical, samples: Tensor, *, neighbours: bool) -> Design:
+    """`samples` [B, N, D] may be of any dtype. `neighbours` is whether a prior has that part."""
+    if isinstance(policy, Bernoulli):
+        return BitDesign.of(policy, samples, neighbours)
+    return CategoryDesign.of(policy, samples, neighbours)
+
+
 def _add_past(
     duals: BackendArray, posterior: Posterior, residuals: BackendArray, shares: BackendArray
 ) -> BackendArray:
     """[B, parts, H + M], from the fixed priors' duals and the last two candidates, the past's."""
     new = residuals[:, -2:].sum(1)
     earlier = posterior.earlier_duals(shares[:, -2:].sum(1), new)
-    both = (
-        posterior.weights[..., None] * posterior.backend.xp.concatenate([earlier, new], 1)[:, None]
-    )
+    joined = posterior.backend.xp.concatenate([earlier, new], 1)
+    both = posterior.weights[..., None] * joined[:, None]
     both[..., earlier.shape[1] :] += duals
     return both
 

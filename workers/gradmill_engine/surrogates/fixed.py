@@ -14,17 +14,17 @@ from torch import Tensor
 from gradmill_engine.backend.arrays import BackendArray, as_numpy
 from gradmill_engine.backend.choice import Backend
 from gradmill_engine.backend.devices import to_device
-from gradmill_engine.surrogates.blend import Candidates
-from gradmill_engine.surrogates.cholesky import inverse_cholesky
-from gradmill_engine.surrogates.designs import Design
-from gradmill_engine.surrogates.kernels import PARTS, Distances, centred_grams
-from gradmill_engine.surrogates.priors import CONSTANT, GOOD_MISFIT_RATIO, Prior, Stages
-from gradmill_engine.surrogates.smoothers import (
+from gradmill_engine.surrogates.blend import (
+    Candidates,
     GroupSmoother,
     KernelSmoother,
     MeanSmoother,
     Smoother,
 )
+from gradmill_engine.surrogates.cholesky import inverse_cholesky
+from gradmill_engine.surrogates.designs.base import Design
+from gradmill_engine.surrogates.kernels import PARTS, Distances, centred_grams
+from gradmill_engine.surrogates.priors import CONSTANT, GOOD_MISFIT_RATIO, Prior, Stages
 from gradmill_protocol.wire.tensors import Array
 
 

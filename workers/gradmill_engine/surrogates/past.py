@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
+from gradmill_engine.backend.arrays import TINY, BackendArray, as_tensor, dot_rows
 from gradmill_engine.backend.choice import Backend
-from gradmill_engine.surrogates.blend import Candidates
-from gradmill_engine.surrogates.cholesky import inverse_cholesky
+from gradmill_engine.surrogates.blend import Candidates, KernelSmoother
+from gradmill_engine.surrogates.cholesky import PanelCholesky, inverse_cholesky
 from gradmill_engine.surrogates.kernels import Distances, centred_grams, quadratic_forms
-from gradmill_engine.surrogates.panels import PanelCholesky
-from gradmill_engine.surrogates.smoothers import KernelSmoother
 
 # The initial variances of `kernels.PARTS` and of noise.
 USUAL_VARIANCES = (0.35, 0.3, 0.1, 0.15, 0.05, 0.05)
@@ -31,7 +29,6 @@ _PERSISTENCE = -12.0
 _PRIOR_ROWS = 1.0
 # Random vectors with which the traces in an update of the variances are estimated.
 _PROBES = 7
-_TINY = 1e-300
 
 
 class Past(NamedTuple):
@@ -70,7 +67,7 @@ class Posterior:
         self._known, self._has_rows, self._count = known, count > 0, count.clip(1, None)
         self._mean = dot_rows(rewards, known)[:, None] / self._count
         centred = (rewards - self._mean) * known
-        self._scale = xp.sqrt(dot_rows(centred, centred)[:, None] / self._count + _TINY)
+        self._scale = xp.sqrt(dot_rows(centred, centred)[:, None] / self._count + TINY)
 
         every = [*panels, among_new] if among_new else panels
         grams = [gram[:, 0] for gram in centred_grams(every, self.weights[:, None], dtype)]

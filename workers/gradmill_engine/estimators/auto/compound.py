@@ -8,6 +8,8 @@ Bernoulli parts x. With e_i the error at row i of the h that was fitted without 
 That h(x_i) is independent of z_i, so for z it is a baseline, and takes out the noise of x.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,6 +18,7 @@ from gradmill_engine.distributions import Bernoulli, Categorical, Distribution, 
 from gradmill_engine.distributions.mixed import join
 from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample
 from gradmill_engine.interface import Summary
+from gradmill_engine.reductions.moments import SampleMean
 from gradmill_engine.surrogates.fit import Fit
 from gradmill_protocol.catalog.auto_costs import fitted_layout
 
@@ -58,27 +61,25 @@ def adapt_to_subset(
 
 
 def adapt_to_mixed(summary: Summary, mixed: Mixed, samples: Tensor, fit: Fit) -> None:
+    unseen = [
+        SampleMean.of_scores(part, values[:, :, None], fit.held_out[..., None])
+        for part, values in mixed.split(samples)
+        if not isinstance(part, Choices)
+    ]
     assert summary.variance is not None
-    fitted, first = (summary.gradient, summary.variance), 0
-    figures = []
-    for part, values in mixed.split(samples):
+    summary.gradient = as_logits(mixed, summary.gradient, (each.mean for each in unseen))
+    summary.variance = as_logits(mixed, summary.variance, (each.variance for each in unseen))
+
+
+def as_logits(mixed: Mixed, fitted: Tensor, unseen: Iterator[Tensor] | None = None) -> Tensor:
+    """[B, logits], from figures for the variables of `as_choices`, and from those of each part
+    that the surrogate does not see, which are 0 by default."""
+    pieces, first = [], 0
+    for part in mixed.parts:
         if isinstance(part, Choices):
-            variables = slice(first, first := first + part.layout.variables)
-            figures.append([share_of(part, table[:, variables]) for table in fitted])
+            own = fitted[:, first : (first := first + part.layout.variables)]
+            categories = slice(part.layout.categories)
+            pieces.append(own if own.ndim == 2 else part.from_categorical(own[..., categories]))
         else:
-            figures.append(_from_errors(part, values, fit.held_out))
-    summary.gradient, summary.variance = map(join, zip(*figures, strict=True))
-
-
-def share_of(part: Choices, joined: Tensor) -> Tensor:
-    """From its variables' entries among the joined choices, to the shape of its own logits."""
-    if joined.ndim == 2:
-        return joined
-    return part.from_categorical(joined[..., : part.layout.categories])
-
-
-def _from_errors(part: Distribution, samples: Tensor, errors: Tensor) -> list[Tensor]:
-    """The gradient and variance of a part that the surrogate does not see."""
-    rows = errors.shape[1]
-    gradient, squares = part.replicate_sums(samples[:, :, None], errors[..., None] / rows)
-    return [gradient, (squares * rows - gradient.square()).clamp_(min=0) / (rows - 1)]
+            pieces.append(next(unseen) if unseen else torch.zeros_like(part.logits))
+    return join(pieces)

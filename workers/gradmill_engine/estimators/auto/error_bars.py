@@ -1,8 +1,5 @@
 """The estimate and its error bars, from the draws and their surrogate."""
 
-from dataclasses import dataclass, replace
-from typing import Self
-
 import torch
 from torch import Tensor
 
@@ -122,36 +119,3 @@ def covariance_of_pairs(sampled_weight: BackendArray, fit: Fit) -> BackendArray:
     scores = fit.design.take(slice(fitted)).score_products(rows)
     terms = (fit.blend.mutual_dependence(rows) * scores) @ sampled_weight[..., None]
     return dot_rows(terms, stands_for) * fit.scale[:, 0] ** 2
-
-
-@dataclass(slots=True)
-class Replicates:
-    """The sums over a problem's replicates, each of which has a surrogate of its own."""
-
-    total: Summary
-    count: int = 1
-
-    def merge(self, later: Self) -> Self:
-        sums = {n: getattr(self.total, n) + getattr(later.total, n) for n in self._powers}
-        total = replace(self.total, exact=self.total.exact & later.total.exact, **sums)
-        return type(self)(total, self.count + later.count)
-
-    def summarise(self) -> Summary:
-        figures = {n: getattr(self.total, n) / self.count**k for n, k in self._powers.items()}
-        return replace(self.total, **figures)
-
-    @property
-    def _powers(self) -> dict[str, int]:
-        return {name: k for name, k in _POWERS.items() if getattr(self.total, name) is not None}
-
-
-# The power of the count by which each sum is divided. An allowance is for one draw among them all.
-_POWERS = {
-    "gradient": 1,
-    "variance": 2,
-    "unseen_draws": 0,
-    "allowance": 3,
-    "expected_reward": 1,
-    "expected_reward_variance": 2,
-    "expected_reward_allowance": 3,
-}

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from gradmill_engine.diagnostics.observations import ENOUGH_DISTINCT
 from gradmill_engine.distributions import Mixed, Subset
-from gradmill_engine.estimators.auto import compound, history, pooling
-from gradmill_engine.estimators.auto.error_bars import Replicates, summarise
+from gradmill_engine.estimators.auto import compound, history
+from gradmill_engine.estimators.auto.error_bars import summarise
 from gradmill_engine.estimators.auto.from_study import stored_past
-from gradmill_engine.estimators.auto.race import race, raced_in
+from gradmill_engine.estimators.auto.race import continue_race, race, raced_in
 from gradmill_engine.estimators.auto.recipes import Recipe
-from gradmill_engine.estimators.auto.tilted import tilted
+from gradmill_engine.estimators.auto.tilted import continue_tilted, tilted
 from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample, as_rows
 from gradmill_engine.estimators.parts.rows import draw_groups
 from gradmill_engine.interface import (
@@ -33,16 +33,18 @@ from gradmill_engine.interface import (
     Summary,
 )
 from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.reductions.moments import MeanOfSummaries
 from gradmill_engine.surrogates.fit import fit_surrogate
 from gradmill_protocol.catalog.auto_costs import fitted_layout
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 
 # Once the past cuts the squared error by more than this, the rest of the gain is taken as fewer
 # evaluations, down to half of the budget.
 _GAIN_KEPT_AS_PRECISION = 2.5
 # A race that leaves less probability than this to chance has errors that float32 would add to.
 _NEARLY_ENUMERATED = 0.02
+# Each row is predicted from the others, and an error bar needs a few such errors.
+_LEAST_ROWS = 4
 
 
 @lru_cache
@@ -56,12 +58,12 @@ def build_estimator(recipe: Recipe) -> Estimator:
         label=recipe.label,
         recipe={"method": "compound" if is_compound else "surrogate"} | msgspec.to_builtins(recipe),
         pooling=Pooling(
-            extend=partial(pooling.extend, recipe),
-            subset=partial(pooling.subset, recipe),
+            extend=partial(_extend, recipe),
+            subset=partial(_subset, recipe),
             refit=partial(_refit, recipe),
             independent=recipe.draws != "race",
-            least_rows=pooling.LEAST_ROWS,
-            anchors=pooling.on_the_mode if recipe.draws == "tilted" else None,
+            least_rows=_LEAST_ROWS,
+            anchors=_on_the_mode if recipe.draws == "tilted" else None,
         ),
         takes_bytes=not is_compound,
         look_up=partial(history.look_up, recipe.past_rows) if recipe.remembers else None,
@@ -83,13 +85,10 @@ def _refit(earlier: Recipe, chosen: Estimator) -> Estimator:
 def _plan(recipe: Recipe, estimate: Estimate) -> Plan:
     layout = estimate.policy.layout
     size = recipe.size(fitted_layout(layout) or layout, estimate.samples)
-    elements, filled = size.elements(recipe.draws == "race"), BLOCK_ELEMENTS
-    if not layout.family.is_choice:
-        elements, filled = elements + size.rows * layout.row_size, max(filled, layout.working_size)
-    if recipe.replicates == 1:
-        return Plan(1, size.rows, elements, divisible=False)
-    # Each replicate has a surrogate of its own, so it must fill a chunk.
-    return Plan(recipe.replicates, size.rows, max(elements, filled))
+    elements = size.elements(recipe.draws == "race")
+    if layout.family.is_choice:
+        return recipe.plan(size.rows, elements, 0)
+    return recipe.plan(size.rows, elements + size.rows * layout.row_size, layout.working_size)
 
 
 # Nothing here is differentiated, and without that bookkeeping a small request is a tenth quicker.
@@ -156,7 +155,7 @@ def _tell(recipe: Recipe, context: Context, rows: Rows, feedback: Feedback) -> F
         # Plain draws are as likely to miss a rare outcome as RLOO's, and get the same allowance.
         summary.allowance = None
     lessons = history.lessons(context, memory, draws, rewards, fit) if memory else {}
-    return Findings(summary if recipe.replicates == 1 else Replicates(summary), lessons)
+    return Findings(summary if recipe.replicates == 1 else MeanOfSummaries(summary), lessons)
 
 
 def dtype_of_fits(recipe: Recipe, draws: WeightedSample) -> torch.dtype:
@@ -177,8 +176,45 @@ def enumerate_where_complete(
         outcomes = policy.as_categorical().allowed.sum(2).double().prod(1)
     summary.exact = exact = draws.effective_draws.isinf() & (outcomes <= rewards.shape[1])
     centred = draws.exact_mass * (rewards - rewards[:, :1])
-    summary.gradient[exact] = policy.weighted_score(policy.as_samples(draws.samples), centred)[
-        exact
-    ]
+    enumerated = policy.weighted_score(policy.as_samples(draws.samples), centred)
+    summary.gradient[exact] = enumerated[exact]
     if summary.expected_reward is not None:
         summary.expected_reward[exact] = (rewards[:, 0] + centred.sum(1))[exact]
+
+
+def _extend(recipe: Recipe, context: Context, noise: Noise, earlier: Rows) -> Rows:
+    draws, total = WeightedSample.of(earlier), context.samples
+    if recipe.draws == "race":
+        return as_rows(continue_race(raced_in(context), noise, draws, total), distinct=True)
+    if recipe.draws == "tilted":
+        return as_rows(continue_tilted(context.choices, noise, draws, total), distinct=False)
+    later = context.distribution.sample(noise, total - draws.samples.shape[1])
+    return Rows(torch.cat([draws.samples, later], 1), 1 / total)
+
+
+def _subset(recipe: Recipe, context: Context, rows: Rows, places: Tensor) -> Rows:
+    """Reweight the rows at `places`, so that they account for the mass of the dropped rows too."""
+    draws = WeightedSample.of(rows)
+    exact, sampled, omitted = (each.gather(1, places) for each in draws[1:4])
+    share = (sampled > 0).sum(1).double() / (draws.sampled_weight > 0).sum(1)
+    share = torch.where(share > 0, share, 1.0)
+    sampled /= share[:, None]
+    if recipe.draws == "race":
+        # A lost outcome's own probability is left to the surrogate.
+        omitted, variance = torch.zeros_like(omitted), sampled * (exact + sampled)
+    else:
+        exact *= (draws.exact_mass.sum(1) / exact.sum(1)).nan_to_num_(0, 0)[:, None]
+        variance = (exact + sampled).square()
+    omitted[:, -1] += omitted.sum(1) == 0
+    omitted /= omitted.sum(1, keepdim=True)
+    samples = draws.samples.take_along_dim(places[..., None], 1)
+    left = WeightedSample(samples, exact, sampled, omitted, variance, draws.effective_draws * share)
+    return as_rows(left, distinct=recipe.draws == "race", replicates=recipe.replicates)
+
+
+def _on_the_mode(rows: Rows) -> Tensor:
+    """[B, N]: which of the tilted rows were set there. A mode that weighs no more than two other
+    rows is not marked, since the interval allows for missing that much."""
+    draws = WeightedSample.of(rows)
+    heavy = draws.exact_mass.sum(1, keepdim=True) > 2 * draws.sampled_weight.amax(1, keepdim=True)
+    return heavy & (draws.exact_mass > 0)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradmill_engine.backend.arrays import as_tensor
+from gradmill_engine.backend.arrays import TINY, as_tensor
 from gradmill_engine.backend.hashing import first_occurrences, hash_rows
 from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
 from gradmill_engine.interface import Context, Learner, Tensors
@@ -33,7 +33,6 @@ _LEAST_PAST_WEIGHT = 0.02
 # The gain is a running mean of logarithms, each limited so that no one request rules it.
 _GAIN_RATE = 0.3
 _LARGEST_GAIN = 3.0
-_TINY = 1e-300
 _ROW_FIELDS = ("samples", "rewards")
 
 
@@ -48,10 +47,8 @@ def look_up(most_rows: int, learned: Tensors, labels: list[str]) -> Tensors:
         found = pad(found, (0, 1))
     seen, places = found.byte().max(1)
     counts = learned["counts"][places] * seen
-    rows, usual = (
-        min(most_rows, int(counts.max())),
-        learned["variances"].new_tensor(USUAL_VARIANCES),
-    )
+    rows = min(most_rows, int(counts.max()))
+    usual = learned["variances"].new_tensor(USUAL_VARIANCES)
     return {
         "labels": hashes,
         "samples": learned["samples"][:, :rows].index_select(0, places).mul_(seen[:, None, None]),
@@ -85,7 +82,7 @@ def lessons(
         fitted = review.held_out_without.shape[1]
         errors = torch.stack([review.held_out_without, fit.held_out[:, :fitted]])
         variance = (draws.variance_weight[:, :fitted] * errors.square()).sum(2)
-        without, with_past = (variance + _TINY).log()
+        without, with_past = (variance + TINY).log()
         gain = (without - with_past).clamp(-_LARGEST_GAIN, _LARGEST_GAIN)
         gains = gains.lerp(gain, _GAIN_RATE) * trusted
     backend = context.distribution.backend

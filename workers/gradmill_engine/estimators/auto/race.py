@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from gradmill_engine.backend.arrays import BackendArray, as_numpy, as_tensor
+from gradmill_engine.backend.arrays import TINY, BackendArray, as_numpy, as_tensor
 from gradmill_engine.backend.choice import Backend
 from gradmill_engine.backend.hashing import first_occurrences, hash_rows
 from gradmill_engine.distributions import Bernoulli, Subset
-from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample, draw_plainly
+from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample
 from gradmill_engine.estimators.parts.race import race_subsets, run_race
 from gradmill_engine.interface import Context
 from gradmill_engine.randomness.noise import Noise
@@ -26,7 +26,6 @@ from gradmill_engine.randomness.noise import Noise
 # A beam search costs about as much as this many plain draws for each row and category.
 _DRAWS_PER_BEAM_ENTRY = 6
 _MOST_VALUES_AT_ONCE = 2**22
-_TINY = 1e-300
 
 
 class Arrivals(NamedTuple):
@@ -84,7 +83,7 @@ def _weigh_arrivals(
     real, log_cutoff = log_times[:, :-1] < math.inf, log_times[:, -1:]
     drawn = as_tensor(backend.pick(samples, backend.arange(real.shape[1]) * real))
     log_probs = xp.where(real, _log_probs(policy, drawn), -math.inf)
-    rate = xp.exp(log_probs + log_cutoff).clip(_TINY, 1e3)
+    rate = xp.exp(log_probs + log_cutoff).clip(TINY, 1e3)
     # p / π − p, written so that it holds when p underflows and when τ is infinite.
     sampled = xp.where(log_probs > -math.inf, xp.exp(-log_cutoff) * rate / xp.expm1(rate), 0.0)
     exact, omitted = xp.exp(log_probs), backend.zeros(log_probs.shape)
@@ -112,7 +111,7 @@ def _first_arrivals(policy: Choices | Subset, noise: Noise, wanted: int) -> Arri
         if number and draws < largest and not (drawing := drawing & (1.5 * needed <= draws)).any():
             continue
         stream, taking = noise.stream(number) if number else noise, backend.from_host(drawing)
-        samples = draw_plainly(policy, stream, draws)
+        samples = policy.sample_compactly(stream, draws)
         times = backend.view(stream.exponential(draws))[:, 0].cumsum(1) + now
         later = _arrivals(samples, xp.where(taking, xp.log(times), math.inf), backend)
         found, before = _first_distinct(found, later, wanted, backend), count

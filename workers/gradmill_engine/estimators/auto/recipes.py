@@ -7,15 +7,26 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gradmill_engine.estimators import corrected_reinmax
 from gradmill_engine.surrogates.priors import LINEAR, Stages, choose_priors, usual_factorisations
 from gradmill_protocol.catalog import auto_costs
 from gradmill_protocol.catalog.auto_costs import FitSize
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout, Policy
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS, Plan
 
 _LOGITS_AT_ONCE = 2**16
 # In float32, a smaller chance of leaving the mode is rounding.
 _FEW_CHANGES = 1e-3
+# By the rows of a replicate: how many replicates must share their gains. With fewer, misleading
+# gradients could cost over 2.5 times RLOO's error.
+_LEAST_REPLICATES = {2: 64, 3: 8}
+_LEAST_LARGER_REPLICATES = 4
+# A race sums most of the mass exactly once two draws are the same outcome this often, or a draw
+# would be repeated this many times.
+_LIKELY_REPEAT, _MANY_REPEATS = 0.5, 32
+# Under noise, flips tie with the surrogate up to this budget, and lose to it beyond.
+_MOST_NOISY_SAMPLES = 16
 
 
 class Recipe(Struct, frozen=True):
@@ -57,6 +68,12 @@ class Recipe(Struct, frozen=True):
         rows = samples // self.replicates
         factorisations = usual_factorisations(self.priors(layout, rows))
         return FitSize(layout, rows, min(rows, self.fitted_rows), self.past_rows, factorisations)
+
+    def plan(self, rows: int, elements: int, working_size: int) -> Plan:
+        if self.replicates == 1:
+            return Plan(1, rows, elements, divisible=False)
+        # Each replicate has a surrogate of its own, so it must fill a chunk.
+        return Plan(self.replicates, rows, max(elements, BLOCK_ELEMENTS, working_size))
 
 
 def choose_recipe(estimate: Estimate) -> Recipe | None:
@@ -180,3 +197,30 @@ def _survey(logits: np.ndarray, policy: Policy, rows: int, pieces: int) -> np.nd
     seen, mode_seen = np.minimum(draws * probs, 1), np.minimum(draws * mode, 1)
     shown, weighed = seen.sum(0) - mode_seen, (seen * probs).sum(0) - mode_seen * mode
     return np.array([np.log(agree).sum(1), total, shown.sum(1), weighed.sum(1)], dtype=np.float64)
+
+
+def gradients_pay(estimate: Estimate) -> bool:
+    """For a request that has a `gradient_estimator`. `make bench-gradients` has the figures."""
+    policy, layout, samples = estimate.policy, estimate.policy.layout, estimate.samples
+    if layout.family.is_real:
+        return True
+    plan, deterministic = corrected_reinmax.plan(estimate), estimate.reward.deterministic
+    # A flip multiplies noise by the number of variables, and one draw has no RLOO to fall back on.
+    if plan.rows == 2 and not deterministic:
+        return False
+    in_a_block = BLOCK_ELEMENTS // (plan.elements + layout.parameters)
+    sharing = min(policy.problems * plan.replicates, in_a_block)
+    least = _LEAST_REPLICATES.get(plan.rows, _LEAST_LARGER_REPLICATES)
+    if sharing < least and estimate.state is None:
+        return False
+    if not auto_costs.has_room(layout, samples):
+        return True
+    # The surrogate catches up once it has a row for each pair of effects. With a surrogate for
+    # each term, a row for each effect is enough.
+    effects = layout.variables * (layout.categories - 1)
+    enough = effects if estimate.reward.terms else effects**2 / 2
+    enough = enough if deterministic else min(effects, _MOST_NOISY_SAMPLES)
+    if layout.variables == 1 or samples > enough:
+        return False
+    repeat = np.median(auto_costs.chance_of_a_repeat(policy))
+    return bool(repeat < min(_LIKELY_REPEAT, _MANY_REPEATS / samples))

@@ -13,22 +13,21 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
+from gradmill_engine.backend.arrays import TINY, BackendArray, as_tensor, dot_rows
 from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
-from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample, draw_plainly
+from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample
 from gradmill_engine.randomness.noise import Noise
 
 # The share of q that is p itself. No weight exceeds its inverse.
 _PLAIN_SHARE = 0.2
-_TINY = 1e-300
 
 
 def tilted(
     policy: Choices, noise: Noise, rows: int, mode_rows: BackendArray | None = None
 ) -> WeightedSample:
     tilt, backend, xp = Tilt(policy), policy.backend, policy.backend.xp
-    samples = draw_plainly(policy, noise, rows)
+    samples = policy.sample_compactly(noise, rows)
     uniforms = backend.view(noise.uniform(rows, 2))
     level, coin = uniforms[:, 0, :, 0], uniforms[:, 0, :, 1]
     if mode_rows is None:
@@ -50,10 +49,24 @@ def tilted(
     values = backend.view(samples)
     places = backend.places(entry)[0], backend.arange(rows), tilt.variable_of(entry)
     values[places] = xp.where(moved, tilt.value_of(entry), values[places])
-    return weigh_tilted(tilt, samples, at_mode)
+    return _weigh(tilt, samples, at_mode)
 
 
-def weigh_tilted(tilt: "Tilt", samples: Tensor, at_mode: BackendArray) -> WeightedSample:
+def continue_tilted(
+    policy: Choices, noise: Noise, earlier: WeightedSample, total: int
+) -> WeightedSample:
+    """The new rows come from the same stratum: all outcomes, or all but the mode."""
+    tilt, backend = Tilt(policy), policy.backend
+    at_mode = backend.view(earlier.exact_mass) > 0
+    before = at_mode.sum(1)[:, None]
+    mode_rows = ((total * tilt.mode_share).round() - before).clip(1, None) * (before > 0)
+    later = tilted(policy, noise, total - at_mode.shape[1], mode_rows)
+    samples = torch.cat([earlier.samples.to(later.samples.dtype), later.samples], 1)
+    at_mode = backend.xp.concatenate([at_mode, backend.view(later.exact_mass) > 0], 1)
+    return _weigh(tilt, samples, at_mode)
+
+
+def _weigh(tilt: "Tilt", samples: Tensor, at_mode: BackendArray) -> WeightedSample:
     """`at_mode` [B, N] marks the rows that were set on the mode. Where a problem has any, its
     other rows are independent draws from the rest of q, and otherwise from all of q. So any union
     or subset of such rows can be weighed, if it keeps a row on the mode where there was one."""
@@ -83,15 +96,13 @@ class Tilt:
         self._width = alternatives.shape[2]
         self._off_mode = alternatives.sum(2) if self._width > 1 else alternatives[..., 0]
         self._at_mode = 1 - self._off_mode
-        squares, off_squares = (
-            dot_rows(alternatives, alternatives),
-            dot_rows(self._off_mode, self._off_mode),
-        )
+        squares = dot_rows(alternatives, alternatives)
+        off_squares = dot_rows(self._off_mode, self._off_mode)
         # |score|² at the mode, and its mean. Neither is a difference of numbers near 1.
         least = (off_squares + squares)[:, None]
         mean = 2 * self._off_mode.sum(1)[:, None] - least
         # Where a mask leaves one outcome, every score is 0 and there is nothing to tilt towards.
-        moves = mean > _TINY
+        moves = mean > TINY
         self._slope = xp.where(moves, (1 - _PLAIN_SHARE) / mean, 0.0)
         self.floor = xp.where(moves, _PLAIN_SHARE + self._slope * least, 1.0)
         self.rare_ratio = 1 + self._slope

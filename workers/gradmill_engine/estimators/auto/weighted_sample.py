@@ -6,9 +6,8 @@ from torch import Tensor, float64
 
 from gradmill_engine.backend.arrays import as_tensor
 from gradmill_engine.backend.choice import backend_for
-from gradmill_engine.distributions import Bernoulli, Categorical, Subset
+from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.interface import Rows
-from gradmill_engine.randomness.noise import Noise
 
 Choices: TypeAlias = Bernoulli | Categorical
 
@@ -57,12 +56,6 @@ class WeightedSample(NamedTuple):
         omitted = self.omitted[:, :fitted].clone()
         omitted[:, -1] += omitted.sum(1) == 0
         return omitted / omitted.sum(1, keepdim=True)
-
-
-def draw_plainly(policy: Choices | Subset, noise: Noise, rows: int) -> Tensor:
-    if isinstance(policy, Bernoulli):
-        return policy.sample_bytes(noise, rows)
-    return policy.sample(noise, rows)
 
 
 def as_rows(draws: WeightedSample, *, distinct: bool, replicates: int = 1) -> Rows:

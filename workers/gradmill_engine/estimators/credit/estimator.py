@@ -7,9 +7,9 @@ w_dt at 1, this is unbiased whatever the scopes are. Where d does not move t, th
 mean 0, so leaving it out only removes noise. What is left out also checks the scopes.
 """
 
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import NamedTuple, Self
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -20,9 +20,8 @@ from gradmill_engine.estimators.auto import estimator as of_the_sum
 from gradmill_engine.estimators.auto.error_bars import MOST_DEGREES
 from gradmill_engine.estimators.auto.recipes import Recipe, choose_recipe
 from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
-from gradmill_engine.estimators.credit import learning
 from gradmill_engine.estimators.credit.fits import fit_columns
-from gradmill_engine.estimators.credit.learned import Learned
+from gradmill_engine.estimators.credit.learning import Learned, learner
 from gradmill_engine.estimators.credit.scopes import Scopes
 from gradmill_engine.interface import (
     Context,
@@ -34,11 +33,11 @@ from gradmill_engine.interface import (
     Rows,
     Summary,
 )
+from gradmill_engine.reductions.moments import MeanOfSummaries
 from gradmill_protocol.catalog import auto_costs, credit_costs
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work import plans
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 from gradmill_protocol.work.terms import units_of
 
 # Terms cancel where the sum varies less than what a unit is credited with. The sum takes over as
@@ -57,7 +56,7 @@ def choose(estimate: Estimate) -> Estimator | None:
     layout, terms = estimate.policy.layout, estimate.reward.terms
     if terms is None or estimate.samples < 2:
         return None
-    if (scopes := Scopes.declared(terms, units_of(layout)[0])).units == 1:
+    if (scopes := Scopes.declared(terms, layout)).units == 1:
         return None
     may_learn = credit_costs.learns(estimate) and bool((terms.sizes < 0).any())
     if not may_learn and (scopes.sizes == scopes.units).all():
@@ -74,28 +73,28 @@ def choose(estimate: Estimate) -> Estimator | None:
     fitted = recipe.surrogate != "constant" and credit_costs.fitted_rows(estimate, terms, rows)
     fields = {"fitted_rows": fitted} if fitted else {"surrogate": "constant", "fitted_rows": rows}
     recipe = msgspec.structs.replace(recipe, replicates=replicates, **fields)
-    return build_estimator(recipe, credit_costs.learns(estimate))
+    return _build(recipe, credit_costs.learns(estimate), scopes)
 
 
-def follow(stored: plans.Recipe) -> Estimator:
+def follow(stored: plans.Recipe, estimate: Estimate) -> Estimator:
     """The estimator that an earlier `choose` returned."""
-    return build_estimator(msgspec.convert(stored, Recipe), bool(stored["learns"]))
+    assert estimate.reward.terms is not None
+    declared = Scopes.declared(estimate.reward.terms, estimate.policy.layout)
+    return _build(msgspec.convert(stored, Recipe), bool(stored["learns"]), declared)
 
 
-@lru_cache
-def build_estimator(recipe: Recipe, learns: bool) -> Estimator:
+def _build(recipe: Recipe, learns: bool, declared: Scopes) -> Estimator:
     estimator = of_the_sum.build_estimator(recipe)
     assert estimator.pooling is not None and estimator.recipe is not None
+    least_rows = 2 if recipe.draws == "plain" else estimator.pooling.least_rows
     return replace(
         estimator,
-        tell=partial(_tell, recipe, learns),
+        tell=partial(_tell, recipe, learns, declared),
         plan=partial(_plan, recipe),
-        learner=learning.LEARNER if learns else None,
+        learner=learner(declared) if learns else None,
         label=f"{recipe.label}+terms",
         recipe=estimator.recipe | {"method": "terms", "learns": learns},
-        pooling=replace(estimator.pooling, least_rows=2)
-        if recipe.draws == "plain"
-        else estimator.pooling,
+        pooling=replace(estimator.pooling, least_rows=least_rows),
         takes_bytes=False,
     )
 
@@ -106,12 +105,7 @@ def _plan(recipe: Recipe, estimate: Estimate) -> Plan:
     elements = rows * credit_costs.row_size(estimate, estimate.reward.terms)
     if recipe.surrogate != "constant" or recipe.draws == "race":
         elements += of_the_sum.build_estimator(recipe).plan(estimate).elements
-    if recipe.replicates == 1:
-        return Plan(1, rows, elements, divisible=False)
-    # Each replicate has baselines of its own, so it must fill a chunk.
-    return Plan(
-        recipe.replicates, rows, max(elements, BLOCK_ELEMENTS, estimate.policy.layout.working_size)
-    )
+    return recipe.plan(rows, elements, estimate.policy.layout.working_size)
 
 
 class _Errors(NamedTuple):
@@ -126,9 +120,9 @@ class _Errors(NamedTuple):
 
 @torch.inference_mode()
 def _tell(
-    recipe: Recipe, learns: bool, context: Context, rows: Rows, feedback: Feedback
+    recipe: Recipe, learns: bool, declared: Scopes, context: Context, rows: Rows, feedback: Feedback
 ) -> Findings:
-    assert feedback.terms is not None and context.terms is not None
+    assert feedback.terms is not None
     distribution, draws, terms = context.distribution, WeightedSample.of(rows), feedback.terms
     unit_of_variable, of_logit = units_of(distribution.layout)
     unit_of_logit, rewards = to_device(of_logit, terms.device), feedback.rewards[..., None]
@@ -139,8 +133,8 @@ def _tell(
     # Any variable may have caused a row to fail, so the number that it earns belongs to all.
     filled, terms = terms.isnan().flatten(1).any(1), terms.nan_to_num()
     scores = distribution.score(draws.samples).flatten(2)
-    learned = Learned(context) if learns else None
-    scopes = (learned and learned.scopes) or Scopes.declared(context.terms, unit_of_variable)
+    learned = Learned(context, declared) if learns else None
+    scopes = learned.scopes if learned else declared
     values = scopes.add_up(terms)
     deviations = scopes.credit(centred := values - values.mean(1, keepdim=True))
 
@@ -174,7 +168,7 @@ def _tell(
     if recipe.draws == "race":
         of_the_sum.enumerate_where_complete(summary, context.choices, draws, rewards[..., 0])
     lessons = learned.lessons(draws, scores, terms, filled) if learned else {}
-    return Findings(summary if recipe.replicates == 1 else _Replicates(summary), lessons)
+    return Findings(summary if recipe.replicates == 1 else MeanOfSummaries(summary), lessons)
 
 
 def _share_of_the_sum(
@@ -194,9 +188,8 @@ def _share_of_the_sum(
 
     own = spread_of_the_others(credited)
     ratio = spread_of_the_others(rewards) / own
-    share = (
-        ((_CANCELLING[0] - ratio) / (_CANCELLING[0] - _CANCELLING[1])).nan_to_num(0.0).clamp(0, 1)
-    )
+    none, whole = _CANCELLING
+    share = ((none - ratio) / (none - whole)).nan_to_num(0.0).clamp(0, 1)
     # Rows that are only scored follow the fitted ones as a whole.
     mean = (share * draws.omitted_among(fitted)).sum(1, keepdim=True)
     return torch.cat([share, mean.expand(-1, rewards.shape[1] - fitted)], 1)
@@ -282,35 +275,3 @@ def _contradicts(
     gaps = values.gather(1, order).diff(dim=1).abs()
     differ = gaps > _ROUNDING * values.abs().amax(1, keepdim=True)
     return (differ & (keys.diff(dim=1) == 0)).flatten(1).any(1)
-
-
-@dataclass(slots=True)
-class _Replicates:
-    """The summaries of a problem's replicates, as a running mean."""
-
-    mean: Summary
-    count: int = 1
-
-    def merge(self, later: Self) -> Self:
-        first, second, count = self.mean, later.mean, self.count + later.count
-        assert first.left_out and second.left_out
-        mine, theirs = self.count / count, later.count / count
-
-        def mean(name: str, pair: tuple[object, object], power: int = 1) -> Tensor:
-            one, other = (getattr(each, name) for each in pair)
-            return one * mine**power + other * theirs**power  # type: ignore[no-any-return]
-
-        both, left = (first, second), (first.left_out, second.left_out)
-        null, whole = (mean(name, left, 2) for name in ("null_variance", "whole_variance"))
-        merged = replace(
-            first,
-            gradient=mean("gradient", both),
-            variance=mean("variance", both, 2),
-            unseen_draws=mean("unseen_draws", both, 0),
-            unseen_reward=mean("unseen_reward", both),
-            left_out=LeftOut(mean("change", left), null, whole, left[0].doubted | left[1].doubted),
-        )
-        return type(self)(merged, count)
-
-    def summarise(self) -> Summary:
-        return self.mean

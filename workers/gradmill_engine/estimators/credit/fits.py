@@ -15,7 +15,6 @@ from gradmill_engine.backend.arrays import as_tensor
 from gradmill_engine.backend.devices import to_device
 from gradmill_engine.distributions import Bernoulli, Distribution, Mixed
 from gradmill_engine.distributions.base import per_entry
-from gradmill_engine.distributions.mixed import join
 from gradmill_engine.estimators.auto import compound
 from gradmill_engine.estimators.auto.error_bars import covariance_of_pairs
 from gradmill_engine.estimators.auto.estimator import dtype_of_fits
@@ -95,7 +94,12 @@ def fit_columns(
             shares = scopes.weights[columns[:, None], to_device(units, device)].view(1, -1)
             slopes = slopes * per_entry(shares, slopes)
         gradients[0].index_add_(1, own.flatten(), slopes)
-    credited, whole = (_as_logits(distribution, each[:, :-1]) for each in gradients)
+    credited, whole = (
+        compound.as_logits(distribution, each)
+        if isinstance(distribution, Mixed)
+        else each.flatten(1)
+        for each in gradients[:, :, :-1]
+    )
     return ColumnFits(held_out, residuals, credited, whole, covariance)
 
 
@@ -130,17 +134,3 @@ def _places_among_choices(distribution: Distribution) -> Array:
     units = [1 if part.family.coupled else part.variables for part in parts]
     is_choice = np.repeat([part.family.is_choice for part in parts], units)
     return np.where(is_choice, is_choice.cumsum() - 1, -1)
-
-
-def _as_logits(distribution: Distribution, gradient: Tensor) -> Tensor:
-    """[B, logits], from a gradient for the variables of `compound.as_choices`."""
-    if not isinstance(distribution, Mixed):
-        return gradient.flatten(1)
-    pieces, first = [], 0
-    for part in distribution.parts:
-        if isinstance(part, Choices):
-            own = gradient[:, first : (first := first + part.layout.variables)]
-            pieces.append(compound.share_of(part, own))
-        else:
-            pieces.append(torch.zeros_like(part.logits))
-    return join(pieces)

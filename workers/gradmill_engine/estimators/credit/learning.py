@@ -11,14 +11,20 @@ baseline. They were tuned on the benchmark's simulators, apart from the two that
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from gradmill_engine.backend.devices import to_host
-from gradmill_engine.estimators.credit.scopes import listed_pairs
-from gradmill_engine.interface import Learner, Tensors
+from gradmill_engine.backend.arrays import TINY
+from gradmill_engine.backend.devices import to_device, to_host
+from gradmill_engine.distributions import Distribution, Mixed, Reals
+from gradmill_engine.distributions.mixed import join
+from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
+from gradmill_engine.estimators.credit.scopes import Scopes
+from gradmill_engine.interface import Context, Learner, Tensors
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout
@@ -42,7 +48,6 @@ _GUARD_THRESHOLD = {"learned": 1, "declared": 8}
 _LEAST_SHARE = 0.2
 # Terms cancel where their sum has less than this share of their total variance.
 _CANCELLING = 1 / 3
-_TINY = 1e-300
 
 
 class Memory(NamedTuple):
@@ -78,8 +83,8 @@ class Memory(NamedTuple):
         return cls._make([*pairs, *vectors, *[0.0] * 5])
 
     @classmethod
-    def of(cls, learned: Tensors, layout: Layout, terms: int) -> Self:
-        empty = cls.empty(units_of(layout)[0][-1] + 1, layout.parameters, terms)
+    def of(cls, learned: Tensors, layout: Layout, listed: Array) -> Self:
+        empty = cls.empty(len(listed), layout.parameters, listed.shape[1])
         if not learned[ODDS].numel():
             return empty
         arrays = [to_host(learned[f"credit.{name}"]) for name in _ARRAYS]
@@ -95,6 +100,10 @@ class Memory(NamedTuple):
 _ARRAYS, _TOTALS = Memory._fields[: Memory._fields.index("rows")], "credit.totals"
 
 
+def learner(declared: Scopes) -> Learner:
+    return Learner(_initial, partial(_learn, declared), _is_sound)
+
+
 def _initial(layout: Layout, options: Mapping[str, Any]) -> Tensors:
     units = torch.from_numpy(units_of(layout)[0])
     return Memory.empty(0, 0, 0).as_tensors() | {UNIT_OF_VARIABLE: units}
@@ -105,14 +114,15 @@ def _is_sound(learned: Mapping[str, Array]) -> bool:
 
 
 @np.errstate(all="ignore")
-def _learn(learned: Tensors, lessons: Tensors, estimate: Estimate) -> Tensors:
+def _learn(declared: Scopes, learned: Tensors, lessons: Tensors, estimate: Estimate) -> Tensors:
     terms, layout = estimate.reward.terms, estimate.policy.layout
     assert terms is not None
     new = {name: to_host(lesson) for name, lesson in lessons.items()}
     rows, freedom, total_squares = new["totals"].tolist()
     if not freedom:
         return learned
-    old = Memory.of(learned, layout, terms.count)
+    listed, unknown = declared.listed, terms.sizes < 0
+    old = Memory.of(learned, layout, listed)
     # However large a step is, it leaves something of the ones before.
     scale, guard, signed, unsigned = (
         math.exp(-min(freedom / memory, 0.5))
@@ -140,7 +150,6 @@ def _learn(learned: Tensors, lessons: Tensors, estimate: Estimate) -> Tensors:
         unsigned=unsigned * old.unsigned + (strayed * scales).astype(np.float32),
     )
 
-    listed, unknown = listed_pairs(terms, layout), terms.sizes < 0
     guess = min(0.5, _USUAL_SCOPE / len(listed))
     against = _ODDS_AGAINST_A_FALSE_SCOPE * listed.size
     prior = np.where(unknown, math.log(guess / (1 - guess)), -math.log(against)).astype(np.float32)
@@ -181,8 +190,75 @@ def _share_of_the_sum(memory: Memory, unknown: Array) -> float:
     threshold = _GUARD_THRESHOLD["learned" if unknown.any() else "declared"]
     share = 2 * float(excess) - threshold * math.sqrt(2 / entries)
     least = _LEAST_SHARE / math.sqrt(len(unknown)) * bool(unknown.any())
-    ratio = memory.total_squares / float(memory.squares.sum() + _TINY)
+    ratio = memory.total_squares / float(memory.squares.sum() + TINY)
     return min(max(share, 1 - ratio / _CANCELLING if ratio else 0.0, least), 1.0)
 
 
-LEARNER = Learner(_initial, _learn, _is_sound)
+class Learned:
+    """The weights that earlier steps give a request, and the lessons that it leaves."""
+
+    def __init__(self, context: Context, declared: Scopes) -> None:
+        assert context.terms is not None
+        distribution, unknown = context.distribution, context.terms.sizes < 0
+        layout, device = distribution.layout, distribution.device
+        self._parts = distribution.parts if isinstance(distribution, Mixed) else [distribution]
+        listed, of_logit = declared.listed, units_of(layout)[1]
+        memory = Memory.of(context.learned, layout, listed)
+
+        found = listed | (memory.odds > 0)
+        chances = 1 / (1 + np.exp(-memory.odds.clip(-50, 50)))
+        weights = np.where(unknown, chances, found).astype(np.float64)
+        if unknown.any():
+            # A unit that has shown nothing yet is credited with all of these terms alike.
+            weights[:, unknown] /= weights[:, unknown].max(1, keepdims=True)
+        self._weights, self._units = to_device(weights.T, device), to_device(of_logit, device)
+        self.share_of_the_sum = memory.share_of_the_sum
+        in_use = self.share_of_the_sum or (unknown.any() and memory.rows) or (found > listed).any()
+        self.scopes = Scopes.learned(self._weights, found.T) if in_use else declared
+
+    def lessons(
+        self, draws: WeightedSample, scores: Tensor, terms: Tensor, filled: Tensor
+    ) -> Tensors:
+        """Sums over a chunk's problems, leaving out any in which a row failed."""
+        rows, used = scores.shape[1], ~filled[:, None, None]
+        chances = (draws.exact_mass + draws.sampled_weight)[..., None]
+        chances = chances / chances.sum(1, keepdim=True)
+        scale = join(map(_scale, self._parts))
+        scores, terms = (
+            (each - chances.mT @ each) * used
+            for each in (scores / scale[:, None], terms - terms[:, :1])
+        )
+        variance = join(map(_variance, self._parts)) / scale.square()
+        strays = scores.square() - variance[:, None] * (1 - chances.square().sum(1, keepdim=True))
+        by_unit = strays.new_zeros(*strays.shape[:2], len(self._weights.T))
+        strays = by_unit.index_add_(2, self._units, strays)
+        weighted, strays, terms = (
+            each.flatten(0, 1)
+            for each in (scores * (rows * chances), strays * (rows * chances * used), terms)
+        )
+        left_out = (terms.sum(1, keepdim=True) - terms @ self._weights)[:, self._units] * weighted
+        problems, pairs, sizes = used.sum().double(), rows / (rows - 1), terms.abs()
+        of_logits = weighted.square().sum(0), left_out.sum(0), pairs * left_out.square().sum(0)
+        return {
+            "signed": weighted.T @ terms,
+            "unsigned": strays.T @ sizes,
+            "logits": torch.stack(of_logits),
+            "units": torch.stack([strays.sum(0), pairs * strays.square().sum(0)]),
+            "terms": torch.stack([sizes, terms.square()]).sum(1),
+            "totals": torch.stack(
+                [problems * rows, problems * (rows - 1), terms.sum(1).square().sum()]
+            ),
+        }
+
+
+def _scale(part: Distribution) -> Tensor:
+    """What makes scores of any distribution comparable. A choice's are left as they are, so that
+    one that has settled adds little evidence."""
+    if part.layout.family.is_index or part.layout.family.is_bit:
+        return torch.ones_like(part.logits)
+    return _variance(part).clamp(min=1e-300).sqrt()
+
+
+def _variance(part: Distribution) -> Tensor:
+    """Of each entry of the score."""
+    return part.score_scale.square() if isinstance(part, Reals) else part.unseen_mass

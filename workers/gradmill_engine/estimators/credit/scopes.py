@@ -12,23 +12,6 @@ from gradmill_protocol.work.layout import Layout
 from gradmill_protocol.work.terms import Terms, units_of
 
 
-def declared_pairs(terms: Terms, unit_of_variable: Array) -> tuple[Array, Array]:
-    """The term and the unit of each pair that the scopes list, once each and ordered by term."""
-    units = int(unit_of_variable[-1]) + 1
-    listed = np.arange(terms.count).repeat(terms.sizes.clip(0))
-    # Scopes mostly come in order, and then this is many times quicker than `np.unique`.
-    keys = np.sort(listed * units + unit_of_variable[terms.variables], kind="stable")
-    return np.divmod(keys[np.diff(keys, prepend=-1) > 0], units)
-
-
-def listed_pairs(terms: Terms, layout: Layout) -> Array:
-    """[units, terms]: whether the scopes list each pair."""
-    unit_of_variable = units_of(layout)[0]
-    listed = np.zeros((unit_of_variable[-1] + 1, terms.count), bool)
-    listed[declared_pairs(terms, unit_of_variable)[::-1]] = True
-    return listed
-
-
 class Scopes(NamedTuple):
     """Terms are added up into columns, and each column has a scope of units."""
 
@@ -40,12 +23,18 @@ class Scopes(NamedTuple):
     units: int
     weights: Tensor | None = None
     """[columns, units]. By default, 1 within a scope and 0 outside it."""
+    pairs: tuple[Array, Array] | None = None
+    """For declared scopes: the unit and the term of each pair that the caller listed."""
 
     @classmethod
-    def declared(cls, terms: Terms, unit_of_variable: Array) -> Self:
+    def declared(cls, terms: Terms, layout: Layout) -> Self:
         """Terms with the same scope share a column. An unknown scope is every unit."""
+        unit_of_variable = units_of(layout)[0]
         units = int(unit_of_variable[-1]) + 1
-        term, unit = declared_pairs(terms, unit_of_variable)
+        pairs = np.arange(terms.count).repeat(terms.sizes.clip(0)) * units
+        # Scopes mostly come in order, and then this is many times quicker than `np.unique`.
+        pairs = np.sort(pairs + unit_of_variable[terms.variables], kind="stable")
+        term, unit = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], units)
         ends = (8 * np.bincount(term, minlength=terms.count).cumsum()).tolist()
         listed, everything, columns = unit.tobytes(), np.arange(units).tobytes(), dict[bytes, int]()
         keys = (
@@ -54,7 +43,8 @@ class Scopes(NamedTuple):
         )
         column_of_term = np.array([columns.setdefault(key, len(columns)) for key in keys])
         sizes = np.array([len(key) // 8 for key in columns])
-        return cls(column_of_term, sizes, np.frombuffer(bytearray().join(columns), np.int64), units)
+        members = np.frombuffer(bytearray().join(columns), np.int64)
+        return cls(column_of_term, sizes, members, units, pairs=(unit, term))
 
     @classmethod
     def learned(cls, weights: Tensor, members: Array) -> Self:
@@ -70,6 +60,14 @@ class Scopes(NamedTuple):
     def columns(self) -> Array:
         """The column of each of `members`."""
         return np.arange(len(self.sizes)).repeat(self.sizes)
+
+    @property
+    def listed(self) -> Array:
+        """[units, terms]: whether each is one of `pairs`."""
+        assert self.pairs is not None
+        listed = np.zeros((self.units, len(self.column_of_term)), bool)
+        listed[self.pairs] = True
+        return listed
 
     def add_up(self, terms: Tensor) -> Tensor:
         """[B, N, columns], from [B, N, terms]."""

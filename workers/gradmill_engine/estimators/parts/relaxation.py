@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from gradmill_engine.distributions import Bernoulli, Categorical
-from gradmill_engine.distributions.base import per_entry, per_row
+from gradmill_engine.distributions.base import per_row
+from gradmill_engine.estimators.parts.rows import draw_groups
+from gradmill_engine.interface import Context, Rows
 from gradmill_engine.randomness.noise import Noise
 
 # The key of a forbidden category. Its softmax is exactly 0 at any `tau`, and unlike -inf it has a
@@ -106,27 +108,14 @@ class UnitInterval:
 Relaxation: TypeAlias = Simplex | UnitInterval
 
 
-def relaxation_of(distribution: Categorical | Bernoulli) -> Relaxation:
-    if isinstance(distribution, Categorical):
-        return Simplex(distribution)
-    return UnitInterval(distribution)
+def relaxation_of(context: Context) -> Relaxation:
+    choices = context.choices
+    return Simplex(choices) if isinstance(choices, Categorical) else UnitInterval(choices)
 
 
-def draw_coupled_keys(relaxation: Relaxation, noise: Noise) -> tuple[Tensor, dict[str, Tensor]]:
-    """For REBAR and RELAX: samples, with their own keys and fresh keys that give the same."""
-    keys = relaxation.draw_keys(noise)
-    samples = relaxation.harden(keys)
-    given, sensitivity = relaxation.keys_given(samples, noise, 1)
-    return samples, {
-        "keys": torch.stack([keys, given[:, :, 0]], 2),
-        "sensitivity": sensitivity[:, :, 0],
-    }
-
-
-def coupled_control(
-    relaxation: Relaxation, scores: Tensor, levels: Tensor, slopes: Tensor, sensitivity: Tensor
-) -> Tensor:
-    """∂c(z)/∂θ - ∂c(z̃)/∂θ - c(z̃) score, whose mean is 0 for any c. `levels` [B, R] is c(z̃), and
-    `slopes` [B, R, 2, *E] is the derivative of c by each of the coupled keys."""
-    paths = relaxation.through_normalising(slopes[:, :, 0] - slopes[:, :, 1] * sensitivity)
-    return paths - per_entry(levels, scores) * scores
+def draw_corners(context: Context, noise: Noise) -> Rows:
+    """Independent draws, as points at which the reward's gradient is due."""
+    rows = draw_groups(context, noise)
+    assert rows.samples is not None
+    rows.points = relaxation_of(context).corners(rows.samples)
+    return rows

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from gradmill_engine.estimators.parts.relaxation import relaxation_of
 from gradmill_engine.interface import Context, Rows
 from gradmill_engine.randomness.noise import Noise
 
@@ -12,14 +11,6 @@ def draw_groups(context: Context, noise: Noise) -> Rows:
     """Independent draws, as many in each replicate as the plan has rows."""
     plan = context.plan
     return Rows(context.distribution.sample(noise, plan.rows), 1 / (plan.rows * plan.replicates))
-
-
-def draw_corners(context: Context, noise: Noise) -> Rows:
-    """The same draws, as points at which the reward's gradient is due."""
-    rows = draw_groups(context, noise)
-    assert rows.samples is not None
-    rows.points = relaxation_of(context.choices).corners(rows.samples)
-    return rows
 
 
 def by_replicate(context: Context, rows: Tensor | None) -> Tensor:

@@ -16,10 +16,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from gradmill_engine.backend.arrays import TINY
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.interface import Context, Findings, Learner, Tensors
-from gradmill_engine.reductions.annotated import Annotated, extremes_of
-from gradmill_engine.reductions.moments import ReplicateMoments
+from gradmill_engine.reductions.moments import SampleMean
 from gradmill_protocol.catalog.options import LARGEST_TAU, SMALLEST_TAU
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout
@@ -41,7 +41,6 @@ _FULL_BATCH = 64
 _BATCHES_TO_HALVE = 60
 _SETTLED = 0.4
 _SQUARES_STEP = 0.02
-_TINY = 1e-300
 # Its square must fit a float32.
 _STEEPEST = 1e15
 
@@ -58,9 +57,7 @@ def temperature(weights: Tensor) -> Tensor:
     return weights[0].double().exp().clamp(SMALLEST_TAU, LARGEST_TAU)
 
 
-def apply_gains(
-    context: Context, rewards: Tensor, plain: Tensor, terms: Tensor, extremes: Tensor | None = None
-) -> Findings:
+def apply_gains(context: Context, rewards: Tensor, plain: Tensor, terms: Tensor) -> Findings:
     """From g₀ [B, R, *E] and h [n, B, R, *E]. `rewards` are those of plain draws."""
     learned = context.learned
     gradients = plain + (per_entry(learned["gains"], terms) * terms).sum(0)
@@ -69,8 +66,7 @@ def apply_gains(
         details["gain"] = learned["gains"].expand(len(plain))
     if "weights" in learned and context.distribution.layout.family.is_choice:
         details["tau"] = temperature(learned["weights"]).expand(len(plain))
-    moments = ReplicateMoments.of_gradients(gradients)
-    findings = Findings(Annotated(moments, details, extremes=extremes))
+    findings = Findings(SampleMean.of(gradients, details=details))
     if context.learning:
         offsets, flat = rewards - learned["centre"], terms.flatten(1)
         replicates = plain.shape[0] * plain.shape[1]
@@ -100,8 +96,9 @@ def apply_control(
     with torch.set_grad_enabled(context.learning):
         term, levels = control(temperature(weights), weights[1:])
     multipliers = offsets - learned["gains"] * (levels.detach() - learned["level"])
-    extremes = extremes_of(rewards, multipliers)
-    findings = apply_gains(context, rewards, plain, term.detach()[None], extremes)
+    findings = apply_gains(context, rewards, plain, term.detach()[None])
+    assert isinstance(findings.moments, SampleMean)
+    findings.moments = findings.moments.with_baseline(rewards, multipliers)
     if context.learning:
         pull = (plain + trained_gain * term.detach()) * trained_gain
         findings.lessons["slope"] = torch.autograd.grad(term, weights, pull)[0]
@@ -147,7 +144,7 @@ def _learn(
         return now
     now["updates"] = learned["updates"] + 1
     now["power"] = learned["power"].lerp(means["power"], (1 / now["updates"]).clamp(min=LEAST_STEP))
-    scaled = {name: mean / now["power"].clamp(min=_TINY) for name, mean in means.items()}
+    scaled = {name: mean / now["power"].clamp(min=TINY) for name, mean in means.items()}
     now |= _refit(learned, scaled, count)
     now["gains"] = now["gains"].clamp(*gain_range)
     if "weights" in learned:
@@ -167,11 +164,11 @@ def _refit(learned: Tensors, means: Tensors, count: float) -> Tensors:
     gram = kept * learned["gram"] + count * means["gram"]
     cross = kept * learned["cross"] + count * means["cross"]
     remembered = kept * learned["remembered"] + count
-    sizes = gram.diagonal().clamp(min=_TINY).sqrt()
+    sizes = gram.diagonal().clamp(min=TINY).sqrt()
     # A ridge that fades as replicates gather keeps the first few from being fitted exactly.
     ridge = torch.diag(torch.ones_like(cross) * (len(cross) / remembered + 1e-9))
     fitted = torch.linalg.solve_ex(gram / sizes / sizes[:, None] + ridge, -cross / sizes)[0] / sizes
-    gains = torch.where(gram.diagonal() > _TINY, fitted, learned["gains"])
+    gains = torch.where(gram.diagonal() > TINY, fitted, learned["gains"])
     return {"gram": gram, "cross": cross, "remembered": remembered, "gains": gains}
 
 

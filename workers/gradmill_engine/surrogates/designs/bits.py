@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
+from gradmill_engine.backend.arrays import TINY, BackendArray, as_tensor, dot_rows
 from gradmill_engine.backend.choice import Backend
 from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.surrogates.designs.base import Design, Events
 from gradmill_engine.surrogates.kernels import Distances, interactions
-
-_TINY = 1e-300
 
 
 class _Bits(NamedTuple):
@@ -134,7 +132,7 @@ class BitDesign(Design):
 
     def _totals(self, weights: BackendArray, table: Tensor) -> BackendArray:
         """[B, C, D]: Σ_i weights[c, i] table[i, d]. They are scaled into the range of float32."""
-        scale = self.backend.xp.amax(abs(weights), 2)[..., None] + _TINY
+        scale = self.backend.xp.amax(abs(weights), 2)[..., None] + TINY
         return self.backend.view(as_tensor(weights / scale).to(table.dtype) @ table) * scale
 
     def _spin_totals(self, weights: BackendArray, flips: Tensor) -> BackendArray:

@@ -1,5 +1,6 @@
 """Rows of categorical variables. Nothing here builds rows x variables x categories numbers."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Self
@@ -8,13 +9,18 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
+from gradmill_engine.backend.choice import Backend
 from gradmill_engine.distributions import Categorical
 from gradmill_engine.surrogates.designs.base import Design, Events
-from gradmill_engine.surrogates.designs.comparisons import count_differences
 from gradmill_engine.surrogates.kernels import Distances, interactions
 
 # The most logits that are worked on at once.
 _LOGITS = 2**20
+# The most comparisons that are held at once. A GPU takes all rows, and at least so many variables.
+_AT_ONCE = 2**20
+_LEAST_DEPTH_ON_A_GPU = 32
+# So many differences can be counted in a byte.
+_MOST_COUNTED = 254
 
 
 class CategoryDesign(Design):
@@ -132,3 +138,32 @@ def _balance(policy: Categorical, drawn: Tensor) -> BackendArray:
 
 def _balance_deviation(variables: int, categories: int) -> float:
     return math.sqrt(max(math.comb(variables, 2), 1) * (categories - 1)) / categories
+
+
+def count_differences(mine: Tensor, theirs: Tensor, neighbours: bool, backend: Backend) -> Tensor:
+    """[1 + neighbours, B, N, M] in float32, for columns of integers [B, D, N] and [B, D, M]: on how
+    many variables two rows differ, and on how many pairs of a variable and the next."""
+    (problems, variables, rows), others = mine.shape, theirs.shape[2]
+    room, depth, pairs = _AT_ONCE, min(variables, _MOST_COUNTED), problems * rows * others
+    if not backend.on_host:
+        room = max(backend.at_once(room), _LEAST_DEPTH_ON_A_GPU * pairs)
+        depth = min(depth, room // pairs)
+    some_rows = min(max(1, room // (depth * others)), rows)
+    some_problems = min(max(1, room // (depth * others * rows)), problems)
+    result = mine.new_empty(1 + neighbours, problems, rows, others, dtype=torch.float32)
+    scratch = mine.new_empty(some_problems * (depth + 1) * some_rows * others)
+    totals = backend.view(result)
+    for problem, row, first in itertools.product(
+        range(0, problems, some_problems), range(0, rows, some_rows), range(0, variables, depth)
+    ):
+        # The last variable's neighbour is compared too.
+        block = slice(problem, problem + some_problems), slice(first, first + depth + 1)
+        left, right = mine[*block, row : row + some_rows, None], theirs[*block, None]
+        # Comparing into integers is vectorised, and ten times as fast as into booleans.
+        place = scratch[: left.numel() * others].view(*left.shape[:3], others)
+        differs = backend.view(torch.ne(left, right, out=place))
+        kinds = [differs[:, :depth], *([differs[:, 1:] | differs[:, :-1]] if neighbours else [])]
+        for total, kind in zip(totals[:, block[0], row : row + some_rows], kinds, strict=True):
+            counts = kind.sum(1, dtype=kind.dtype)
+            total[...] = total + counts if first else counts
+    return result
