@@ -9,7 +9,7 @@ from benchmarks.landscapes import Floats
 from benchmarks.simulators.flows import Flow
 from benchmarks.simulators.policies import draw, scores
 from benchmarks.simulators.problem import Problem, Rows
-from gradmill_engine import Answer, Relay, advance, start_estimation
+from gradmill_engine import Answer, start_estimation
 from gradmill_engine.backend.devices import CPU
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.wire.limits import Limits
@@ -60,16 +60,16 @@ class Ours:
     def gradient(self, logits: Floats, context: Floats) -> Flow[Floats]:
         packed = on_the_wire(logits if self._request["batched"] else logits[0])
         estimate = read_ask(self._request | {"logits": packed}, _LIMITS).estimate
-        relay = Relay(estimation := start_estimation([estimate], CPU))
+        estimation = start_estimation([estimate], CPU)
         while not estimation.done:
-            advance(estimation, relay)
-            while relay.asked:
-                question = relay.asked.popleft()
+            estimation.advance()
+            while estimation.asked:
+                question = estimation.asked.popleft()
                 values = question.samples.reshape(-1, self._problem.variables)
                 self.evaluations += (count := len(values))
                 seeds = question.seeds if self._problem.seeded else np.zeros(count, int)
                 terms = yield Rows(values, seeds, context.repeat(count, 0))
-                relay.answered.append((question, Answer(terms)))
+                estimation.answered.append((question, Answer(terms)))
         reply = estimation.replies()[0]
         self._request["state"] = reply["state"]
         return reply["gradient"]

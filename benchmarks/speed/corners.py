@@ -23,7 +23,7 @@ from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.estimates import Tell
 from gradmill_queue import Job, QueueSettings, open_queue
 from gradmill_worker.allocator import keep_freed_memory
-from gradmill_worker.jobs.partial_tells import add_part
+from gradmill_worker.jobs.tells import add_part
 
 Call = Callable[[], dict[str, Any]]
 _EXAMPLES = 16

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from gradmill_engine import Answer, fuse_key, plan_of, start_estimation
+from gradmill_engine import Answer, fuse_key, start_estimation
 from gradmill_engine.backend.devices import CPU
 from gradmill_engine.estimators.auto import estimator as auto
 from gradmill_protocol.validation import read_ask
@@ -50,13 +50,14 @@ def in_batches(keys):
 
 def steps_together(estimates, answer=answer):
     """As a worker would: the questions, the replies, and the sizes of the tells' batches."""
-    plans, questions, replies = list(map(plan_of, estimates)), {}, {}
-    for batch in in_batches(map(fuse_key, estimates, plans)):
+    (keys, plans), questions, replies = zip(*map(fuse_key, estimates), strict=True), {}, {}
+    for batch in in_batches(keys):
         asking = start_estimation([estimates[n] for n in batch], CPU, plan=plans[batch[0]])
         questions.update(zip(batch, asked_by(asking), strict=True))
     questions = [questions[n] for n in range(len(estimates))]
     # In another order, since a tell's neighbours need not be those of its ask.
-    batches = [each[::-1] for each in in_batches(map(fuse_key, estimates, plans, questions))]
+    keys = [key for key, _ in map(fuse_key, estimates, plans, questions)]
+    batches = [each[::-1] for each in in_batches(keys)]
     for batch in batches:
         telling = start_estimation([estimates[n] for n in batch], CPU, plan=plans[batch[0]])
         asked_by(telling, [(questions[n], answer(estimates[n], questions[n])) for n in batch])
@@ -127,7 +128,7 @@ def test_every_estimator_fuses_to_no_effect_on_every_distribution(name, problem)
         for seed, (each, copies) in enumerate([(problem, None), (other, 2), (problem, None)])
     ]
     estimates = [read_ask(on_the_wire(request), LIMITS).estimate for request in requests]
-    if all(map(fuse_key, estimates)):
+    if all(key for key, _ in map(fuse_key, estimates)):
         assert_as_alone(estimates, lambda _, question: as_answer(problem.answer(question)))
 
 
@@ -135,7 +136,7 @@ def test_callers_whose_logits_differ_share_a_few_batches(monkeypatch):
     fits, fit = [], auto.fit_surrogate
     monkeypatch.setattr(auto, "fit_surrogate", lambda *given: fits.append(given) or fit(*given))
     estimates = [ask_for("bernoulli", seed, SCALES[seed % 8]) for seed in range(32)]
-    assert len({plan_of(estimate).recipe["effects"] for estimate in estimates}) > 16
+    assert len({fuse_key(estimate)[1].recipe["effects"] for estimate in estimates}) > 16
     steps_together(estimates)
     assert len(fits) <= 6 and len({given[-1] for given in fits}) == 2
 
@@ -180,5 +181,5 @@ def test_a_failed_row_is_reported_to_its_own_caller_only():
     ids=str,
 )
 def test_some_requests_stay_alone(fields):
-    assert fuse_key(ask_for("bernoulli", 0, 1.0, False)) is not None
-    assert fuse_key(ask_for("bernoulli", 0, 1.0, False, **fields)) is None
+    assert fuse_key(ask_for("bernoulli", 0, 1.0, False))[0] is not None
+    assert fuse_key(ask_for("bernoulli", 0, 1.0, False, **fields))[0] is None

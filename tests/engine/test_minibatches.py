@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradmill_engine.estimation import schedule
-from gradmill_engine.estimation.answers import shifts_of
+from gradmill_engine.estimation.questions import shifts_of
 from gradmill_protocol.wire.errors import InvalidRequest
 from tests.support.engine import questions_of, reply_from
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradmill_engine import estimate_from_function, start_estimation
-from gradmill_engine.estimation import round_sizes, schedule
+from gradmill_engine.estimation import planning, schedule
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.validation import read_ask
@@ -109,7 +109,7 @@ def test_each_round_can_be_told_to_a_new_run_with_other_tuning(name, monkeypatch
     estimate = read_ask(on_the_wire(request), LIMITS).estimate
     plan, answered = start_estimation([estimate], DEVICE).plan, []
     expected, _ = in_rounds(request, BITS.answer)
-    monkeypatch.setattr(round_sizes, "_FIRST_ROWS", 50)
+    monkeypatch.setattr(planning, "_FIRST_ROWS", 50)
     while questions := asked_by(run := start_estimation([estimate], DEVICE, plan=plan), answered):
         answered += [(question, BITS.answer(question)) for question in questions]
     assert_same_reply(run.replies()[0], expected)

@@ -9,9 +9,8 @@ from scipy import stats
 
 from gradmill_engine.distributions import Bernoulli, Categorical, Distribution
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
-from gradmill_engine.estimation import table_answerer
+from gradmill_engine.estimation import tables
 from gradmill_engine.estimation.tables import TableReward
-from gradmill_engine.interface import Rows
 from gradmill_engine.randomness import generators
 from gradmill_engine.reductions.covariance import Covariance
 from gradmill_protocol.work.layout import Layout
@@ -116,7 +115,7 @@ def test_factors_agree_with_their_joint_table(estimator, monkeypatch):
     factored, joint = (request | {"estimator": estimator} for request in factored_request())
     expected = from_tables(joint)
     # Makes the tables count as costly, so that they are read in several pieces.
-    monkeypatch.setattr(table_answerer, "BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr(tables, "BLOCK_ELEMENTS", 100)
     for key in ("gradient", "expected_reward"):
         np.testing.assert_allclose(from_tables(factored)[key], expected[key], atol=1e-12)
 
@@ -127,8 +126,7 @@ def test_the_multilinear_extension_and_its_gradient():
     distribution = Categorical(torch.tensor(estimate.policy.logits), estimate.policy.layout)
     points = randn(2, 5, 4, 3).softmax(-1)
     points[:, :, ::2] = torch.nn.functional.pad(points[:, :, ::2, :2].softmax(-1), (0, 1))
-    rows = Rows(None, 1.0, points)
-    answers = TableReward(estimate.reward, slice(2), distribution).answer(rows, 0, 1)
+    answers = TableReward(estimate.reward, slice(2), distribution).answer(points, True)
     leaf = points.clone().requires_grad_()
     vectors = [leaf[:, :, d, :size] for d, size in enumerate((2, 3, 2, 3))]
     table = torch.tensor(joint["reward"]["table"])

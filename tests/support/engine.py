@@ -2,15 +2,7 @@
 
 import torch
 
-from gradmill_engine import (
-    Answer,
-    Question,
-    Relay,
-    advance,
-    estimate_from_tables,
-    select_device,
-    start_estimation,
-)
+from gradmill_engine import Answer, Question, estimate_from_tables, select_device, start_estimation
 from gradmill_protocol.validation import read_ask, read_estimate
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work import stored
@@ -40,11 +32,10 @@ def as_answer(answer):
 def asked_by(run, answered=()):
     """Tell a run these (question, answer) pairs, and return all that it can ask after them, after a
     round trip through storage."""
-    relay = Relay(run)
-    relay.answered.extend((question, as_answer(answer)) for question, answer in answered)
-    while advance(run, relay):
+    run.answered.extend((question, as_answer(answer)) for question, answer in answered)
+    while run.advance():
         pass
-    return [stored.unpack(stored.pack(question), Question) for question in relay.asked]
+    return [stored.unpack(stored.pack(question), Question) for question in run.asked]
 
 
 def questions_of(request):

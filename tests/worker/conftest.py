@@ -2,12 +2,13 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from gradmill_queue import QueueSettings
+from gradmill_queue import QueueSettings, open_queue
 from gradmill_queue.embedded.memory import MemoryQueue
 from gradmill_worker.jobs.callbacks import client
 from gradmill_worker.running import embedded_worker
 from gradmill_worker.settings import WorkerSettings
 from testbed.callbacks import CallbackServer, rewards_from
+from testbed.processes import RedisServer
 
 
 @pytest.fixture
@@ -29,6 +30,19 @@ async def start_worker(monkeypatch):
 @pytest.fixture
 async def queue(start_worker):
     return await start_worker()
+
+
+@pytest.fixture(params=["embedded", "redis"])
+async def any_queue(request, start_worker):
+    if request.param == "embedded":
+        yield await start_worker()
+        return
+    with RedisServer() as redis:
+        async with (
+            open_queue(QueueSettings(redis_url=redis.url), "") as queue,
+            embedded_worker(queue, WorkerSettings()),
+        ):
+            yield queue
 
 
 @pytest.fixture

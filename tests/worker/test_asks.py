@@ -1,15 +1,19 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
 
 from gradmill_engine.estimation import schedule
 from gradmill_protocol.validation import parse_tell, read_ask, read_tell
+from gradmill_protocol.wire.errors import QueueFull
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.estimates import Tell
 from gradmill_queue import Job
+from gradmill_queue.asks import Asks
 from gradmill_queue.sizing import is_large_fit
+from gradmill_worker.jobs.batching import Batcher
 from testbed.jobs import SMALL, eventually, make_job, metric, reply_to
 
 QUESTION = {"logits": SMALL["logits"], "estimator": "rloo", "seed": 1}
@@ -57,27 +61,43 @@ async def test_of_rival_tells_one_wins_and_only_it_can_be_repeated(queue):
             assert np.array_equal(again.reply["gradient"], before.reply["gradient"])
 
 
-async def test_a_row_that_comes_while_an_ask_is_being_finished_is_refused(queue, monkeypatch):
-    ask, late = await reply_to(queue, QUESTION, read=read_ask), []
+async def test_a_row_that_comes_while_an_ask_is_being_finished_is_refused(any_queue, monkeypatch):
+    ask, late = await reply_to(any_queue, QUESTION, read=read_ask), []
 
-    async def settle_after_a_late_row(*arguments, settle=queue.asks.settle, **keywords):
-        late.append(await tell_rows(queue, ask, [9]))
+    async def settle_after_a_late_row(*arguments, settle=Asks.settle, **keywords):
+        late.append(await tell_rows(any_queue, ask, [9]))
         return await settle(*arguments, **keywords)
 
-    await tell_rows(queue, ask, [0, 1])
-    monkeypatch.setattr(queue.asks, "settle", settle_after_a_late_row)
-    finished = await tell_rows(queue, ask, [], on_missing="drop", final=True)
+    await tell_rows(any_queue, ask, [0, 1])
+    monkeypatch.setattr(Asks, "settle", settle_after_a_late_row)
+    finished = await tell_rows(any_queue, ask, [], on_missing="drop", final=True)
     assert finished.reply["diagnostics"]["missing"] == 254
     assert "without a reward for row 9" in late[0].error.detail
 
 
+async def test_a_row_that_comes_in_for_want_of_a_lock_is_used(queue, monkeypatch):
+    ask = await reply_to(queue, QUESTION, read=read_ask)
+    await tell_rows(queue, ask, [0, 1])
+
+    async def compute_after_a_late_row(batcher, order):
+        monkeypatch.undo()
+        assert (await tell_rows(queue, ask, [9])).reply["missing"] == 253
+        return await batcher.run(order)
+
+    monkeypatch.setattr(Asks, "append", AsyncMock(side_effect=QueueFull("No room.")))
+    monkeypatch.setattr(Batcher, "run", compute_after_a_late_row)
+    finished = await tell_rows(queue, ask, [], on_missing="drop", final=True)
+    assert finished.reply["diagnostics"]["missing"] == 253
+
+
 @pytest.mark.parametrize("fault", ["refused", "overdue"])
-async def test_an_ask_that_could_not_be_finished_takes_rows_again(queue, monkeypatch, fault):
+async def test_an_ask_that_could_not_be_finished_takes_rows_again(any_queue, monkeypatch, fault):
+    queue = any_queue
     ask = await reply_to(queue, QUESTION | {"temperature": 1e-100, "logits": [0, 0]}, read=read_ask)
     await tell_rows(queue, ask, [0, 1])
     with monkeypatch.context() as patch:
         if fault == "overdue":
-            patch.setattr(queue.asks, "settle", lambda *_, **__: asyncio.sleep(60))
+            patch.setattr(Asks, "settle", lambda *_, **__: asyncio.sleep(60))
         # At this temperature, a reward of 1e90 overflows.
         on_missing, deadline_s = (1e90, 60) if fault == "refused" else ("drop", 0.3)
         failed = await tell_rows(queue, ask, [], deadline_s, on_missing=on_missing, final=True)

@@ -11,16 +11,13 @@ import pytest
 from gradmill_engine import Devices, start_estimation
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.work.estimates import Tell
-from gradmill_queue import Job, QueueSettings, open_queue
+from gradmill_queue import Job
 from gradmill_queue.jobs import Delivery
 from gradmill_worker.jobs import batching
 from gradmill_worker.jobs.batching import Batcher, Order
 from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.running import embedded_worker
-from gradmill_worker.settings import WorkerSettings
 from testbed.jobs import make_job, reply_to
-from testbed.processes import RedisServer
 
 
 def request_for(seed, **fields):
@@ -46,19 +43,6 @@ def batches(monkeypatch):
 
     monkeypatch.setattr(batching, "start_estimation", start)
     return seen
-
-
-@pytest.fixture(params=["embedded", "redis"])
-async def any_queue(request, start_worker):
-    if request.param == "embedded":
-        yield await start_worker()
-        return
-    with RedisServer() as redis:
-        async with (
-            open_queue(QueueSettings(redis_url=redis.url), "") as queue,
-            embedded_worker(queue, WorkerSettings()),
-        ):
-            yield queue
 
 
 async def test_a_step_is_the_same_among_other_callers_and_keys(any_queue, batches):

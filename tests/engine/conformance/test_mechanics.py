@@ -180,7 +180,7 @@ def test_fusing_changes_nothing(name, problem):
         validated(other.with_table(2, seed=11, **fields)),
         validated(problem.with_table(seed=12, **fields)),
     ]
-    keys = {fuse_key(estimate) for estimate in estimates}
+    keys = {fuse_key(estimate)[0] for estimate in estimates}
     assert len(keys - {None}) <= 1
     if None not in keys:
         for estimate, fused in zip(estimates, estimate_from_tables(estimates, DEVICE), strict=True):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gradmill_engine.distributions import open_distribution
-from gradmill_engine.estimation.learning import Learning
+from gradmill_engine.estimation.contexts import Learning
 from gradmill_engine.estimators.registry import choose_estimator
 from gradmill_engine.interface import Context, Feedback, Summary
 from gradmill_engine.randomness.blocks import Block, Chunk

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import numpy as np
 
-from gradmill_engine import Answer, Relay, advance, start_estimation
-from gradmill_engine.estimation import accumulator, offload
+from gradmill_engine import Answer, start_estimation
+from gradmill_engine.estimation import analysis, offload
 from gradmill_protocol.validation import read_ask
 from gradmill_worker.allocator import keep_freed_memory
 from testbed.wire import on_the_wire
@@ -51,11 +51,11 @@ def by_ask_and_tell(estimate, device):
 
 
 def by_callback(estimate, device):
-    relay = Relay(estimation := start_estimation([estimate], device))
+    estimation = start_estimation([estimate], device)
     while not estimation.done:
-        advance(estimation, relay)
-        while relay.asked:
-            relay.answered.append((question := relay.asked.popleft(), _answer(question)))
+        estimation.advance()
+        while estimation.asked:
+            estimation.answered.append((question := estimation.asked.popleft(), _answer(question)))
     return estimation.replies()[0]
 
 
@@ -84,7 +84,7 @@ def main(sizes):
         return findings
 
     keep_freed_memory()
-    with pretend.installed(), patch.object(accumulator, "tell_on", tell_pretending):
+    with pretend.installed(), patch.object(analysis, "tell_on", tell_pretending):
         by_callback(estimate_for(16), GPU)
         for estimate in map(estimate_for, sizes):
             one_core = _host_seconds(by_ask_and_tell, estimate, CPU)

@@ -106,6 +106,9 @@ def placement_cases():
     yield "a full GPU", partial(fits.with_memory, allowed // 16, fit)
     few_rows = fits.estimate_for(4, samples=80, precision=1e-9)
     yield "small rounds", partial(fits.by_callback, few_rows)
+    for size, problems in (("small", 1), ("large", 128)):
+        seeded = fits.estimate_for(problems, reward={"seeded": True})
+        yield f"seeded, {size}", partial(fits.by_callback, seeded)
     yield "rloo", partial(fits.by_callback, fits.estimate_for(200, estimator="rloo"))
 
 

@@ -70,13 +70,17 @@ def test_a_large_fit_reaches_the_gpu_in_few_launches(findings, route):
     assert large["waits"] <= small["waits"] <= 32
 
 
+def test_a_large_seeded_fit_goes_to_the_gpu(findings):
+    assert_all_ran({"seeded": findings["placement"]["seeded, large"]})
+
+
 def test_the_cpu_takes_over_when_the_gpu_fills_up(findings):
     roomy, full = (findings["placement"][name] for name in ("room for the fit", "a full GPU"))
     assert_all_ran({"roomy": roomy, "full": full})
     assert (roomy.get("full"), full["full"]) == (None, 1)
 
 
-@pytest.mark.parametrize("name", ["small rounds", "rloo"])
+@pytest.mark.parametrize("name", ["small rounds", "seeded, small", "rloo"])
 def test_little_work_for_each_launch_stays_on_the_cpu(findings, name):
     assert not findings["placement"][name].keys() & {"error", "kernels"}
 

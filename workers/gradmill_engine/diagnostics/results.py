@@ -104,8 +104,8 @@ class Results:
     def finish(self, doubtful: Array | bool = False) -> dict[str, Array]:
         """Everything that has one row for each problem, on the host.
 
-        `stderr` and `interval` are absent if no problem has them. `error_length` is a 90% bound on
-        the length of the gradient's error. A `doubtful` problem is unresolved, whatever it found.
+        `stderr` and `interval` are absent if no problem has them. A `doubtful` problem is
+        unresolved, whatever it found.
         """
         policy = self._policy
         dtype, scale = policy.logits.dtype, 1 / policy.temperature
@@ -144,7 +144,6 @@ class Results:
             "snr": np.minimum(snr, largest).astype(dtype),
             "largest_reward": sizes,
             "reward_range": highest - lowest,
-            "error_length": error_length(implied, concentration) * scale,
         }
         for name, tensor in self._tensors.items():
             array = as_numpy(tensor)
@@ -153,6 +152,9 @@ class Results:
             if name != "gradient":
                 array[exact], array[unresolved] = 0.0, np.nan
             columns[name] = policy.layout.from_engine(array)
+        if self._estimate.precision:
+            error = error_length(implied, concentration) * scale
+            columns["precision"] = _relative(error, columns["gradient"], columns["variance"])
         return columns
 
     def details(self) -> dict[str, Array]:
@@ -201,3 +203,12 @@ class Results:
         raised = quantile.copy()
         raised[few] = np.maximum(quantile[few], _QUANTILE_BY_DISTINCT[distinct[few].astype(int)])
         return raised
+
+
+def _relative(error: Array, gradient: Array, variance: Array) -> Array:
+    """A bound on the error's length, over the gradient's. NaN where there is no error bar."""
+    squared_length = np.square(gradient.reshape(len(error), -1).astype(np.float64)).sum(1)
+    # Noise lengthens an estimate. Where it may be all that there is, the ratio is large anyway.
+    true_squared = np.maximum(squared_length - variance, squared_length / 4)
+    shares: Array = np.minimum(error / np.sqrt(true_squared), np.finfo(np.float32).max)
+    return np.where(error == 0, 0.0, shares)

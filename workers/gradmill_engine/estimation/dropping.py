@@ -33,6 +33,17 @@ class Group(NamedTuple):
     doubtful: Array
     """Whether the problem lost a row that the others cannot stand in for."""
 
+    def final_weights(self) -> tuple[Array, Array]:
+        """[B, N] each: the rows' `sources`, and the weights with which they were used."""
+        pieces, problems = self.pieces, len(self.problems)
+        if not pieces:
+            return np.empty((problems, 0), np.int64), np.empty((problems, 0))
+        sources = torch.cat([piece.sources for piece in pieces], 1).numpy()
+        weights = torch.cat([piece.weights for piece in pieces], 1).numpy()
+        # A row that was given the mean passes its weight on to the rows behind that mean.
+        covered = np.where(sources >= 0, weights, 0.0).sum(1, keepdims=True)
+        return sources, weights * (weights.sum(1, keepdims=True) / covered)
+
 
 def without_missing(
     contexts: Contexts, estimator: Estimator, pieces: list[Piece]

@@ -30,13 +30,14 @@ def may_fuse(estimate: Estimate) -> bool:
 
 def fuse_key(
     estimate: Estimate, plan: EstimationPlan | None = None, question: Question | None = None
-) -> Hashable | None:
-    """Requests with equal keys may be computed together. None for one that must be alone.
+) -> tuple[Hashable | None, EstimationPlan | None]:
+    """Requests with equal keys may be computed together, and one whose key is None must be alone.
+    With the key comes the plan, if it had to be made.
 
-    An ask may give its `plan_of`. A tell gives its ask's plan, and the first of its questions.
+    A tell gives its ask's plan, and the first of its questions.
     """
     if not may_fuse(estimate):
-        return None
+        return None, plan
     policy, reward, layout = estimate.policy, estimate.reward, estimate.policy.layout
     if isinstance(reward, Tables):
         source = reward.separable, *((g.sizes, g.variables.tobytes()) for g in reward.groups)
@@ -45,9 +46,9 @@ def fuse_key(
     estimator, plan = choose(estimate, plan)
     budget, block, recipe = plan.budget, plan.block, dict(plan.recipe or {})
     if _LEAST_IN_A_BLOCK * policy.problems > block.problems or budget.replicates > block.replicates:
-        return None
+        return None, plan
     if estimate.state and estimator.learner and not estimator.look_up:
-        return None
+        return None, plan
     # Some estimators list a window of counts, whose width follows from the logits.
     width = count_window(policy) if layout.family.is_count and not recipe else None
     priors = None
@@ -55,13 +56,14 @@ def fuse_key(
     if recipe.pop("effects", None) is not None and question is not None:
         rows = question.memo["weights"].shape[1]
         priors = convert(plan.recipe, Recipe).priors(fitted_layout(layout) or layout, rows)
-    return (
+    key = (
         (layout, policy.temperature, policy.logits.dtype, source),
         (estimate.estimator, tuple(estimate.options.items()), estimator.label, width),
         (tuple(recipe.items()), priors, replace(budget, elements=0)),
         (estimate.samples, estimate.full_diagnostics, estimate.state is None),
         question and tuple(question.memo),
     )
+    return key, plan
 
 
 def fuse(estimates: Sequence[Estimate]) -> Estimate:

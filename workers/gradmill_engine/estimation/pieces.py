@@ -4,16 +4,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
-import numpy as np
 import torch
-from msgspec import structs
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import map_arrays
-from gradmill_engine.estimation.questions import ScoredDraw
+from gradmill_engine.estimation.questions import Draw
 from gradmill_engine.estimation.schedule import choose_block
 from gradmill_engine.interface import Context, Estimator, Feedback, Rows
-from gradmill_protocol.wire.tensors import Array
 
 T = TypeVar("T")
 
@@ -26,18 +23,17 @@ class Piece:
     rows: Rows
     feedback: Feedback
     sources: Tensor
-    """As in `ScoredDraw`."""
+    """[B, N]: the place of each row's evaluation among all that were sent out, or -1."""
 
     @classmethod
-    def of(cls, scored: ScoredDraw) -> Self:
-        rows, feedback, sources = scored.draw.rows, scored.feedback, scored.sources
-        assert rows is not None and isinstance(feedback, Feedback)
-        rewards = feedback.rewards
+    def of(cls, draw: Draw, feedback: Feedback, sources: Tensor | None) -> Self:
+        rows, rewards = draw.rows, feedback.rewards
+        assert rows is not None
         weights = torch.as_tensor(rows.weights, dtype=rewards.dtype)
         if sources is None:
             sources = torch.tensor(-1).expand_as(rewards)
         rows = replace(rows, weights=weights.expand_as(rewards))
-        return cls(scored.draw.context, rows, feedback, sources)
+        return cls(draw.context, rows, feedback, sources)
 
     @property
     def weights(self) -> Tensor:
@@ -81,27 +77,3 @@ def batches(items: Iterable[tuple[Hashable, Context, T]], blocks: int) -> Iterat
 
 def problems_in_a_block(context: Context) -> int:
     return choose_block(context.plan, context.distribution.layout.working_size).problems
-
-
-def final_weights(pieces: list[Piece], problems: int) -> tuple[Array, Array]:
-    """[B, N] each: the rows' `sources`, and the weights with which they were used."""
-    if not pieces:
-        return np.empty((problems, 0), np.int64), np.empty((problems, 0))
-    sources = torch.cat([piece.sources for piece in pieces], 1).numpy()
-    weights = torch.cat([piece.weights for piece in pieces], 1).numpy()
-    # A row that was given the mean passes its weight on to the rows behind that mean.
-    covered = np.where(sources >= 0, weights, 0.0).sum(1, keepdims=True)
-    return sources, weights * (weights.sum(1, keepdims=True) / covered)
-
-
-def as_one_estimate(pieces: list[Piece]) -> list[Piece]:
-    """Pieces of independent replicates, weighted and numbered as if no others had been drawn."""
-    total, first, joined = sum(piece.context.replicates for piece in pieces), 0, []
-    for piece in pieces:
-        context = piece.context
-        plan = structs.replace(context.plan, replicates=total)
-        rows = replace(piece.rows, weights=piece.weights * (context.plan.replicates / total))
-        context = replace(context, plan=plan, first_replicate=first)
-        joined.append(replace(piece, context=context, rows=rows))
-        first += context.replicates
-    return joined

@@ -1,4 +1,4 @@
-"""Draws, and the questions that they put to an outside reward."""
+"""Draws, the questions that they put to an outside reward, and what its answers earn them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,12 +14,12 @@ from gradmill_engine.backend.choice import CPU_BACKEND
 from gradmill_engine.backend.devices import to_host
 from gradmill_engine.backend.hashing import hash_rows
 from gradmill_engine.distributions.bounded import as_values
-from gradmill_engine.estimation.answers import Earnings
-from gradmill_engine.interface import Context, Estimator, Feedback, Rows, Summary
+from gradmill_engine.interface import Context, Estimator, Feedback, Rows
 from gradmill_engine.randomness.blocks import Chunk
+from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.estimates import AnyReward, Estimate, fill_of
 from gradmill_protocol.work.plans import RoundChunk
 
 _ROW_FIELDS = ("samples", "weights", "points", "live")
@@ -48,22 +48,6 @@ class Draw:
         return self.chunk.first_replicate + self.chunk.replicates == self.context.plan.replicates
 
 
-class Solution(NamedTuple):
-    """A table's exact gradient, and its expected reward [B]."""
-
-    summary: Summary
-    expected_reward: Tensor
-
-
-class ScoredDraw(NamedTuple):
-    draw: Draw
-    feedback: Feedback | Solution
-    evaluations: Tensor | int | None = None
-    """Of a table: [B], or one for all. An outside reward's are counted with its answer."""
-    sources: Tensor | None = None
-    """[B, N]: the place of each row's evaluation among all that were sent out, or -1."""
-
-
 class Question(Struct):
     """One chunk's rows as a callback sees them, and in `memo` what is needed to use the answers.
 
@@ -82,6 +66,32 @@ class Question(Struct):
     def for_storage(self) -> "Question":
         """A tell needs only the memo, which holds the rows in the engine's own form."""
         return replace(self, samples=None, points=None)
+
+
+class Answer(NamedTuple):
+    """What is known of a question's rows. It is stored with an ask's later rounds."""
+
+    rewards: Array
+    """[listed rows], or with columns [listed rows, columns]. NaN stands for null."""
+    gradients: Array | None = None
+    """[listed rows, *point_shape]."""
+    listed: Array | None = None
+    """The rows that the two above are for, unless that is all. The other rows are null."""
+    fills: Array | None = None
+    """[rows]: what a null earns, or NaN to drop its row. By default, `on_missing` says."""
+    paid: Array | None = None
+    """[rows]: whether the row was evaluated for this request. By default, all were."""
+
+
+class Earnings(NamedTuple):
+    """An answer with its nulls filled in. Each array has one entry for each row."""
+
+    rewards: Array
+    """NaN for a row that is dropped."""
+    failed: Array
+    gradients: Array | None
+    columns: Array | None
+    """The terms, with NaN for a row that failed. With `per_example`, the shifts of `shifts_of`."""
 
 
 def merges_repeats(estimate: Estimate) -> bool:
@@ -124,7 +134,6 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
     # Which answer each row gets; -1 for none.
     memo["answer_of"] = np.full(grid, -1)
     memo["answer_of"][wanted] = answer_of
-    memo["evaluations"] = np.bincount(problems, minlength=grid[0])
     samples = points = None
     if rows.points is None:
         if values.dtype == np.uint8 and not estimate.compact_samples:
@@ -136,24 +145,6 @@ def pose(draw: Draw, estimate: Estimate) -> Question:
     problems = (problems + draw.chunk.problems.start).astype(np.int32)
     row_weights = row_weights.astype(floats)
     return Question(draw.index, problems, samples, points, row_weights, memo, draw.round)
-
-
-def with_known(question: Question, known: Array, rewards: Array) -> Question:
-    """The question without the rows marked `known`, which earn `rewards` [known rows] for free."""
-    memo, (new,) = dict(question.memo), np.nonzero(~known)
-    answer_of = memo["answer_of"]
-    given = np.zeros(len(known) + 1)
-    given[:-1][known] = rewards
-    memo["known_rewards"] = given[answer_of] + memo.get("known_rewards", 0.0)
-    renumbered = np.full(len(known) + 1, -1)
-    renumbered[new] = np.arange(len(new))
-    memo["answer_of"] = renumbered[answer_of]
-    # Each problem's rows are listed together, in order.
-    owners = np.repeat(np.arange(len(answer_of)), memo["evaluations"])
-    memo["evaluations"] = np.bincount(owners[new], minlength=len(answer_of))
-    assert question.samples is not None
-    problems, samples, weights = question.problems[new], question.samples[new], question.weights
-    return replace(question, problems=problems, samples=samples, weights=weights[new], memo=memo)
 
 
 def recall(question: Question, earnings: Earnings, draw: Draw) -> tuple[Rows, Feedback]:
@@ -211,3 +202,53 @@ def _find_repeats(problems: Array, values: Array) -> tuple[Array, Array] | None:
         first_of = firsts[sets]
     is_first = first_of == np.arange(len(rows))
     return np.flatnonzero(is_first), (is_first.cumsum() - 1)[first_of]
+
+
+def earnings_of(answer: Answer, rows: int, reward: AnyReward) -> Earnings:
+    values, listed, null = answer.rewards, answer.listed, np.isnan(answer.rewards)
+    fills = np.full(rows, fill_of(reward.on_missing)) if answer.fills is None else answer.fills
+    own, columns = fills if listed is None else fills[listed], None
+    if reward.terms:
+        # A null among a row's terms makes the whole row null.
+        null = np.asarray(null.any(tuple(range(1, null.ndim))))
+        columns = np.full((len(values), reward.terms.count), np.nan)
+        if not null.all():
+            columns[~null] = values[~null]
+        values = np.where(null, own, columns.sum(1))
+    elif null.any():
+        values = np.where(null, own if values.ndim == 1 else own[:, None], values)
+    if values.ndim == 2:
+        values, null, columns = values.mean(1), np.asarray(null.any(1)), shifts_of(values)
+    if listed is None:
+        return Earnings(values, null, answer.gradients, columns)
+
+    def among(others: Array | float, part: Array) -> Array:
+        whole = np.full((rows, *part.shape[1:]), others, part.dtype)
+        whole[listed] = part
+        return whole
+
+    gradients = None if answer.gradients is None else among(0.0, answer.gradients)
+    columns = None if columns is None else among(np.nan if reward.terms else 0.0, columns)
+    return Earnings(among(fills, values), among(True, null), gradients, columns)
+
+
+def shifts_of(rewards: Array) -> Array:
+    """[rows, groups], from rewards [rows, examples], for a delete-a-group jackknife.
+
+    The examples are dealt into groups. For each group, the rewards are shifted as if it counted
+    for less, and the estimate is made again from the same rows. The shifts are scaled so that the
+    squares of the estimate's moves sum to its variance between minibatches.
+    """
+    examples = rewards.shape[1]
+    if examples == 1:
+        # Every row failed, so the examples are unknown.
+        return rewards[:, :0]
+    groups = min(examples, MINIBATCH_GROUPS)
+    # Neighbours stay together, so that examples which come in related runs count as one.
+    starts = np.arange(groups) * examples // groups
+    sizes = np.diff(starts, append=examples)
+    centred = rewards - rewards.mean(1, keepdims=True)
+    # A group's mean strays from the whole's with variance σ² (1 / size - 1 / examples).
+    scales = np.sqrt(sizes / (groups * (examples - sizes)))
+    shifts: Array = np.add.reduceat(centred, starts, axis=1) * (-scales / sizes)
+    return shifts

@@ -8,8 +8,7 @@ import numpy as np
 from gradmill_engine.backend.choice import Backend
 from gradmill_engine.diagnostics.float_range import refuse_tiny_rewards
 from gradmill_engine.diagnostics.results import Results
-from gradmill_engine.estimation.answers import Earnings
-from gradmill_engine.estimation.round_sizes import precision_of
+from gradmill_engine.estimation.questions import Earnings
 from gradmill_engine.estimators import pathwise
 from gradmill_engine.interface import Estimator
 from gradmill_protocol.catalog.estimators import CATALOG
@@ -64,7 +63,7 @@ class Report:
         columns["biased"] |= self._dropped | jumps
         columns["missing"] = self._missing
         if estimate.precision:
-            columns["precision"] = precision_of(columns).astype(dtype)
+            columns["precision"] = columns["precision"].astype(dtype)
         details = self.results.details()
         if reward.terms:
             # Where every row failed, nothing is known of the terms.

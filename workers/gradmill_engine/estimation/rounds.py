@@ -8,64 +8,42 @@ none of their decisions again.
 """
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gradmill_engine.backend.arrays import joined, selected
 from gradmill_engine.diagnostics.results import Results
-from gradmill_engine.estimation import round_sizes
+from gradmill_engine.estimation import planning
 from gradmill_engine.estimation.analysis import analyse
 from gradmill_engine.estimation.estimation import Estimation
 from gradmill_engine.estimation.pieces import Piece, batches, kind_of
-from gradmill_engine.estimation.questions import (
-    Draw,
-    Question,
-    ScoredDraw,
-    merges_repeats,
-    pose,
-    with_known,
-)
+from gradmill_engine.estimation.questions import Draw, Question, merges_repeats
 from gradmill_engine.estimation.schedule import choose_block
-from gradmill_engine.interface import Estimator, Rows, Tensors
+from gradmill_engine.interface import Estimator, Feedback, Rows, Tensors
 from gradmill_engine.randomness.blocks import Block, Chunk
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.plans import BLOCK_ELEMENTS, EstimationPlan, Round, RoundChunk
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS, Round, RoundChunk
 
 # Draws are made this far ahead of their questions, so that problems find others of their size.
 _ELEMENTS_AHEAD = 8 * BLOCK_ELEMENTS
 
 
-@dataclass(slots=True)
-class _Problem:
-    """One that has not finished."""
-
-    last: Round | None = None
-    pieces: list[Piece] = field(default_factory=list)
-    lessons: Tensors = field(default_factory=dict)
-
-
 class Rounds(Estimation):
-    def __init__(
-        self,
-        estimates: Sequence[Estimate],
-        estimator: Estimator,
-        plan: EstimationPlan,
-        device: torch.device,
-        blocks_per_chunk: int | None,
-    ) -> None:
-        super().__init__(estimates, estimator, plan, device, blocks_per_chunk)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        plan, problems = self.plan, range(self.estimate.policy.problems)
         assert plan.first_round is not None
         first = Round(plan.recipe, plan.budget, plan.first_round, plan.first_round, 0)
-        self._open = {problem: _Problem() for problem in range(self.estimate.policy.problems)}
+        self._open: dict[int, list[Piece]] = {problem: [] for problem in problems}
+        """The rows of each problem that has not finished."""
+        self._lessons: dict[int, Tensors] = {}
         # A problem is due a round, then drawn, then answered, and then up for review.
-        self._due: dict[int, Round] = dict.fromkeys(self._open, first)
+        self._due: dict[int, Round] = dict.fromkeys(problems, first)
         self._undrawn: deque[RoundChunk] = deque()
         self._answered: dict[int, Round] = {}
-        self._reviews: deque[list[int]] = deque()
+        self._reviews: deque[dict[int, Round]] = deque()
         self._known: dict[bytes, tuple[int, float]] = {}
         self._estimators: dict[tuple[int, int], Estimator] = {}
         self._successors: dict[tuple[int, float], Round | None] = {}
@@ -109,62 +87,64 @@ class Rounds(Estimation):
         return draw
 
     def _rows_to_extend(self, draw: Draw) -> Rows | None:
-        earlier = self._open[draw.chunk.problems.start].pieces
+        earlier = self._open[draw.chunk.problems.start]
         return earlier[0].rows if earlier and draw.estimator.pooling else None
 
-    def pose(self, draw: Draw) -> Question:
+    def _pose(self, draw: Draw) -> Question:
         """A deterministic reward is not asked again about a row of an earlier round."""
-        question = pose(draw, self.estimate)
+        question = super()._pose(draw)
         if not self._known or question.samples is None:
             return question
+        # The last entry of each array is for the rows that get no answer.
         found = [self._known.get(key, (-1, 0.0)) for key in _keys(question.samples)]
         sources, rewards = np.array([*found, (-1, 0.0)]).T
-        known, earlier = sources[:-1] >= 0, sources.astype(np.int64)[question.memo["answer_of"]]
-        question = with_known(question, known, rewards[:-1][known])
-        question.memo["earlier_sources"] = earlier
+        new, renumbered = np.flatnonzero(sources[:-1] < 0), np.full(len(sources), -1)
+        renumbered[new] = np.arange(len(new))
+        memo, answer_of = question.memo, question.memo["answer_of"]
+        memo["answer_of"], memo["known_rewards"] = renumbered[answer_of], rewards[answer_of]
+        memo["earlier_sources"] = sources.astype(np.int64)[answer_of]
+        question.problems, question.weights = question.problems[new], question.weights[new]
+        question.samples = question.samples[new]
         return question
 
-    def _take(self, scored: ScoredDraw) -> None:
-        part, estimator = scored.draw.round, scored.draw.estimator
+    def _tell(self, draw: Draw, feedback: Feedback, sources: Tensor | None) -> None:
+        part, estimator = draw.round, draw.estimator
         assert part is not None
-        problem = self._open[part.problem]
         # A pooled round lists the earlier rows too, and an enumeration lists every outcome.
         if part.first_replicate == 0 and (estimator.pooling or estimator.enumerates):
-            problem.pieces = []
-        problem.pieces.append(Piece.of(scored))
+            self._open[part.problem] = []
+        self._open[part.problem].append(Piece.of(draw, feedback, sources))
         self._most_spent = max(self._most_spent, part.round.spent)
         self._due.pop(part.problem, None)
         self._answered.pop(part.problem, None)
-        if scored.draw.ends_round:
-            self._answered[part.problem] = problem.last = part.round
+        if draw.ends_round:
+            self._answered[part.problem] = part.round
 
-    def _alike(self, answered: dict[int, Round]) -> list[list[int]]:
+    def _alike(self, answered: dict[int, Round]) -> list[dict[int, Round]]:
         """Batches of problems that can be estimated together."""
         items = []
         for index, last in answered.items():
-            estimator, pieces = self._estimator_of(last), self._open[index].pieces
+            estimator, pieces = self._estimator_of(last), self._open[index]
             # A batch's lessons could not be divided between those that stop and those that go on.
             apart = index if self.estimate.state and estimator.learner else None
             kind = apart, last.spent, *(kind_of(estimator, p.context, p) for p in pieces)
-            items.append((kind, pieces[-1].context, index))
-        return list(batches(items, self._offload.blocks))
+            items.append((kind, pieces[-1].context, (index, last)))
+        return list(map(dict, batches(items, self._offload.blocks)))
 
-    def _review(self, indices: list[int]) -> None:
+    def _review(self, batch: dict[int, Round]) -> None:
         """Each of these problems finishes, or is due another round."""
         contexts, target = self._contexts, self.estimate.precision
-        problems = [self._open[index] for index in indices]
-        last = problems[0].last
-        assert target is not None and last is not None
-        estimator = self._estimator_of(last)
-        pieces = joined([problem.pieces for problem in problems])
+        assert target is not None
+        first, last = next(iter(batch.items()))
+        estimator, pieces = self._estimator_of(last), joined([self._open[index] for index in batch])
         for found in analyse(contexts, self._offload, estimator, pieces):
             members = found.group.problems.tolist()
             # A round that is too large to learn from leaves the lessons of the one before.
-            lessons = problems[0].lessons = found.lessons or problems[0].lessons
+            lessons = found.lessons or self._lessons.pop(first, {})
             so_far = Results(contexts.estimate_of(found.group.problems), contexts.backend)
             so_far.add(slice(None), found.finished)
-            reached = round_sizes.precision_of(columns := so_far.finish())
-            plans = [self._successor(last, round_sizes.growth(each, target)) for each in reached]
+            reached = (columns := so_far.finish())["precision"]
+            plans = [self._successor(last, planning.growth(each, target)) for each in reached]
             has_more = np.array([plan is not None for plan in plans])
             stops = ~has_more | (reached <= target) | self.last_round
             summary = found.finished.summary
@@ -175,12 +155,12 @@ class Rounds(Estimation):
                 if plan is None or stop:
                     del self._open[index]
                 else:
-                    self._due[index] = plan
+                    self._due[index], self._lessons[index] = plan, lessons
             if stops.any():
                 self._finish(selected(found._replace(lessons={}), stops)._replace(lessons=lessons))
                 # Unless every problem was enumerated, the reply names a method that sampled.
                 if not self._sampled:
-                    self._estimator, self._sampled = estimator, not estimator.enumerates
+                    self.estimator, self._sampled = estimator, not estimator.enumerates
 
     def _begin(self, problem: int, plan: Round) -> None:
         end, layout = plan.budget.replicates, self.estimate.policy.layout
@@ -196,7 +176,7 @@ class Rounds(Estimation):
             merges_repeats(self.estimate) and self.estimate.policy.layout.discrete
         ):
             return
-        for piece in self._open[draw.chunk.problems.start].pieces:
+        for piece in self._open[draw.chunk.problems.start]:
             if piece.rows.samples is not None and piece.rows.points is None:
                 sources, rewards = piece.sources[0].numpy(), piece.feedback.rewards[0].numpy()
                 asked = sources >= 0
@@ -206,7 +186,7 @@ class Rounds(Estimation):
 
     def _blank_draw(self, index: int, part: RoundChunk | None) -> Draw:
         assert part is not None
-        plan, pieces = part.round, self._open[part.problem].pieces
+        plan, pieces = part.round, self._open[part.problem]
         estimator = self._estimator_of(plan)
         block = Block(self.estimate.seed, index, slice(0, 1), part.replicates)
         problems = slice(part.problem, part.problem + 1)
@@ -219,12 +199,12 @@ class Rounds(Estimation):
 
     def _estimator_of(self, plan: Round) -> Estimator:
         if (key := (plan.samples, plan.spent)) not in self._estimators:
-            self._estimators[key] = round_sizes.estimator_of(self.estimate, plan)
+            self._estimators[key] = planning.estimator_of(self.estimate, plan)
         return self._estimators[key]
 
     def _successor(self, last: Round, factor: float) -> Round | None:
         if (key := (last.spent, factor)) not in self._successors:
-            self._successors[key] = round_sizes.next_round(self.estimate, last, factor)
+            self._successors[key] = planning.next_round(self.estimate, last, factor)
         return self._successors[key]
 
 

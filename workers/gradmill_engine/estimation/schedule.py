@@ -44,9 +44,12 @@ class Schedule:
             (1, span * block.replicates) if divided else (span * block.problems, budget.replicates)
         )
         self._chunks_per_problem = -(-budget.replicates // self._shape[1])
-        self.chunks = -(-policy.problems // self._shape[0]) * self._chunks_per_problem
+        self._count = -(-policy.problems // self._shape[0]) * self._chunks_per_problem
 
-    def chunk(self, index: int) -> Chunk:
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Chunk:
         (row, column), (height, width) = divmod(index, self._chunks_per_problem), self._shape
         problems = slice(row * height, min((row + 1) * height, self._problems))
         first, end = column * width, min((column + 1) * width, self._replicates)
@@ -65,18 +68,15 @@ class Schedule:
         return Chunk(problems, first, end - first, blocks)
 
 
-class FusedSchedule:
-    """Several requests of one block each. With tables they are one chunk, and otherwise one each,
+def fused_chunks(shares: list[tuple[Estimate, slice]], plan: EstimationPlan) -> list[Chunk]:
+    """For requests of one block each. With tables they are one chunk, and otherwise one each,
     since each has a question of its own."""
-
-    def __init__(self, shares: list[tuple[Estimate, slice]], plan: Plan) -> None:
-        count = plan.replicates
-        chunks = [
-            Chunk(span, 0, count, [Block(each.seed, 0, slice(0, each.policy.problems), count)])
-            for each, span in shares
-        ]
-        chunks = [side_by_side(chunks)] if shares[0][0].reward.is_table else chunks
-        self.chunks, self.chunk = len(chunks), chunks.__getitem__
+    count = plan.budget.replicates
+    chunks = [
+        Chunk(span, 0, count, [Block(each.seed, 0, slice(0, each.policy.problems), count)])
+        for each, span in shares
+    ]
+    return [side_by_side(chunks)] if shares[0][0].reward.is_table else chunks
 
 
 def side_by_side(chunks: Sequence[Chunk]) -> Chunk:

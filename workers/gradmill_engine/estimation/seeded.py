@@ -1,10 +1,9 @@
-"""The course of a request with a seeded reward: see `work.seeds`.
+"""The course of a request with a seeded reward: see `catalog.seeds`.
 
 The estimator sees each seed's group as a problem. A problem's gradient is the mean of its groups',
 and its variance is their spread, which includes the luck of the seeds.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,16 +18,13 @@ from gradmill_engine.diagnostics.intervals import default_allowance
 from gradmill_engine.diagnostics.observations import Observations
 from gradmill_engine.diagnostics.results import Finished
 from gradmill_engine.distributions import open_distribution
-from gradmill_engine.estimation.analysis import GroupEstimate
+from gradmill_engine.estimation.dropping import Group
 from gradmill_engine.estimation.estimation import Estimation
-from gradmill_engine.estimation.pieces import final_weights
 from gradmill_engine.estimation.questions import Draw, Question
 from gradmill_engine.estimation.report import Report
-from gradmill_engine.interface import Estimator, LeftOut, Summary, Tensors
+from gradmill_engine.interface import LeftOut, Summary, Tensors
 from gradmill_protocol.catalog.seeds import as_groups, seeds_of
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.plans import EstimationPlan
 
 # A few seeds may all miss a rare piece of luck. The expected reward's interval allows for one more
 # seed, this many times as far from the mean as any that was seen.
@@ -37,17 +33,11 @@ _DETAIL = "details."
 
 
 class Seeded(Estimation):
-    def __init__(
-        self,
-        estimates: Sequence[Estimate],
-        estimator: Estimator,
-        plan: EstimationPlan,
-        device: torch.device,
-        blocks_per_chunk: int | None,
-    ) -> None:
-        assert plan.seeds is not None
-        (self._request,), self._seeds = estimates, plan.seeds.count
-        super().__init__([as_groups(self._request, plan.seeds)], estimator, plan, device, 1)
+    def __post_init__(self) -> None:
+        assert self.plan.seeds is not None
+        (self._request,), self._seeds = self.estimates, self.plan.seeds.count
+        self.estimates = [as_groups(self._request, self.plan.seeds)]
+        super().__post_init__()
         self._report = Report(self._request, self._contexts.backend)
         self._shares = [(self._request, slice(0, self._request.policy.problems))]
         self._figures: Tensors = {}
@@ -55,8 +45,8 @@ class Seeded(Estimation):
         self._usable = np.ones(self.estimate.policy.problems, bool)
         self._weights: list[tuple[Array, Array, Array]] = []
 
-    def pose(self, draw: Draw) -> Question:
-        question = super().pose(draw)
+    def _pose(self, draw: Draw) -> Question:
+        question = super()._pose(draw)
         groups, weights = question.problems, question.weights / self._seeds
         seeds = seeds_of(self._request, groups)
         return structs.replace(
@@ -80,13 +70,10 @@ class Seeded(Estimation):
             self._report.results.add(problems, self._combined(problems, figures))
         return super().replies()
 
-    def _finish(self, found: GroupEstimate) -> None:
-        group = found.group
-        self._contexts.take_lessons(group.problems, found.lessons)
-        self._add(group.problems, found.finished)
+    def _note_rows_used(self, group: Group) -> None:
         self._report.doubtful[group.problems[group.doubtful] // self._seeds] = True
         self._usable[group.problems] = bool(group.pieces)
-        self._weights.append((group.problems, *final_weights(group.pieces, len(group.problems))))
+        self._weights.append((group.problems, *group.final_weights()))
 
     def _add(self, problems: slice | Array, finished: Finished) -> None:
         summary, observed, distribution, replicates = finished

@@ -6,12 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import as_numpy, as_tensor
+from gradmill_engine.backend.arrays import as_numpy, as_tensor, map_arrays
 from gradmill_engine.backend.devices import to_device
+from gradmill_engine.diagnostics.observations import Observations
+from gradmill_engine.diagnostics.results import Finished
 from gradmill_engine.distributions import Bernoulli, Categorical
-from gradmill_engine.interface import Feedback, Rows, Summary
+from gradmill_engine.estimation.questions import Draw, pose
+from gradmill_engine.interface import Feedback, Summary
+from gradmill_protocol.catalog.workload import row_cost
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.estimates import Tables
+from gradmill_protocol.work.estimates import Estimate, Tables
+from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 
 
 @dataclass(slots=True)
@@ -63,22 +68,17 @@ class TableReward:
             for g in reward.groups
         ]
 
-    def answer(self, rows: Rows, part: int, parts: int) -> Feedback:
-        """Evaluate one of `parts` equal runs of each problem's rows."""
-        asked = rows.samples if rows.points is None else rows.points
-        assert asked is not None
-        if parts > 1:
-            count = asked.shape[1]
-            asked = asked[:, count * part // parts : count * (part + 1) // parts]
-        return Feedback(self._at_samples(asked)) if rows.points is None else self._at_points(asked)
+    def answer(self, asked: Tensor, are_points: bool) -> Feedback:
+        return self._at_points(asked) if are_points else Feedback(self._at_samples(asked))
 
-    def solve(self) -> tuple[Summary, Tensor]:
-        """The exact gradient, J(p) times the expected reward given each variable's value, and the
-        expected reward."""
+    def solve(self) -> Finished:
+        """The exact gradient is J(p) times the expected reward given each variable's value."""
         categorical = self._distribution.as_categorical()
         solve = self._solve_separable if self._separable else self._solve_factors
         gradient, expected = solve(categorical)
-        return Summary(self._distribution.from_categorical(gradient), None, exact=True), expected
+        summary = Summary(self._distribution.from_categorical(gradient), None, exact=True)
+        observed = Observations.without_rows(expected, categorical.backend)
+        return Finished(summary, observed, self._distribution, 1)
 
     def _solve_separable(self, categorical: Categorical) -> tuple[Tensor, Tensor]:
         """In place, on one copy of the table: at 150,000 categories the passes are the cost."""
@@ -135,3 +135,52 @@ def _has_dominant_entries(off: Array, on: Array) -> bool:
     """Whether adding the rewards of 0, to take them off again, could lose over three digits."""
     added = np.abs(off)
     return bool((added.sum(1) > 1e3 * np.minimum(added, np.abs(on)).sum(1)).any())
+
+
+class TableAnswerer:
+    """Answers draws from the request's own tables, without leaving the device."""
+
+    def __init__(self, estimate: Estimate) -> None:
+        assert estimate.reward.tables is not None
+        self._estimate, self._reward = estimate, estimate.reward.tables
+        self._parts: list[Feedback] = []
+        self._opened: tuple[slice, TableReward] | None = None
+
+    def read_part(self, draw: Draw) -> Feedback | None:
+        """None until it has been called for the last part of the draw's rows."""
+        assert draw.rows is not None
+        rows, are_points = draw.rows, draw.rows.points is not None
+        asked = rows.points if are_points else rows.samples
+        assert asked is not None
+        # Reading one part takes about as long as drawing the chunk did.
+        cost = max(row_cost(self._reward, are_points), self._estimate.policy.layout.variables)
+        own = draw.chunk.replicates * draw.context.plan.rows
+        count = min(len(asked) * own * cost // (2 * BLOCK_ELEMENTS * len(draw.chunk.blocks)), own)
+        if count > 1:
+            part, listed = len(self._parts), asked.shape[1]
+            asked = asked[:, listed * part // count : listed * (part + 1) // count]
+        self._parts.append(feedback := self.open(draw).answer(asked, are_points))
+        if len(self._parts) < count:
+            return None
+        if count > 1:
+            feedback = map_arrays(lambda *parts: torch.cat(parts, 1), *self._parts)
+        self._parts = []
+        if rows.live is not None:
+            feedback.rewards = feedback.rewards.masked_fill(~rows.live, 0.0)
+        return feedback
+
+    def evaluations(self, draw: Draw, rows: int) -> Tensor | int:
+        """[B], or one for all, for a draw that lists this many rows of each problem."""
+        assert draw.rows is not None
+        if not self._estimate.reward.is_table:
+            # A table that stands in for a callback counts what one would be asked for.
+            owners = pose(draw, self._estimate).problems - draw.chunk.problems.start
+            return torch.from_numpy(np.bincount(owners, minlength=len(draw.context.problems)))
+        live, first = draw.rows.live, draw.rows_answered
+        return rows - first if live is None else live[:, first:].sum(1)
+
+    def open(self, draw: Draw) -> TableReward:
+        problems, distribution = draw.chunk.problems, draw.context.choices
+        if self._opened is None or self._opened[0] != problems:
+            self._opened = problems, TableReward(self._reward, problems, distribution)
+        return self._opened[1]

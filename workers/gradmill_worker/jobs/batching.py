@@ -6,35 +6,25 @@ Each job keeps its own task, and does its own I/O before and after. Only the com
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import structlog
 import torch
 
-from gradmill_engine import (
-    Answer,
-    CallerRelay,
-    Estimation,
-    Question,
-    TableAnswerer,
-    fuse_key,
-    may_fuse,
-    plan_of,
-    start_estimation,
-)
+from gradmill_engine import Answer, Question, fuse_key, may_fuse, start_estimation
 from gradmill_engine.backend.devices import CPU
 from gradmill_protocol.catalog.prices import Price
 from gradmill_protocol.work.compare import Compare
-from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.estimates import Ask, Estimate
 from gradmill_protocol.work.plans import EstimationPlan
 from gradmill_queue.jobs import Reply
 from gradmill_worker import metrics
 from gradmill_worker.jobs.compute import Compute
-from gradmill_worker.jobs.driver import drive
 from gradmill_worker.jobs.handle import JobHandle
 
 log = structlog.get_logger()
@@ -65,6 +55,7 @@ class Computed(NamedTuple):
 
 
 _Waiting = list[tuple[Order, asyncio.Future[Computed | None]]]
+"""A result of None means that the order is to be computed alone."""
 
 
 class Batcher:
@@ -74,8 +65,14 @@ class Batcher:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self, order: Order) -> Computed:
-        if self._may_join(order) and (computed := await self._join(order)):
-            return computed
+        if self._may_join(order):
+            loop = asyncio.get_running_loop()
+            if not self._waiting:
+                loop.call_soon(self._dispatch)
+            joined: asyncio.Future[Computed | None] = loop.create_future()
+            self._waiting.append((order, joined))
+            if computed := await joined:
+                return computed
         alone = partial(self._drive, [order], order.handle)
         return (await self._compute.on_a_device(order.price, alone))[0]
 
@@ -85,14 +82,6 @@ class Batcher:
         usual = (delivery.lane, delivery.count) == ("short", 1) and len(order.told) <= 1
         timed = isinstance(delivery.job.work, Compare)
         return self._enabled and usual and not timed and may_fuse(order.estimate)
-
-    def _join(self, order: Order) -> asyncio.Future[Computed | None]:
-        """None means that it is to be computed alone."""
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_soon(self._dispatch)
-        self._waiting.append((order, future := loop.create_future()))
-        return future
 
     def _dispatch(self) -> None:
         waiting, self._waiting = self._waiting, []
@@ -109,12 +98,13 @@ class Batcher:
         for order, future in waiting:
             estimate, share, key = order.estimate, order.handle.job.share, None
             with suppress(Exception):  # Then it runs alone, meets the same error, and reports it.
-                plan = order.plan = order.plan or plan_of(estimate)
-                if kind := fuse_key(estimate, plan, order.told[0][0] if order.told else None):
+                question = order.told[0][0] if order.told else None
+                kind, order.plan = fuse_key(estimate, order.plan, question)
+                if kind and order.plan:
                     # A thread serves one API key, so keys mix only on the loop.
                     on_loop = order.price.brief and self._compute.has_loop(share)
                     kind = kind, on_loop or share
-                    loads[kind] += estimate.policy.problems / plan.block.problems
+                    loads[kind] += estimate.policy.problems / order.plan.block.problems
                     key = kind, loads[kind] // _MOST_LOAD
             batches[key or future].append((order, future))
         return list(batches.values())
@@ -138,24 +128,34 @@ class Batcher:
     async def _drive(
         self, orders: list[Order], handle: JobHandle, device: torch.device
     ) -> list[Computed]:
-        first, estimates = orders[0], [order.estimate for order in orders]
-        start = partial(start_estimation, estimates, device, plan=first.plan)
+        steps, brief = _steps(orders, device), all(order.price.brief for order in orders)
+        return await self._compute.repeat(handle, steps.__next__, brief)
 
-        def answerer_of(estimation: Estimation) -> TableAnswerer | CallerRelay:
-            first.plan = estimation.plan
-            if first.estimate.reward.tables is not None:
-                return TableAnswerer(estimation.estimate)
-            told = [pair for order in orders for pair in order.told]
-            return CallerRelay(estimation, told, first.last_round)
 
-        brief = all(order.price.brief for order in orders)
-        relay, replies = await drive(start, answerer_of, self._compute, handle, brief=brief)
-        plans = [order.plan for order in orders if order.plan]
-        if replies or isinstance(relay, TableAnswerer):
-            return list(map(Computed, plans, replies))
-        if len(orders) == 1:
-            return [Computed(plans[0], {}, relay.asked, relay.told)]
-        return [Computed(plan, {}, [own]) for plan, own in zip(plans, relay.asked, strict=True)]
+def _steps(orders: list[Order], device: torch.device) -> Iterator[list[Computed] | None]:
+    """None after each piece of work, and at last what each order gets."""
+    first, told = orders[0], [pair for order in orders for pair in order.told]
+    estimation = start_estimation([order.estimate for order in orders], device, plan=first.plan)
+    estimation.last_round, asked = first.last_round, estimation.asked
+    estimation.answered += told
+    while not estimation.done:
+        if estimation.advance():
+            first.handle.report(estimation.progress())
+            yield None
+        elif isinstance(first.handle.job.work, Ask) or any(len(q.problems) for q in asked):
+            break
+        else:
+            # No row is new, as when earlier rounds know them all, so the caller need not be asked.
+            estimation.answered += ((each.for_storage(), Answer(np.empty(0))) for each in asked)
+            told += estimation.answered
+            asked.clear()
+    plans = [order.plan or estimation.plan for order in orders]
+    if estimation.done:
+        yield list(map(Computed, plans, estimation.replies()))
+    elif len(orders) == 1:
+        yield [Computed(plans[0], {}, asked, told)]
+    else:
+        yield [Computed(plan, {}, [own]) for plan, own in zip(plans, asked, strict=True)]
 
 
 def _settle(batch: _Waiting, results: Sequence[Computed | None]) -> None:

@@ -24,6 +24,8 @@ _THREADS = 4
 _LOOP_SHARE = 1 / 3
 _LOOP_BURST_S = 0.03
 _GPU_RELEASE_INTERVAL_S = 5.0
+# A turn takes further steps for this long, since each trip to a thread waits for two wake-ups.
+_TURN_S = 0.01
 
 
 class _Threads:
@@ -151,6 +153,19 @@ class Compute:
             for payer in filter(None, handle.shares):
                 since = max(self._loop_free_at[payer], submitted - _LOOP_BURST_S)
                 self._loop_free_at[payer] = since + each / _LOOP_SHARE
+
+    async def repeat(self, handle: JobHandle, step: Callable[[], T | None], brief: bool) -> T:
+        """Take short steps, a turn at a time, until one has a result."""
+
+        def turn() -> T | None:
+            until = time.perf_counter() + _TURN_S
+            while (result := step()) is None and time.perf_counter() < until:
+                pass
+            return result
+
+        while (result := await self.run(handle, turn, brief=brief)) is None:
+            pass
+        return result
 
     def close(self) -> None:
         for thread in (*self._short.all, *self._long.all):

@@ -4,10 +4,10 @@ import asyncio
 import time
 from functools import partial
 
-import numpy as np
 import structlog
+import torch
 
-from gradmill_engine import Answer, Comparison, estimate_from_function, is_out_of_memory
+from gradmill_engine import Calculation, Comparison, is_out_of_memory
 from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
 from gradmill_protocol.work.compare import Compare
@@ -27,7 +27,6 @@ from gradmill_worker.jobs.callbacks.pipeline import run_with_callback
 from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.resources import Resources
-from gradmill_worker.jobs.rollouts import run_rollouts_or_ppo
 from gradmill_worker.jobs.runs import file_step
 from gradmill_worker.jobs.searches import Searches
 
@@ -85,7 +84,8 @@ class JobExecutor:
             case Compare():
                 return await self._compare(work, handle)
             case Rollouts() | Ppo():
-                reply = await run_rollouts_or_ppo(work, self.compute, handle)
+                calculate = partial(self._calculate, work, handle)
+                reply = await self.compute.on_a_device(handle.job.price, calculate)
         return await file_step(work, reply, handle.job.id, self._resources, handle)
 
     async def _calls(self, estimate: Estimate, rows: int, handle: JobHandle) -> JobCalls | None:
@@ -101,17 +101,17 @@ class JobExecutor:
     ) -> Reply:
         if calls:
             reply = await run_with_callback(estimate, calls, self.compute, handle)
-        elif not estimate.samples:
-            device = await self.compute.device_for(price_of(estimate))
-            no_rows = partial(
-                estimate_from_function, estimate, device, lambda _: Answer(np.zeros(0))
-            )
-            reply = await self.compute.run(handle, no_rows)
         else:
             price = handle.job.price if estimate is handle.job.work else price_of(estimate)
             reply = (await self._resources.batcher.run(Order(estimate, price, handle))).reply
         metrics.count_evaluations(reply)
         return reply
+
+    async def _calculate(
+        self, work: Rollouts | Ppo, handle: JobHandle, device: torch.device
+    ) -> Reply:
+        step = Calculation(work, device).advance
+        return await self.compute.repeat(handle, step, handle.job.price.brief)
 
     async def _compare(self, compare: Compare, handle: JobHandle) -> Reply:
         comparison = await self.compute.run(handle, partial(Comparison, compare))

@@ -19,11 +19,9 @@ from gradmill_protocol.work.stored import Upgrades
 
 
 class Finishing(Struct):
-    """A lock that rejects partial tells while a final tell runs."""
+    """A lock that rejects partial tells for as long as a final tell's job lasts."""
 
     job: str
-    until: float
-    """Its expiry; 0 releases it."""
 
 
 class Bookmark(Struct):
@@ -58,6 +56,11 @@ class Entry(Struct):
     def failed(self) -> Array:
         """[rows]: whether each has a null."""
         return np.asarray(np.isnan(self.rewards).any(tuple(range(1, self.rewards.ndim))))
+
+    @property
+    def null(self) -> Array:
+        """[rows]: whether each has nothing but nulls."""
+        return np.asarray(np.isnan(self.rewards).all(tuple(range(1, self.rewards.ndim))))
 
     def select(self, chosen: Array | slice) -> Self:
         arrays = {name: getattr(self, name) for name in self.__struct_fields__}

@@ -1,7 +1,6 @@
 """Rows on their way to a reward, cut to any length."""
 
 import hashlib
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -95,17 +94,6 @@ class RowBatch:
         table = np.hstack([np.ascontiguousarray(column).view(np.uint8) for column in columns])
         digests = b"".join([hashlib.blake2b(row.data, digest_size=8).digest() for row in table])
         return np.frombuffer(digests, "<i8")
-
-
-def take_rows(batches: deque[RowBatch], count: int) -> RowBatch:
-    """Remove the first `count` rows, of which there must be at least one."""
-    taken = []
-    while count:
-        if len(batch := batches.popleft()) > count:
-            batches.appendleft(batch[count:])
-        taken.append(batch[:count])
-        count -= len(taken[-1])
-    return RowBatch.join(taken)
 
 
 def digest_of(*arrays: Array | None) -> str:

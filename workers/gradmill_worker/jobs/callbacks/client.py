@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 
 import structlog
 
@@ -78,7 +78,17 @@ class RewardClient:
         numbers = len(rows) * (1 + expected.terms + math.prod(rows.point_shape or ()))
         if callback.per_example:
             numbers = _MOST_EXAMPLE_REWARDS
-        attempt = partial(self._post, callback, call_id, body, numbers, handle)
+        most_bytes = _SPARE_BYTES + _BYTES_PER_NUMBER * numbers
+
+        async def attempt(hold_back: bool) -> tuple[bytes, str]:
+            async with self._connections.hold(handle.job.share):
+                headers = _headers(callback, handle)
+                if signer := self._signer_for(handle.job.share):
+                    headers |= signer.headers(call_id, body)
+                return await self._transport.post(
+                    callback.url, body, headers, callback.timeout_s, most_bytes, hold_back=hold_back
+                )
+
         try:
             with handle.calling():
                 answer = await self._retrying(attempt, handle, waits_out_outages)
@@ -114,27 +124,14 @@ class RewardClient:
                 log.warning("callback will be retried", reason=fault.detail, **handle.labels)
             await asyncio.sleep(pause_s)
 
-    async def _post(
-        self,
-        callback: Callback,
-        call_id: str,
-        body: bytes,
-        numbers: int,
-        handle: JobHandle,
-        hold_back: bool,
-    ) -> tuple[bytes, str]:
-        own = {name.lower() for name in callback.headers}
-        headers = {name: text for name, text in handle.trace_headers.items() if name not in own}
-        headers |= {**callback.headers, "Content-Type": callback.media_type}
-        if callback.timeout_s is not None:
-            headers[TIMEOUT_HEADER] = f"{callback.timeout_s:f}"
-        most_bytes = _SPARE_BYTES + _BYTES_PER_NUMBER * numbers
-        async with self._connections.hold(handle.job.share):
-            if signer := self._signer_for(handle.job.share):
-                headers |= signer.headers(call_id, body)
-            return await self._transport.post(
-                callback.url, body, headers, callback.timeout_s, most_bytes, hold_back=hold_back
-            )
+
+def _headers(callback: Callback, handle: JobHandle) -> dict[str, str]:
+    own = {name.lower() for name in callback.headers}
+    headers = {name: text for name, text in handle.trace_headers.items() if name not in own}
+    headers |= {**callback.headers, "Content-Type": callback.media_type}
+    if callback.timeout_s is not None:
+        headers[TIMEOUT_HEADER] = f"{callback.timeout_s:f}"
+    return headers
 
 
 def _check(

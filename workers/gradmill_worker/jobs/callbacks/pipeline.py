@@ -3,12 +3,12 @@
 import asyncio
 import math
 from collections import deque
+from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 
 import numpy as np
 
-from gradmill_engine import Question, Relay, start_estimation
+from gradmill_engine import Estimation, Question, start_estimation
 from gradmill_protocol.catalog.memory import AHEAD_BYTES, JSON_BYTES_PER_GRADIENT, MAX_CALL_BYTES
 from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.wire.encoding import JSON
@@ -16,10 +16,9 @@ from gradmill_protocol.work.estimates import Estimate
 from gradmill_queue.jobs import Reply
 from gradmill_worker.jobs.callbacks.job_calls import JobCalls
 from gradmill_worker.jobs.compute import Compute
-from gradmill_worker.jobs.driver import drive
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.ledger import Entry, Ledger
-from gradmill_worker.jobs.rows import RowBatch, take_rows
+from gradmill_worker.jobs.rows import RowBatch
 
 
 async def run_with_callback(
@@ -27,10 +26,19 @@ async def run_with_callback(
 ) -> Reply:
     plan, earlier = calls.begin(estimate)
     device = await compute.device_for(price_of(estimate))
-    start = partial(start_estimation, [estimate], device, plan=plan)
+
+    # Starting and replying share the first and last trips to the thread: most jobs make few.
+    def turns() -> Iterator[Estimation | Reply]:
+        estimation = start_estimation([estimate], device, plan=plan)
+        while True:
+            estimation.advance()
+            yield estimation.replies()[0] if estimation.done else estimation
+
+    turn = turns().__next__
     with closing(Pipeline(calls, earlier, handle)) as pipeline:
-        _, (reply,) = await drive(start, Relay, compute, handle, exchange=pipeline.exchange)
-    return reply
+        while isinstance(found := await compute.run(handle, turn), Estimation):
+            await pipeline.exchange(found)
+    return found
 
 
 class Pipeline:
@@ -41,7 +49,7 @@ class Pipeline:
         self._calls, self._earlier, self._handle = calls, earlier, handle
         self._ledger = Ledger()
         self._open: deque[Question] = deque()
-        self._unsent: deque[RowBatch] = deque()
+        self._unsent: list[RowBatch] = []
         self._open_bytes = self._unsent_rows = 0
         self._rows_that_fit = MAX_CALL_BYTES
         self._in_flight: set[asyncio.Task[None]] = set()
@@ -49,17 +57,17 @@ class Pipeline:
         self._failure: BaseException | None = None
         self._closed = False
 
-    async def exchange(self, relay: Relay) -> None:
+    async def exchange(self, estimation: Estimation) -> None:
         """Send out what has been asked, and wait until the engine has something to do."""
-        self._plan, self._more_to_ask = relay.estimation.plan, relay.estimation.can_ask
-        while relay.asked:
-            self._accept(relay.asked.popleft())
+        self._plan, self._more_to_ask = estimation.plan, estimation.can_ask
+        while estimation.asked:
+            self._accept(estimation.asked.popleft())
         while self._failure is None:
             self._send_calls()
-            share_answered = self._pass_on_answers(relay)
-            self._handle.report(relay.estimation.progress(1 if relay.answered else share_answered))
-            relay.full = self._unsent_rows >= self._rows_per_call or self._open_bytes > AHEAD_BYTES
-            if relay.answered or (self._more_to_ask and not relay.full):
+            begun = self._pass_on_answers(estimation)
+            self._handle.report(estimation.progress(1 if estimation.answered else begun))
+            estimation.full = self._unsent_rows >= self._rows_per_call or self._is_crowded
+            if estimation.answered or (self._more_to_ask and not estimation.full):
                 return
             self._call_ended.clear()
             await self._call_ended.wait()
@@ -77,6 +85,10 @@ class Pipeline:
     @property
     def _rows_per_call(self) -> int:
         return min(self._calls.rows_per_call, self._rows_that_fit)
+
+    @property
+    def _is_crowded(self) -> bool:
+        return self._open_bytes > AHEAD_BYTES
 
     def _accept(self, question: Question) -> None:
         rows = RowBatch.of(question, self._ledger.extend(len(question.problems)))
@@ -110,13 +122,14 @@ class Pipeline:
     def _send_calls(self) -> None:
         while len(self._in_flight) < self._calls.callback.concurrency:
             # Questions can hold far more than their rows. Rather a short call than more memory.
-            crowded = self._open_bytes > AHEAD_BYTES and not self._in_flight
+            crowded = self._is_crowded and not self._in_flight
             count = min(self._rows_per_call, self._unsent_rows)
             if not count or (count < self._rows_per_call and self._more_to_ask and not crowded):
                 return
             self._unsent_rows -= count
-            rows = take_rows(self._unsent, count)
-            call = asyncio.create_task(self._calls.answer(rows, self._plan, self._ledger))
+            rows = RowBatch.join(self._unsent)
+            self._unsent = [rows[count:]] if self._unsent_rows else []
+            call = asyncio.create_task(self._calls.answer(rows[:count], self._plan, self._ledger))
             call.add_done_callback(self._end_call)
             self._in_flight.add(call)
 
@@ -129,14 +142,14 @@ class Pipeline:
             self._send_calls()
         self._call_ended.set()
 
-    def _pass_on_answers(self, relay: Relay) -> float:
+    def _pass_on_answers(self, estimation: Estimation) -> float:
         """Returns the share of the next question's rows that have their rewards."""
         while self._open:
             rows = len(self._open[0].problems)
             if unanswered := len(self._ledger.open_rows(rows)):
                 return 1 - unanswered / rows
             self._open_bytes -= _bytes_of(self._open[0])
-            relay.answered.append((self._open.popleft(), self._ledger.take(rows)))
+            estimation.answered.append((self._open.popleft(), self._ledger.take(rows)))
         return 0.0
 
 
