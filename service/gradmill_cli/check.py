@@ -1,6 +1,6 @@
 """`gradmill check`: does this machine's device give the right gradients, and how fast?"""
 
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -28,11 +28,8 @@ _MOST_STANDARD_ERRORS = 5.5
 _ROUNDING = 1e-3
 
 
-def check(device: str | None) -> None:
-    _check(select_device(load_worker(device).device))
-
-
-def _check(device: torch.device) -> None:
+def check(device_name: str | None) -> None:
+    device = select_device(load_worker(device_name).device)
     model = "the CPU" if device == CPU else torch.cuda.get_device_name(device)
     print(f"Checking {device} ({model}) with torch {torch.__version__}.\n", flush=True)
     trials = [
@@ -90,8 +87,9 @@ def _print_speeds(device: torch.device) -> None:
     for each in devices:
         warm_up(each)
     for label, compute in _timed_work():
-        times = "".join(f"{1e3 * _best_seconds(compute, each):>10,.1f}" for each in devices)
-        print(f"{label:<52}{times}", flush=True)
+        # A reply is on the host, so the device has finished by the time that it is returned.
+        times = (min(timeit.repeat(partial(compute, each), number=1, repeat=3)) for each in devices)
+        print(f"{label:<52}{''.join(f'{1e3 * seconds:>10,.1f}' for seconds in times)}", flush=True)
 
 
 def _timed_work() -> Iterator[tuple[str, Callable[[torch.device], object]]]:
@@ -108,20 +106,10 @@ def _timed_work() -> Iterator[tuple[str, Callable[[torch.device], object]]]:
         estimate = read_estimate(_as_received(request), Limits())
         label = f"{estimator}, logits {list(shape)}" + f", {samples} samples" * (samples > 1)
         yield label, partial(estimate_from_tables, [estimate])
-    bits = Problem({"name": "bernoulli"}, np.zeros(60), rng.standard_normal(60))
+    bits = Problem("bernoulli", np.zeros(60), 60)
     estimate = read_ask(_as_received(bits.request(32, samples=256)), Limits()).estimate
     label = "auto, logits [32, 60], 256 samples"
     yield label, partial(estimate_from_function, estimate, reward=bits.answer)
-
-
-def _best_seconds(compute: Callable[[torch.device], object], device: torch.device) -> float:
-    """A reply is on the host, so the device has finished by the time that it is returned."""
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        compute(device)
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def _as_received(request: dict[str, Any]) -> object:

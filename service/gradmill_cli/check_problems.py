@@ -1,7 +1,6 @@
 """The problems of `gradmill check`: one for each distribution, with a known exact gradient."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,25 +11,31 @@ from gradmill_protocol.wire.tensors import Array
 _RNG = np.random.default_rng(0)
 
 
-@dataclass(frozen=True)
 class Problem:
-    distribution: dict[str, Any]
-    logits: Array
-    worth: Array
-    """The reward is the sum of each variable's value times its worth."""
-    slope_of_mean: Callable[[Array], Array] | None = None
-    """From the logits, the derivative of each variable's mean. None if `exact` can list it."""
+    """The reward is the sum of each variable's value times its worth.
 
-    @property
-    def name(self) -> str:
-        return str(self.distribution["name"])
+    `slope_of_mean` takes the logits to the derivative of each variable's mean. A problem that
+    `exact` can list needs none.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        logits: Array,
+        variables: int,
+        slope_of_mean: Callable[[Array], Array] | None = None,
+        **options: Any,
+    ) -> None:
+        self.name, self.options = name, options
+        self.logits, self.slope_of_mean = logits, slope_of_mean
+        self.worth = _RNG.uniform(0.5, 1.5, variables) * (-1) ** np.arange(variables)
 
     def request(self, copies: int, **fields: Any) -> dict[str, Any]:
         # With gradients, `auto` would skip its surrogate, which nothing else checks.
         is_named = fields.get("estimator", "auto") != "auto"
         return {
             "logits": np.repeat(self.logits[None], copies, 0),
-            "distribution": self.distribution,
+            "distribution": {"name": self.name, **self.options},
             "batched": True,
             "reward": {"deterministic": True, "differentiable": is_named},
             "seed": 0,
@@ -46,17 +51,6 @@ class Problem:
             slopes = np.outer(self.worth, np.arange(points.shape[2]))
         rewards = points.reshape(len(points), -1) @ slopes.ravel()
         return Answer(rewards, np.broadcast_to(slopes, points.shape))
-
-
-def _problem(
-    name: str,
-    logits: Any,
-    variables: int,
-    slope_of_mean: Callable[[Array], Array] | None = None,
-    **options: Any,
-) -> Problem:
-    worth = _RNG.uniform(0.5, 1.5, variables) * (-1) ** np.arange(variables)
-    return Problem({"name": name, **options}, np.array(logits), worth, slope_of_mean)
 
 
 def _logits(*shape: int) -> Array:
@@ -77,20 +71,20 @@ _PARTS = [
 ]
 
 PROBLEMS = (
-    _problem("categorical", _logits(5, 3), 5),
-    _problem("bernoulli", _logits(8), 8),
-    _problem("ranking", _logits(7), 3, k=3),
-    _problem("subset", _logits(10), 10, k=4),
-    _problem("binomial", _logits(3), 3, total_count=6),
-    _problem("mixed", _logits(9), 4, parts=_PARTS),
-    _problem("poisson", _logits(3), 3, np.exp),
-    _problem("geometric", _logits(3), 3, lambda logits: -np.exp(-logits)),
-    _problem("negative_binomial", _logits(3), 3, lambda logits: 2 * np.exp(logits), total_count=2),
-    _problem("normal", _logits(3, 2), 3, lambda logits: np.ones_like(logits) * [1, 0]),
-    _problem("gamma", _logits(3, 2), 3, lambda logits: np.exp(-np.diff(logits)) * [1, -1]),
-    _problem("tanh_normal", _logits(3, 2), 3, _slope_of_mean_tanh),
+    Problem("categorical", _logits(5, 3), 5),
+    Problem("bernoulli", _logits(8), 8),
+    Problem("ranking", _logits(7), 3, k=3),
+    Problem("subset", _logits(10), 10, k=4),
+    Problem("binomial", _logits(3), 3, total_count=6),
+    Problem("mixed", _logits(9), 4, parts=_PARTS),
+    Problem("poisson", _logits(3), 3, np.exp),
+    Problem("geometric", _logits(3), 3, lambda logits: -np.exp(-logits)),
+    Problem("negative_binomial", _logits(3), 3, lambda logits: 2 * np.exp(logits), total_count=2),
+    Problem("normal", _logits(3, 2), 3, lambda logits: np.ones_like(logits) * [1, 0]),
+    Problem("gamma", _logits(3, 2), 3, lambda logits: np.exp(-np.diff(logits)) * [1, -1]),
+    Problem("tanh_normal", _logits(3, 2), 3, _slope_of_mean_tanh),
     # The mean is the sigmoid of the logits' difference.
-    _problem("beta", _logits(3, 2), 3, lambda x: [1, -1] / (2 + 2 * np.cosh(np.diff(x)))),
+    Problem("beta", _logits(3, 2), 3, lambda x: [1, -1] / (2 + 2 * np.cosh(np.diff(x)))),
 )
 # Samplers that approximate go wrong at large rates.
-LARGE_COUNTS = _problem("poisson", np.log([3000.0, 5000.0]), 2, np.exp)
+LARGE_COUNTS = Problem("poisson", np.log([3000.0, 5000.0]), 2, np.exp)

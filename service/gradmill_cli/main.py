@@ -91,7 +91,8 @@ def build_parser() -> argparse.ArgumentParser:
     worker = command("worker", "Run one worker of the pool at GRADMILL_REDIS_URL.")
     check = command("check", "Test this machine's device against exact gradients.")
     for local in (worker, check):
-        local.add_argument("--device", help="cpu, cuda, cuda:1, or auto (default): a GPU if usable")
+        choices = "cpu, cuda, cuda:1, or auto (default): a GPU if usable"
+        local.add_argument("--device", dest="device_name", metavar="DEVICE", help=choices)
 
     estimate = command("estimate", "Send a request file and print the reply.")
     compare = command("compare", "Rank the estimators that suit a request file.")

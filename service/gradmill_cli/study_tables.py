@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from gradmill_protocol.studies.variables import Settings, Value, Variable
@@ -118,6 +118,7 @@ def _value_reader(
     for cell, value in exact.items():
         folded.setdefault(_folded(cell), []).append(value)
 
+    @cache
     def read(cell: str) -> Value:
         if cell in exact:
             return exact[cell]

@@ -8,7 +8,7 @@ from gradmill_queue import QueueSettings
 from gradmill_worker.settings import WorkerSettings
 
 
-def worker(device: str | None) -> None:
+def worker(device_name: str | None) -> None:
     if sys.platform == "win32":
         raise Failure("A pool's worker needs Linux or macOS. On Windows, use WSL or Docker.")
     prepare_process()
@@ -18,7 +18,7 @@ def worker(device: str | None) -> None:
             "A worker takes its jobs from Redis: set GRADMILL_REDIS_URL, here and for the API. "
             "Without Redis, `gradmill serve` runs a worker of its own."
         )
-    settings = load_worker(device)
+    settings = load_worker(device_name)
     import uvloop
 
     from gradmill_worker.running import pool_worker

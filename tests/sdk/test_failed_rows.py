@@ -152,6 +152,27 @@ def test_a_task_that_raises_leaves_the_other_rewards_on_its_exception(client):
     assert told.gradient == pytest.approx(client.estimate(LOGITS, table=TABLE, **SEEDED).gradient)
 
 
+def test_an_executor_that_breaks_leaves_the_rewards_of_its_begun_tasks(client):
+    class Breaking(ThreadPoolExecutor):
+        def submit(self, function, samples):
+            if not begun.is_set():
+                future = super().submit(function, samples)
+                begun.wait(60)
+                return future
+            raise RuntimeError("broken")
+
+    def reward(samples):
+        begun.set()
+        time.sleep(0.05)
+        return TABLE[samples]
+
+    begun = threading.Event()
+    with Breaking(1) as executor, pytest.raises(RuntimeError, match="broken") as raised:
+        client.estimate(LOGITS, reward, executor=executor, **SEEDED)
+    assert raised.value.answer["rows"].tolist() == [0]
+    assert client.tell(raised.value.ask, [], rows=[]).missing == 15
+
+
 def test_a_refused_row_does_not_stop_the_other_tasks(client, threads):
     table = np.array([1, np.nan, 3])
     with pytest.raises(gradmill.InvalidRequest, match="on_missing") as raised:

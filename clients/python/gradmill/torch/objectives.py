@@ -43,10 +43,10 @@ class _KnownGradient(torch.autograd.Function):
     """Unlike (logits * gradient).sum(), this stays finite where a logit is -inf."""
 
     @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, value: Array, gradient: Array) -> torch.Tensor:
+    def forward(ctx: Any, logits: torch.Tensor, value: Any, gradient: Array) -> torch.Tensor:
         dtype = torch.promote_types(logits.dtype, torch.float32)
-        ctx.save_for_backward(torch.tensor(gradient, dtype=dtype, device=logits.device))
-        return torch.tensor(value, dtype=dtype, device=logits.device)
+        ctx.save_for_backward(torch.from_numpy(gradient).to(logits.device, dtype, copy=True))
+        return torch.from_numpy(np.array(value, np.float64)).to(logits.device, dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None, None]:
@@ -55,6 +55,9 @@ class _KnownGradient(torch.autograd.Function):
         (gradient,) = ctx.saved_tensors
         per_problem = upstream.reshape(upstream.shape + (1,) * (gradient.ndim - upstream.ndim))
         return per_problem * gradient, None, None
+
+
+_attach: Callable[..., torch.Tensor] = _KnownGradient.apply
 
 
 @Call
@@ -129,11 +132,6 @@ def _value_of(logits: torch.Tensor, reply: EstimateReply) -> torch.Tensor:
     # vimco's gradient belongs to a bound, which it reports beside the expected reward.
     value = reply.diagnostics.details.get("objective", reply.expected_reward)
     return _attach(logits, value, reply.gradient)
-
-
-def _attach(logits: torch.Tensor, value: Any, gradient: Array | None) -> torch.Tensor:
-    apply: Callable[..., torch.Tensor] = _KnownGradient.apply
-    return apply(logits, np.asarray(value, np.float64), gradient)
 
 
 def _through_rewards(
