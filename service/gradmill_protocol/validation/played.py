@@ -22,6 +22,8 @@ _Refuse: TypeAlias = Callable[[Array, str], None]
 _MASKED = "is masked, by `action_mask` or by a logit that gives it no probability"
 # tanh rounds to ±1 in float32 from about 9 on. Such an action is read as the float32 next to it.
 _BELOW_ONE = 1 - 2.0**-24
+# Clipping shows as at least this many equal actions, and this many times as many as of any other.
+_LEAST_CLIPPED, _CLIPPED_EXCESS = 8, 5
 
 
 def read_played(
@@ -79,7 +81,25 @@ def _as_draws(actions: Array, layout: Layout, played: Array, refuse: _Refuse) ->
     if layout.family.positive:
         refuse(actions <= 0, f"is out of range: {layout.distribution} samples are positive")
         return np.where(played, actions, 1.0)
+    _refuse_clipped(actions, played, refuse)
     return actions
+
+
+def _refuse_clipped(actions: Array, played: Array, refuse: _Refuse) -> None:
+    """Clipping piles normal draws up at an end of their range, which biases their score. Rounding
+    and repeated steps make equal actions too, but those lie all over the range."""
+    draws = np.ascontiguousarray(actions.T.compress(played[:, 0], 1) if played.ndim else actions.T)
+    if draws.shape[1] < 2 * _LEAST_CLIPPED:
+        return
+    low, high = draws.min(1, keepdims=True), draws.max(1, keepdims=True)
+    variable = np.count_nonzero((draws == low) ^ (draws == high), 1).argmax()
+    values, counts = np.unique(draws[variable], return_counts=True)
+    end, inside = 0 if counts[0] > counts[-1] else -1, counts[1:-1]
+    piled = counts[end] >= max(_LEAST_CLIPPED, _CLIPPED_EXCESS * inside.max(initial=0))
+    if piled and len(inside) >= _LEAST_CLIPPED:
+        faults = (actions == values[end]) & (np.arange(len(draws)) == variable)
+        reason = f"was clipped: {counts[end]} steps have that very value, and none lies beyond it"
+        refuse(faults, f"{reason}. Send each draw as it was before clipping")
 
 
 def _as_choices(

@@ -232,3 +232,30 @@ def test_a_minibatch_with_no_live_step_has_no_gradient():
 def test_refusals(change, words):
     with pytest.raises(InvalidRequest, match=words):
         ppo(**TWO | change)
+
+
+def normal_steps(actions, **fields):
+    logits = np.zeros((*actions.shape, 2))
+    return {"logits": logits, "actions": actions, "distribution": "normal", **fields}
+
+
+@pytest.mark.parametrize("bounds", [(-1, 1), (0, None), (None, 0.5)])
+def test_clipped_normal_actions_are_refused(bounds):
+    actions = np.random.default_rng(0).normal(size=(64, 3))
+    actions[:, 0], actions[:, 2] = 0, actions[:, 2].clip(*bounds)
+    for send, field in ((ppo, "advantages"), (rollouts, "rewards")):
+        with pytest.raises(InvalidRequest, match=r"of variable 2 was clipped.*before clipping"):
+            send(**normal_steps(actions), **{field: actions[:, 1]})
+
+
+def test_other_equal_actions_are_not_taken_for_clipped_ones():
+    rng = np.random.default_rng(0)
+    draws, live = rng.normal(size=(400, 20)), np.arange(400) < 300
+    requests = {
+        "rounded": normal_steps(draws.round(1)),
+        "bfloat16": normal_steps(torch.tensor(3 + draws / 50).bfloat16().double().numpy()),
+        "repeated": normal_steps(draws[rng.integers(30, size=400)]),
+        "padded": normal_steps((draws + 10) * live[:, None], mask=live),
+    }
+    for name, request in requests.items():
+        assert ppo(**request, advantages=draws[:, 0])["gradient"].any(), name
