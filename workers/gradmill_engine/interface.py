@@ -17,7 +17,6 @@ from gradmill_engine.randomness.noise import Noise
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate, StudyUse
-from gradmill_protocol.work.layout import Layout
 from gradmill_protocol.work.plans import Plan as Plan
 from gradmill_protocol.work.plans import Recipe
 from gradmill_protocol.work.terms import Terms
@@ -192,7 +191,7 @@ class Findings:
 class Learner:
     """Trains between requests, so that each is estimated with what was fixed before its draws."""
 
-    initial: Callable[[Layout, Mapping[str, Any]], Tensors]
+    initial: Callable[[Estimate], Tensors]
     """On the CPU. A `state` must match these in names, dtypes and shapes; an axis of 0 is free."""
     learn: Callable[[Tensors, Tensors, Estimate], Tensors]
     """From what was learned and this request's lessons, to what is learned now."""

@@ -1,7 +1,6 @@
 import torch
 
-from gradmill_engine.randomness.blocks import Block, Chunk
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness.noise import Block, Chunk, Noise
 
 
 def noise_for(replicates):

@@ -74,7 +74,7 @@ def test_the_sum_over_every_draw_and_flip_is_the_exact_gradient(
     rewards, slopes = with_slopes(problem.extension, points.flatten(0, 1).numpy())
     if slopes_are == "wrong":
         slopes = np.sin(7 * slopes + 1)
-    learned = corrected_reinmax.ESTIMATOR.learner.initial(policy.layout, {})
+    learned = corrected_reinmax.ESTIMATOR.learner.initial(None)
     plan, budget = Plan(replicates, draws + 1, 0), samples.shape[1]
     context = Context(distribution, {}, plan, problems, 0, replicates, budget, True, learned, 0, {})
     memo = {"blocks": torch.tensor(problems // 5)[:, None].repeat(1, replicates)}

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from gradmill_engine.distributions import open_distribution
-from gradmill_engine.randomness.blocks import Block, Chunk
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness.noise import Block, Chunk, Noise
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Policy
 

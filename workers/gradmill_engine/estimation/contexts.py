@@ -16,8 +16,7 @@ from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.estimation.fusing import fuse
 from gradmill_engine.estimation.schedule import side_by_side
 from gradmill_engine.interface import Context, Estimator, Learner, Plan, Tensors
-from gradmill_engine.randomness.blocks import Chunk
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness.noise import Chunk, Noise
 from gradmill_protocol.wire.tensors import LARGEST_VALUE, Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.state import MAX_STATE_CHARACTERS, damaged_state, write_state
@@ -100,7 +99,7 @@ class Learning:
         self.learned: Tensors = {}
         if learner is None:
             return
-        initial = learner.initial(estimate.policy.layout, estimate.options)
+        initial = learner.initial(estimate)
         # `auto` may change its method during a run, so a state can hold another learner's arrays.
         stored = estimate.state.learned if estimate.state else {}
         if not (stored := {name: stored[name] for name in initial if name in stored}):

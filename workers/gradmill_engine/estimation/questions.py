@@ -15,7 +15,7 @@ from gradmill_engine.backend.devices import to_host
 from gradmill_engine.backend.hashing import hash_rows
 from gradmill_engine.distributions.bounded import as_values
 from gradmill_engine.interface import Context, Estimator, Feedback, Rows
-from gradmill_engine.randomness.blocks import Chunk
+from gradmill_engine.randomness.noise import Chunk
 from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array

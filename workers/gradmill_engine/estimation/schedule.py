@@ -11,7 +11,7 @@ import torch
 
 from gradmill_engine.backend.choice import backend_for
 from gradmill_engine.backend.devices import free_bytes
-from gradmill_engine.randomness.blocks import Block, Chunk
+from gradmill_engine.randomness.noise import Block, Chunk
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS, BlockShape, EstimationPlan, Plan
 

@@ -31,7 +31,7 @@ array([-2., -1.,  3.])
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,7 +49,6 @@ from gradmill_engine.interface import (
     Feedback,
     Findings,
     Learner,
-    Plan,
     Rows,
     Summary,
     Tensors,
@@ -58,7 +57,7 @@ from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.reductions.moments import SampleMean
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.layout import Layout
+from gradmill_protocol.work.plans import Plan
 
 # Larger replicates have a little less variance, but leave fewer for the gains and the error bar.
 _ROWS = 4
@@ -183,7 +182,7 @@ def _sum_of_others(values: Tensor, groups: Tensor) -> Tensor:
     return torch.zeros_like(values).index_add_(0, places, values)[places] - values
 
 
-def _initial(layout: Layout, options: Mapping[str, Any]) -> Tensors:
+def _initial(estimate: Estimate) -> Tensors:
     return {"products": torch.zeros(4, 4).double(), "replicates": torch.zeros(()).double()}
 
 

@@ -1,8 +1,6 @@
 """Score function estimators on independent draws. They differ in their baselines."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch.nn.functional import pad
@@ -14,7 +12,6 @@ from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.reductions.covariance import Covariance
 from gradmill_engine.reductions.moments import SampleMean
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.layout import Layout
 
 
 def tell_reinforce(context: Context, rows: Rows, feedback: Feedback) -> Findings:
@@ -41,8 +38,8 @@ def tell_reinforce(context: Context, rows: Rows, feedback: Feedback) -> Findings
     return Findings(mean.with_baseline(feedback.rewards, weights), lessons)
 
 
-def _initial(layout: Layout, options: Mapping[str, Any]) -> Tensors:
-    return {"baseline": torch.tensor(options["baseline"], dtype=torch.float64)}
+def _initial(estimate: Estimate) -> Tensors:
+    return {"baseline": torch.tensor(estimate.options["baseline"], dtype=torch.float64)}
 
 
 def _learn(learned: Tensors, lessons: Tensors, estimate: Estimate) -> Tensors:

@@ -1,18 +1,37 @@
-"""The only randomness that an estimator may use."""
+"""The only randomness that an estimator may use. It comes in blocks, each with a generator."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.randomness.blocks import Block, Chunk
 from gradmill_engine.randomness.generators import Generator
 from gradmill_protocol.wire.tensors import Array
 
 # Half the spacing of 53-bit uniforms: it stands in for 0, whose logarithm is not finite.
 _SMALLEST_UNIFORM = 2.0**-54
+
+
+@dataclass(slots=True)
+class Block:
+    """`problems` are counted within the chunk. `index` is the block's number in its request."""
+
+    seed: int
+    index: int
+    problems: slice
+    replicates: int
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The blocks that are computed at once."""
+
+    problems: slice
+    first_replicate: int
+    replicates: int
+    blocks: list[Block]
 
 
 class Noise:

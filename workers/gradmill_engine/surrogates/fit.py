@@ -158,8 +158,8 @@ def expectation_from_past(policy: Bernoulli | Categorical, past: Past) -> Quanti
 def open_design(policy: Bernoulli | Categorical, samples: Tensor, *, neighbours: bool) -> Design:
     """`samples` [B, N, D] may be of any dtype. `neighbours` is whether a prior has that part."""
     if isinstance(policy, Bernoulli):
-        return BitDesign.of(policy, samples, neighbours)
-    return CategoryDesign.of(policy, samples, neighbours)
+        return BitDesign(policy, samples, neighbours)
+    return CategoryDesign(policy, samples, neighbours)
 
 
 def _add_past(

@@ -22,21 +22,13 @@ from gradmill_engine.estimators.auto.recipes import Recipe
 from gradmill_engine.estimators.auto.tilted import continue_tilted, tilted
 from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample, as_rows
 from gradmill_engine.estimators.parts.rows import draw_groups
-from gradmill_engine.interface import (
-    Context,
-    Estimator,
-    Feedback,
-    Findings,
-    Plan,
-    Pooling,
-    Rows,
-    Summary,
-)
+from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Pooling, Rows, Summary
 from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.reductions.moments import MeanOfSummaries
 from gradmill_engine.surrogates.fit import fit_surrogate
 from gradmill_protocol.catalog.auto_costs import fitted_layout
 from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.plans import Plan
 
 # Once the past cuts the squared error by more than this, the rest of the gain is taken as fewer
 # evaluations, down to half of the budget.

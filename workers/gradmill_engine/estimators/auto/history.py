@@ -10,7 +10,6 @@ A gain is the log of how many times smaller the squared error has been for havin
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -106,10 +105,10 @@ def lessons(
     return {f"{name} {context.problems[0]}": tensor for name, tensor in entry.items()}
 
 
-def _initial(layout: Layout, options: Mapping[str, Any]) -> Tensors:
+def _initial(estimate: Estimate) -> Tensors:
     return {
         "labels": torch.zeros(0, dtype=torch.int64),
-        "samples": torch.zeros(0, 0, _width(layout), dtype=torch.uint8),
+        "samples": torch.zeros(0, 0, _width(estimate.policy.layout), dtype=torch.uint8),
         "rewards": torch.zeros(0, 0, dtype=torch.float64),
         "counts": torch.zeros(0, dtype=torch.int64),
         "variances": torch.zeros(0, len(USUAL_VARIANCES), dtype=torch.float64),

@@ -23,21 +23,13 @@ from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
 from gradmill_engine.estimators.credit.fits import fit_columns
 from gradmill_engine.estimators.credit.learning import Learned, learner
 from gradmill_engine.estimators.credit.scopes import Scopes
-from gradmill_engine.interface import (
-    Context,
-    Estimator,
-    Feedback,
-    Findings,
-    LeftOut,
-    Plan,
-    Rows,
-    Summary,
-)
+from gradmill_engine.interface import Context, Estimator, Feedback, Findings, LeftOut, Rows, Summary
 from gradmill_engine.reductions.moments import MeanOfSummaries
 from gradmill_protocol.catalog import auto_costs, credit_costs
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work import plans
 from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.plans import Plan
 from gradmill_protocol.work.terms import units_of
 
 # Terms cancel where the sum varies less than what a unit is credited with. The sum takes over as

@@ -12,7 +12,7 @@ baseline. They were tuned on the benchmark's simulators, apart from the two that
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -104,8 +104,8 @@ def learner(declared: Scopes) -> Learner:
     return Learner(_initial, partial(_learn, declared), _is_sound)
 
 
-def _initial(layout: Layout, options: Mapping[str, Any]) -> Tensors:
-    units = torch.from_numpy(units_of(layout)[0])
+def _initial(estimate: Estimate) -> Tensors:
+    units = torch.from_numpy(units_of(estimate.policy.layout)[0])
     return Memory.empty(0, 0, 0).as_tensors() | {UNIT_OF_VARIABLE: units}
 
 

@@ -9,9 +9,9 @@ recent squared length of g₀, so training is the same at any offset and scale o
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -106,19 +106,15 @@ def apply_control(
     return findings
 
 
-def _initial(
-    gains: Sequence[float],
-    weights: InitialWeights | None,
-    layout: Layout,
-    options: Mapping[str, Any],
-) -> Tensors:
+def _initial(gains: Sequence[float], weights: InitialWeights | None, estimate: Estimate) -> Tensors:
     zeros = partial(torch.zeros, dtype=torch.float64)
     learned = {name: zeros(()) for name in ("centre", "spread", "power", "updates", "remembered")}
     learned["gains"] = torch.tensor(gains, dtype=torch.float64)
     learned |= {"gram": zeros(len(gains), len(gains)), "cross": zeros(len(gains))}
     if weights is not None:
         # float32 halves what crosses the wire at each step.
-        start = torch.cat([torch.tensor([math.log(options["tau"])]), weights(layout)]).float()
+        log_tau = torch.tensor([math.log(estimate.options["tau"])])
+        start = torch.cat([log_tau, weights(estimate.policy.layout)]).float()
         learned |= {"level": zeros(()), "weights": start, "squares": torch.zeros_like(start)}
     return learned
 

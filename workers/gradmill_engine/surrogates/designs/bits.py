@@ -2,31 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from copy import copy
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from gradmill_engine.backend.arrays import TINY, BackendArray, as_tensor, dot_rows
-from gradmill_engine.backend.choice import Backend
 from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.surrogates.designs.base import Design, Events
 from gradmill_engine.surrogates.kernels import Distances, interactions
-
-
-class _Bits(NamedTuple):
-    """What the policy says of each bit: [B, D] each."""
-
-    backend: Backend
-    sign: BackendArray
-    """1 where the likelier value is 1, and otherwise −1."""
-    rare: BackendArray
-    """The chance of the other value."""
-    means: BackendArray
-    """The mean of each spin."""
-    squares: BackendArray
-    """The squares of those means."""
 
 
 class BitDesign(Design):
@@ -37,35 +23,34 @@ class BitDesign(Design):
 
     categories = 2
 
-    def __init__(
-        self, bits: _Bits, flips: Tensor, steps: Tensor | None, sums: BackendArray
-    ) -> None:
-        """`steps` [B, N, D + 1] are 1 where the flips change, with a 0 before and after them.
-        `sums` is from `_sum_over_flips`."""
-        self._bits, self._flips, self._steps, self._sums = bits, flips, steps, sums
-        self.backend, self.variables = bits.backend, flips.shape[2]
-        self._counts, self._rare_flipped, self._cubes_lost, self._balance = sums
-
-    @classmethod
-    def of(cls, policy: Bernoulli, samples: Tensor, neighbours: bool) -> Self:
-        backend = policy.backend
-        mode, rare = backend.view(policy.mode_byte), backend.view(policy.rare)
-        means = 1 - 2 * rare
-        bits = _Bits(backend, 2 * backend.astype(mode, "float64") - 1, rare, means, means * means)
+    def __init__(self, policy: Bernoulli, samples: Tensor, neighbours: bool) -> None:
+        self.backend, self.variables = policy.backend, samples.shape[2]
+        # [B, D] each: 1 where the likelier value is 1, and otherwise −1; the chance of the other
+        # value; the mean of each spin; and its square.
+        self._sign = 2 * self.backend.astype(self.backend.view(policy.mode_byte), "float64") - 1
+        self._rare = self.backend.view(policy.rare)
+        self._means = 1 - 2 * self._rare
+        self._squares = self._means * self._means
         flips, steps = samples.byte() ^ policy.mode_byte[:, None], None
         if neighbours:
             padded = pad(flips, (1, 1))
             steps = (padded[..., 1:] ^ padded[..., :-1]).float()
         flips = flips.to(torch.float32, memory_format=torch.contiguous_format)
-        return cls(bits, flips, steps, _sum_over_flips(bits, flips))
+        self._hold(flips, steps, self._sum_over_flips(flips))
+
+    def _hold(self, flips: Tensor, steps: Tensor | None, sums: BackendArray) -> Self:
+        """`steps` [B, N, D + 1] are 1 where the flips change, with a 0 before and after them."""
+        self._flips, self._steps, self._sums = flips, steps, sums
+        self._counts, self._rare_flipped, self._cubes_lost, self._balance = sums
+        return self
 
     def take(self, rows: slice) -> Self:
         steps = None if self._steps is None else self._steps[:, rows]
-        return type(self)(self._bits, self._flips[:, rows], steps, self._sums[..., rows])
+        return copy(self)._hold(self._flips[:, rows], steps, self._sums[..., rows])
 
     def in_float64(self) -> Self:
         flips, steps = self._flips.double(), None if self._steps is None else self._steps.double()
-        return type(self)(self._bits, flips, steps, _sum_over_flips(self._bits, flips))
+        return copy(self)._hold(flips, steps, self._sum_over_flips(flips))
 
     def distances(self, others: Self) -> Distances:
         mine, theirs = (self.backend.astype(each._counts, "float32") for each in (self, others))
@@ -85,14 +70,14 @@ class BitDesign(Design):
         return Distances(self.backend, differing, in_pairs, self._balance, others._balance, *sizes)
 
     def expectation(self, duals: BackendArray) -> tuple[BackendArray, BackendArray]:
-        variables, (backend, sign, rare, means, squares) = self.variables, self._bits
+        variables, sign, means, squares = self.variables, self._sign, self._means, self._squares
         one = means.sum(1)[:, None] - 2 * self._counts + 4 * self._rare_flipped
         two = squares.sum(1)[:, None]
         three = dot_rows(means, squares)[:, None] - 2 * (self._counts - self._cubes_lost)
         value, constant, linear, quadratic = interactions(duals, one, two, three, variables)
         linked = self._steps is not None and variables > 1
         weights = [constant[:, None], quadratic[:, None], *[duals[:, 3:4]] * linked]
-        totals = self._spin_totals(backend.xp.concatenate(weights, 1), self._flips)
+        totals = self._spin_totals(self.backend.xp.concatenate(weights, 1), self._flips)
         slopes = totals[:, 0] + squares * totals[:, 1]
         if self._steps is not None and linked:
             joint = self._spin_totals(duals[:, 3:4], self._steps)[:, 0, 1:-1]
@@ -109,16 +94,16 @@ class BitDesign(Design):
         slopes += means * (linear.sum(1) - strength)[:, None]
         slopes *= sign
         slopes += (strength * net)[:, None]
-        slopes *= rare * (1 + means)
+        slopes *= self._rare * (1 + means)
         return value, slopes
 
     def events(self, weights: BackendArray) -> Iterator[Events]:
         # A row at the mode adds nothing, but may weigh so much that the others would underflow.
         totals = self._totals(weights * (self._counts > 0)[:, None], self._flips)
-        yield Events(slice(None), -self._bits.sign, self._bits.rare, totals)
+        yield Events(slice(None), -self._sign, self._rare, totals)
 
     def score_products(self, rows: BackendArray) -> BackendArray:
-        backend, rare = self.backend, self._bits.rare
+        backend, rare = self.backend, self._rare
         shared = as_tensor(backend.pick(backend.view(self._flips), rows)) @ self._flips.mT
         mine = dot_rows(rare, rare)[:, None] - backend.pick(self._rare_flipped, rows)
         return backend.view(shared) + (mine[..., None] - self._rare_flipped[:, None])
@@ -127,7 +112,7 @@ class BitDesign(Design):
         return self._flips[..., 0]
 
     def spread(self) -> BackendArray:
-        rare = self._bits.rare
+        rare = self._rare
         return (2 * (rare.sum(1) - dot_rows(rare, rare)) + 1) / self.variables
 
     def _totals(self, weights: BackendArray, table: Tensor) -> BackendArray:
@@ -140,18 +125,16 @@ class BitDesign(Design):
         totals += weights.sum(2)[..., None]
         return totals
 
-
-def _sum_over_flips(bits: _Bits, flips: Tensor) -> BackendArray:
-    """[4, B, N]: each row's number of flips, their sums of `rare` and of 1 − mean³, and the row's
-    balance. The two sums are small at peaked logits, so they keep their digits."""
-    backend, sign, rare, means, squares = bits
-    problems, _, variables = flips.shape
-    tables = backend.view(flips.new_ones(problems, 4, variables))
-    tables[:, 1], tables[:, 2], tables[:, 3] = rare, 1 - means * squares, sign
-    sums = backend.astype(backend.view(as_tensor(tables) @ flips.mT), "float64").swapaxes(0, 1)
-    net = sign.sum(1)[:, None] - 2 * sums[3]
-    sums[3] = (net * net - variables) / (2 * _balance_deviation(variables))
-    return sums
+    def _sum_over_flips(self, flips: Tensor) -> BackendArray:
+        """[4, B, N]: each row's number of flips, their sums of `rare` and of 1 − mean³, and the
+        row's balance. The two sums are small at peaked logits, so they keep their digits."""
+        backend, sign, variables = self.backend, self._sign, self.variables
+        tables = backend.view(flips.new_ones(len(flips), 4, variables))
+        tables[:, 1], tables[:, 2], tables[:, 3] = self._rare, 1 - self._means * self._squares, sign
+        sums = backend.astype(backend.view(as_tensor(tables) @ flips.mT), "float64").swapaxes(0, 1)
+        net = sign.sum(1)[:, None] - 2 * sums[3]
+        sums[3] = (net * net - variables) / (2 * _balance_deviation(variables))
+        return sums
 
 
 def _balance_deviation(variables: int) -> float:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from copy import copy
 from typing import Self
 
 import torch
@@ -24,30 +25,21 @@ _MOST_COUNTED = 254
 
 
 class CategoryDesign(Design):
-    def __init__(
-        self,
-        policy: Categorical,
-        drawn: Tensor,
-        columns: Tensor,
-        balance: BackendArray,
-        neighbours: bool,
-    ) -> None:
-        """`drawn` [B, D, N] is int64, for indexing. `columns` is the same in the fewest bytes."""
-        self._policy, self._drawn, self._columns = policy, drawn, columns
-        self._balance, self._neighbours, self.backend = balance, neighbours, policy.backend
+    def __init__(self, policy: Categorical, samples: Tensor, neighbours: bool) -> None:
+        self._policy, self._neighbours, self.backend = policy, neighbours, policy.backend
         _, self.variables, self.categories = policy.probs.shape
-
-    @classmethod
-    def of(cls, policy: Categorical, samples: Tensor, neighbours: bool) -> Self:
-        categories, dtypes = policy.probs.shape[2], (torch.uint8, torch.int16, torch.int32)
-        dtype = next(dtype for dtype in dtypes if categories - 1 <= torch.iinfo(dtype).max)
-        columns = samples.mT.to(dtype).contiguous()
-        drawn = columns.long()
-        return cls(policy, drawn, columns, _balance(policy, drawn), neighbours)
+        dtypes = torch.uint8, torch.int16, torch.int32
+        dtype = next(dtype for dtype in dtypes if self.categories - 1 <= torch.iinfo(dtype).max)
+        # [B, D, N] each: in the fewest bytes, for comparing, and in int64, for indexing.
+        self._columns = samples.mT.to(dtype).contiguous()
+        self._drawn = self._columns.long()
+        self._balance = _balance(policy, self._drawn)
 
     def take(self, rows: slice) -> Self:
-        parts = self._drawn[..., rows], self._columns[..., rows], self._balance[:, rows]
-        return type(self)(self._policy, *parts, self._neighbours)
+        part = copy(self)
+        part._columns, part._drawn = self._columns[..., rows], self._drawn[..., rows]
+        part._balance = self._balance[:, rows]
+        return part
 
     def distances(self, others: Self) -> Distances:
         backend, sizes = self.backend, (self.variables, self.categories)
