@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gradmill
-from gradmill import AsyncClient, AsyncStudy, Client, RunState, serve_reward
+from gradmill import AsyncClient, Client, RunState, serve_reward
 from gradmill.fields import RewardSource, RewardTraits
 from gradmill_protocol.requests import estimates
 from tests.service.wire import metric
@@ -49,7 +49,7 @@ def test_both_clients_have_the_same_methods():
         blocking, awaiting = getattr(Client, name), getattr(AsyncClient, name)
         expected = inspect.signature(blocking)
         if name == "study":
-            expected = expected.replace(return_annotation=AsyncStudy)
+            expected = expected.replace(return_annotation="AsyncStudy")
         assert inspect.signature(awaiting) == expected
         assert inspect.iscoroutinefunction(awaiting)
 

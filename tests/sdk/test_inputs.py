@@ -124,9 +124,9 @@ def test_a_masked_entry_is_missing_and_never_the_number_under_it(client):
     assert client.rollouts(padded, lengths=[2, 1]).advantages.tolist() == [[2, 1], [-2, 0]]
 
 
-def test_importing_the_sdk_loads_no_torch_and_no_server():
-    code = "import gc, sys, gradmill; assert gc.isenabled()"
-    code += "; print({'torch', 'fastapi', 'aiohttp', 'redis'} & {*sys.modules})"
+def test_importing_the_sdk_loads_nothing_slow_and_every_name_can_be_had():
+    slow = {"torch", "fastapi", "aiohttp", "redis", "asyncio", "tqdm", "http.server"}
+    code = f"import sys, gradmill; print({slow} & {{*sys.modules}}); from gradmill import *"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

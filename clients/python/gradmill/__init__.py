@@ -7,44 +7,53 @@
 `gradmill.torch` carries such a gradient into a network. Only it and `Client.local()` need torch.
 """
 
-import gc
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-# What the imports create lives on, and searching it for garbage would take a tenth of their time.
-_was_collecting = gc.isenabled()
-gc.disable()
-try:
+from gradmill.client import AsyncClient, Client
+from gradmill.errors import (
+    CallbackFailed,
+    Conflict,
+    ConnectionFailed,
+    DeadlineExceeded,
+    Forbidden,
+    GradmillError,
+    InvalidRequest,
+    JobCancelled,
+    NotFound,
+    QueueFull,
+    Unauthorized,
+    Unavailable,
+    UnexpectedReply,
+)
+from gradmill.state import Ask, Job, RunState, TellProgress
+from gradmill_protocol.wire.replies import (
+    AskSummary,
+    CompareReply,
+    EstimateReply,
+    EstimatorInfo,
+    PpoReply,
+    RolloutsReply,
+    RunSummary,
+)
+
+# Most programs use neither callbacks nor studies, so those are imported on first use.
+if TYPE_CHECKING:
     from gradmill.callback import RewardServer, serve_reward
-    from gradmill.client import AsyncClient, Client
-    from gradmill.errors import (
-        CallbackFailed,
-        Conflict,
-        ConnectionFailed,
-        DeadlineExceeded,
-        Forbidden,
-        GradmillError,
-        InvalidRequest,
-        JobCancelled,
-        NotFound,
-        QueueFull,
-        Unauthorized,
-        Unavailable,
-        UnexpectedReply,
-    )
-    from gradmill.state import Ask, Job, RunState, TellProgress
     from gradmill.studies.study import AsyncStudy, Study
-    from gradmill_protocol.wire.replies import (
-        AskSummary,
-        CompareReply,
-        EstimateReply,
-        EstimatorInfo,
-        PpoReply,
-        RolloutsReply,
-        RunSummary,
-    )
     from gradmill_protocol.wire.study_replies import BestRow, StudyReply
-finally:
-    if _was_collecting:
-        gc.enable()
+else:
+    _MODULES = {
+        **dict.fromkeys(("RewardServer", "serve_reward"), "gradmill.callback"),
+        **dict.fromkeys(("AsyncStudy", "Study"), "gradmill.studies.study"),
+        **dict.fromkeys(("BestRow", "StudyReply"), "gradmill_protocol.wire.study_replies"),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'gradmill' has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name]), name)
+
 
 __all__ = [
     "Ask",

@@ -1,7 +1,7 @@
 """The calls that answer while the caller waits. Each becomes a method of both clients."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from gradmill.documents import sampling_document
 from gradmill.evaluating import Evaluation, evaluate_rounds
@@ -26,6 +26,9 @@ from gradmill_protocol.wire.replies import (
 )
 from gradmill_protocol.wire.run_replies import RunReply, RunStep
 from gradmill_protocol.wire.tensors import unpack_reply_tensor
+
+if TYPE_CHECKING:
+    from gradmill_protocol.wire.study_replies import StudySummary
 
 
 async def estimate(
@@ -81,6 +84,13 @@ async def compare(
     """Rank estimators on one request, at equal `samples`. A callback is called for each repeat."""
     document = sampling_document(logits, reward, fields)
     return await session.post("/v1/compare", document, CompareReply.model_validate)
+
+
+async def studies(session: Session, *, limit: int | None = None) -> "list[StudySummary]":
+    """List this key's studies, newest first."""
+    from gradmill_protocol.wire.study_replies import StudySummary
+
+    return await session.list_all("/v1/studies", StudySummary, limit)
 
 
 async def runs(session: Session, *, limit: int | None = None) -> list[RunSummary]:

@@ -1,6 +1,6 @@
 """The two clients. They share their calls, and differ in their runtime."""
 
-from typing import Any, Generic, Self, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
 import httpx
 
@@ -10,14 +10,15 @@ from gradmill import jobs as job_calls
 from gradmill.fields import StudyFields
 from gradmill.local import LocalSession
 from gradmill.methods import Call
-from gradmill.runtimes import Awaiting, Blocking, Transport
-from gradmill.session import Session, read_url
-from gradmill.studies.calls import list_studies, open_study
-from gradmill.studies.study import AsyncStudy, Study
+from gradmill.runtimes import Blocking, Transport
+from gradmill.session import Runtime, Session, read_url
+
+if TYPE_CHECKING:
+    from gradmill.studies.study import AsyncStudy, Study
 
 
 class _BaseClient(Generic[Transport]):
-    _runtime: type[Any]
+    _runtime: Any
 
     def __init__(
         self,
@@ -57,7 +58,7 @@ class _BaseClient(Generic[Transport]):
     submit_compare = Call(job_calls.submit_compare)
     wait_compare = Call(job_calls.wait_compare)
     jobs = Call(job_calls.list_jobs)
-    studies = Call(list_studies)
+    studies = Call(calls.studies)
     runs = Call(calls.runs)
     run = Call(calls.run)
     run_steps = Call(calls.run_steps)
@@ -74,8 +75,11 @@ class Client(_BaseClient[httpx.BaseTransport]):
 
     _runtime = Blocking
 
-    def study(self, name: str, **definition: Unpack[StudyFields]) -> Study:
+    def study(self, name: str, **definition: Unpack[StudyFields]) -> "Study":
         """Open a study. With a definition, it is created if need be."""
+        from gradmill.studies.calls import open_study
+        from gradmill.studies.study import Study
+
         return Study(self.session.runtime.run(open_study(self.session, name, definition)))
 
     def close(self) -> None:
@@ -92,10 +96,18 @@ class AsyncClient(_BaseClient[httpx.AsyncBaseTransport]):
     """`Client` for asyncio. A reward function may be async; any other runs on the event loop."""
 
     awaits = True
-    _runtime = Awaiting
 
-    async def study(self, name: str, **definition: Unpack[StudyFields]) -> AsyncStudy:
+    @staticmethod
+    def _runtime(url: httpx.URL, transport: httpx.AsyncBaseTransport | None) -> Runtime:
+        from gradmill.awaiting import Awaiting
+
+        return Awaiting(url, transport)
+
+    async def study(self, name: str, **definition: Unpack[StudyFields]) -> "AsyncStudy":
         """Open a study. With a definition, it is created if need be."""
+        from gradmill.studies.calls import open_study
+        from gradmill.studies.study import AsyncStudy
+
         return AsyncStudy(await open_study(self.session, name, definition))
 
     async def close(self) -> None:

@@ -6,8 +6,6 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from tqdm import tqdm
-
 from gradmill.documents import sampling_document
 from gradmill.errors import DeadlineExceeded, InvalidRequest, JobCancelled, from_problem
 from gradmill.fields import CompareFields, EstimateFields, Tensor
@@ -115,6 +113,8 @@ async def wait_compare(
 async def _wait(
     session: Session, job: Job | str, timeout_s: float | None, progress: bool | None
 ) -> Job:
+    from tqdm import tqdm
+
     end = math.inf if timeout_s is None else time.monotonic() + timeout_s
     hidden = None if progress is None else not progress
     delay = 0 if progress else 1

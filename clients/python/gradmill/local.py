@@ -1,15 +1,12 @@
 """The session of `Client.local()`, whose requests stay in this process."""
 
-from asyncio import to_thread
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import httpx
 
 from gradmill.errors import GradmillError, from_problem
-from gradmill.runtimes import Blocking, Runtime
-from gradmill.session import Request, Result, Session
+from gradmill.session import Request, Result, Runtime, Session
 from gradmill_protocol.wire import errors as refusals
 from gradmill_protocol.wire.encoding import MSGPACK, decode
 from gradmill_protocol.wire.replies import Problem
@@ -31,9 +28,9 @@ class LocalSession(Session):
         self._server = LocalServer()
 
     async def _send(self, request: Request, read: Callable[[Any], Result]) -> Result:
-        respond = partial(self._server.respond, request.method, request.path, request.body or b"")
+        method, path, body = request.method, request.path, request.body or b""
         try:
-            body = respond() if isinstance(self.runtime, Blocking) else await to_thread(respond)
+            reply = await self.runtime.offload(self._server.respond, method, path, body)
         except refusals.GradmillError as refusal:
             raise from_problem(Problem(**refusal.to_problem())) from None
-        return read(decode(body, MSGPACK))
+        return read(decode(reply, MSGPACK))

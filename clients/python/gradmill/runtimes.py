@@ -1,4 +1,4 @@
-"""How a client waits: by blocking, or on an event loop.
+"""How a client waits: by blocking, or in `awaiting.py` on an event loop.
 
 Each call is written once, as a coroutine that awaits only its runtime. `Blocking` never suspends
 it, so `Client` needs no event loop.
@@ -7,7 +7,6 @@ They use httpx's transports directly. Its Client adds cookies and redirects, whi
 and a reference cycle that keeps each request's tensors alive until the next garbage collection.
 """
 
-import asyncio
 import copy
 import inspect
 import os
@@ -17,7 +16,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Self, TypeVar
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
@@ -29,10 +28,9 @@ Transport = TypeVar("Transport")
 _THIS_MACHINE = ("127.0.0.1", "::1", "localhost")
 # Idle connections go before the server's 75 s, or a request could meet one that is just closing.
 _LIMITS = httpx.Limits(keepalive_expiry=50)
-_LONGEST_WAIT_S = 3600.0
 
 
-class _Connections(Generic[Transport]):
+class Connections(Generic[Transport]):
     """A stack of httpx transports with one connection each, as many as were ever in use at once.
 
     For each request, the pool of httpx.Client takes time quadratic in its number of connections.
@@ -77,7 +75,7 @@ class _Connections(Generic[Transport]):
             idle.append(transport)
 
 
-class Blocking(_Connections[httpx.BaseTransport]):
+class Blocking(Connections[httpx.BaseTransport]):
     _kind = httpx.HTTPTransport
     # On a connection shared across a fork, each process could read the other's gradient.
     _owner = staticmethod(os.getpid)
@@ -105,43 +103,17 @@ class Blocking(_Connections[httpx.BaseTransport]):
             raise InvalidRequest("The reward function is async. Use AsyncClient.")
         return result
 
+    offload = evaluate
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     async def wait(self, future: futures.Future[None], seconds: float) -> None:
-        futures.wait([future], min(seconds, _LONGEST_WAIT_S))
+        futures.wait([future], seconds)
 
     async def close(self) -> None:
         for transport in self._idle():
             transport.close()
-
-
-class Awaiting(_Connections[httpx.AsyncBaseTransport]):
-    _kind = httpx.AsyncHTTPTransport
-    _owner = staticmethod(asyncio.get_running_loop)
-    sleep = staticmethod(asyncio.sleep)
-
-    def run(self, call: Coroutine[Any, Any, Any]) -> Any:
-        return call
-
-    async def send(self, request: httpx.Request) -> httpx.Response:
-        with self._borrow() as transport:
-            response = await transport.handle_async_request(request)
-            await response.aread()
-        return response
-
-    async def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await result if inspect.isawaitable(result := function(*arguments)) else result
-
-    async def wait(self, future: futures.Future[None], seconds: float) -> None:
-        await asyncio.wait([asyncio.wrap_future(future)], timeout=min(seconds, _LONGEST_WAIT_S))
-
-    async def close(self) -> None:
-        for transport in self._idle():
-            await transport.aclose()
-
-
-Runtime: TypeAlias = Blocking | Awaiting
 
 
 def proxy_for(url: httpx.URL) -> str | None:

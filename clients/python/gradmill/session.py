@@ -4,7 +4,7 @@ import math
 import os
 import random
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import quote, urlencode
 
 import httpx
@@ -12,11 +12,15 @@ from pydantic import BaseModel
 
 from gradmill import errors
 from gradmill.documents import write
-from gradmill.runtimes import Runtime
+from gradmill.runtimes import Blocking
 from gradmill_protocol.wire.encoding import MSGPACK, decode
 from gradmill_protocol.wire.errors import UnreadableBody
 from gradmill_protocol.wire.limits import DEFAULT_DEADLINE_S
 
+if TYPE_CHECKING:
+    from gradmill.awaiting import Awaiting
+
+Runtime: TypeAlias = "Blocking | Awaiting"
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=BaseModel)
 

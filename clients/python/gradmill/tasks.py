@@ -6,9 +6,11 @@ from concurrent.futures import Executor, Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from gradmill.runtimes import Runtime
+from gradmill.session import Runtime
 
 Label = TypeVar("Label")
+
+_LONGEST_WAIT_S = 3600.0
 
 
 class TaskPool(Generic[Label]):
@@ -45,7 +47,7 @@ class TaskPool(Generic[Label]):
         if self._executor is None:
             next(iter(self._labels)).set_result(await self._runtime.evaluate(*self._last))
         elif not self._ended:
-            await self._runtime.wait(self._wakeup, seconds)
+            await self._runtime.wait(self._wakeup, min(seconds, _LONGEST_WAIT_S))
 
     def take_ended(self) -> list[tuple[Label, Future[Any]]]:
         ended = [self._ended.popleft() for _ in range(len(self._ended))]

@@ -8,8 +8,7 @@ import numpy as np
 
 from gradmill.errors import InvalidRequest
 from gradmill.fields import StudyFields, Tensor
-from gradmill.runtimes import Runtime
-from gradmill.session import Session, path_of
+from gradmill.session import Runtime, Session, path_of
 from gradmill.tensors import as_array
 from gradmill_protocol.wire.study_replies import (
     BestRow,
@@ -44,11 +43,6 @@ async def open_study(session: Session, name: str, definition: StudyFields) -> St
     else:
         summary = await session.post(path, definition, StudySummary.model_validate, method="PUT")
     return StudySession(session, summary, path)
-
-
-async def list_studies(session: Session, *, limit: int | None = None) -> list[StudySummary]:
-    """List this key's studies, newest first."""
-    return await session.list_all("/v1/studies", StudySummary, limit)
 
 
 async def suggest(
