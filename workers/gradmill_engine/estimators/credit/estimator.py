@@ -8,7 +8,7 @@ mean 0, so leaving it out only removes noise. What is left out also checks the s
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
@@ -22,7 +22,7 @@ from gradmill_engine.estimators.auto.recipes import Recipe, choose_recipe
 from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
 from gradmill_engine.estimators.credit.fits import fit_columns
 from gradmill_engine.estimators.credit.learning import Learned, learner
-from gradmill_engine.estimators.credit.scopes import Scopes
+from gradmill_engine.estimators.credit.scopes import Declared, Scopes
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, LeftOut, Rows, Summary
 from gradmill_engine.reductions.moments import MeanOfSummaries
 from gradmill_protocol.catalog import auto_costs, credit_costs
@@ -48,15 +48,16 @@ def choose(estimate: Estimate) -> Estimator | None:
     layout, terms = estimate.policy.layout, estimate.reward.terms
     if terms is None or estimate.samples < 2:
         return None
-    if (scopes := Scopes.declared(terms, layout)).units == 1:
-        return None
+    # Most asks never need the scopes, and leave it to their tell to work them out.
+    declared, units = cache(partial(Scopes.declared, terms, layout)), units_of(layout)[0][-1] + 1
     may_learn = credit_costs.learns(estimate) and bool((terms.sizes < 0).any())
-    if not may_learn and (scopes.sizes == scopes.units).all():
+    short = ((terms.sizes >= 0) & (terms.sizes < units)).any()
+    if units == 1 or not (may_learn or short or (declared().sizes < units).any()):
         return None
     # A `state` keeps what is learned about the terms, and no rows.
     recipe = choose_recipe(msgspec.structs.replace(estimate, state=None))
     recipe = recipe or Recipe("plain", "constant")
-    if recipe.draws == "race" and not may_learn and scopes.sizes.mean() > _WIDE * scopes.units:
+    if recipe.draws == "race" and not may_learn and declared().sizes.mean() > _WIDE * units:
         return None
     most = max(auto_costs.MOST_VALUES // credit_costs.row_size(estimate, terms), 2)
     replicates = max(recipe.replicates, min(-(-estimate.samples // most), estimate.samples // 2))
@@ -65,17 +66,17 @@ def choose(estimate: Estimate) -> Estimator | None:
     fitted = recipe.surrogate != "constant" and credit_costs.fitted_rows(estimate, terms, rows)
     fields = {"fitted_rows": fitted} if fitted else {"surrogate": "constant", "fitted_rows": rows}
     recipe = msgspec.structs.replace(recipe, replicates=replicates, **fields)
-    return _build(recipe, credit_costs.learns(estimate), scopes)
+    return _build(recipe, credit_costs.learns(estimate), declared)
 
 
 def follow(stored: plans.Recipe, estimate: Estimate) -> Estimator:
     """The estimator that an earlier `choose` returned."""
     assert estimate.reward.terms is not None
-    declared = Scopes.declared(estimate.reward.terms, estimate.policy.layout)
+    declared = cache(partial(Scopes.declared, estimate.reward.terms, estimate.policy.layout))
     return _build(msgspec.convert(stored, Recipe), bool(stored["learns"]), declared)
 
 
-def _build(recipe: Recipe, learns: bool, declared: Scopes) -> Estimator:
+def _build(recipe: Recipe, learns: bool, declared: Declared) -> Estimator:
     estimator = of_the_sum.build_estimator(recipe)
     assert estimator.pooling is not None and estimator.recipe is not None
     least_rows = 2 if recipe.draws == "plain" else estimator.pooling.least_rows
@@ -112,7 +113,12 @@ class _Errors(NamedTuple):
 
 @torch.inference_mode()
 def _tell(
-    recipe: Recipe, learns: bool, declared: Scopes, context: Context, rows: Rows, feedback: Feedback
+    recipe: Recipe,
+    learns: bool,
+    declared: Declared,
+    context: Context,
+    rows: Rows,
+    feedback: Feedback,
 ) -> Findings:
     assert feedback.terms is not None
     distribution, draws, terms = context.distribution, WeightedSample.of(rows), feedback.terms
@@ -125,8 +131,8 @@ def _tell(
     # Any variable may have caused a row to fail, so the number that it earns belongs to all.
     filled, terms = terms.isnan().flatten(1).any(1), terms.nan_to_num()
     scores = distribution.score(draws.samples).flatten(2)
-    learned = Learned(context, declared) if learns else None
-    scopes = learned.scopes if learned else declared
+    learned = Learned(context, declared()) if learns else None
+    scopes = learned.scopes if learned else declared()
     values = scopes.add_up(terms)
     deviations = scopes.credit(centred := values - values.mean(1, keepdim=True))
 

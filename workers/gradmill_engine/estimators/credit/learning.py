@@ -23,7 +23,7 @@ from gradmill_engine.backend.devices import to_device, to_host
 from gradmill_engine.distributions import Distribution, Mixed, Reals
 from gradmill_engine.distributions.mixed import join
 from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
-from gradmill_engine.estimators.credit.scopes import Scopes
+from gradmill_engine.estimators.credit.scopes import Declared, Scopes
 from gradmill_engine.interface import Context, Learner, Tensors
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
@@ -100,7 +100,7 @@ class Memory(NamedTuple):
 _ARRAYS, _TOTALS = Memory._fields[: Memory._fields.index("rows")], "credit.totals"
 
 
-def learner(declared: Scopes) -> Learner:
+def learner(declared: Declared) -> Learner:
     return Learner(_initial, partial(_learn, declared), _is_sound)
 
 
@@ -114,14 +114,14 @@ def _is_sound(learned: Mapping[str, Array]) -> bool:
 
 
 @np.errstate(all="ignore")
-def _learn(declared: Scopes, learned: Tensors, lessons: Tensors, estimate: Estimate) -> Tensors:
+def _learn(declared: Declared, learned: Tensors, lessons: Tensors, estimate: Estimate) -> Tensors:
     terms, layout = estimate.reward.terms, estimate.policy.layout
     assert terms is not None
     new = {name: to_host(lesson) for name, lesson in lessons.items()}
     rows, freedom, total_squares = new["totals"].tolist()
     if not freedom:
         return learned
-    listed, unknown = declared.listed, terms.sizes < 0
+    listed, unknown = declared().listed, terms.sizes < 0
     old = Memory.of(learned, layout, listed)
     # However large a step is, it leaves something of the ones before.
     scale, guard, signed, unsigned = (

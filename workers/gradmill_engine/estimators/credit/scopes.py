@@ -1,6 +1,7 @@
 """Which units are credited with which terms, and how much."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -93,3 +94,7 @@ class Scopes(NamedTuple):
             return values @ matrix.index_put_(pairs, values.new_ones(()))
         sums = values.new_zeros(*values.shape[:-1], count)
         return sums.index_add_(-1, pairs[1], values.index_select(-1, pairs[0]))
+
+
+Declared: TypeAlias = Callable[[], Scopes]
+"""A request's `Scopes.declared`, worked out when first needed."""
