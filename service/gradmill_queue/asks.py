@@ -78,6 +78,11 @@ class Asks:
             ask = await self._get(ask_id, owner, body=False)
         return await self.load(ask_id, owner, Told)
 
+    async def amend(self, ask: Record, job: Job, told: Told) -> None:
+        """Correct the answer that this job has settled an ask with."""
+        key, packed = Key("ask", job.owner, ask.id), formats.pack(told)
+        await self._records.put(key, ask.head, packed, quota="repeats", shared=job.shared)
+
     async def append(self, ask: Record, owner: str, entry: formats.Packed) -> bool:
         """Add a partial tell and renew the ask, unless it has changed since it was read."""
         key = Key("ask", owner, ask.id)

@@ -35,6 +35,8 @@ class OpenRun:
     state: formats.Packed
     """The text of its `state`. Empty before the first estimate."""
     version: str
+    head: bytes = b""
+    """`run` as it is stored at that `version`."""
     unsaved: list[Filing] = field(default_factory=list)
     learned: bool = False
     """Whether `state` is unsaved too."""
@@ -69,15 +71,29 @@ class Runs:
             )
         use.id = found.run.id
         if problem and not self._deferred:
-            use.head, use.version = bytes(formats.pack(found.run)), found.version
+            use.head, use.version = found.head, found.version
         return found
 
-    async def file(self, owner: str, use: RunUse, filing: Filing, state: str | None) -> Run | None:
+    def foresee(self, use: RunUse, filing: Filing) -> OpenRun | None:
+        """The run that `file` will return, unless it has changed since `join` or there is no room.
+        None where filing waits for no write, or must read the run first."""
+        if not use.head:
+            return None
+        (run := formats.unpack(use.head, Run)).add(filing)
+        return OpenRun(replace(run, store_full=False), b"", use.version)
+
+    async def file(
+        self,
+        owner: str,
+        use: RunUse,
+        filing: Filing,
+        state: str | None,
+        foreseen: OpenRun | None = None,
+    ) -> Run | None:
         """None if the run is gone, or another has taken its name."""
         key = _key(owner, use.name)
         async with self._lock(key):
-            known = OpenRun(formats.unpack(use.head, Run), b"", use.version) if use.head else None
-            found = known or await self._find(key, state is None)
+            found = foreseen or await self._find(key, state is None)
             if not (found and found.run.id == use.id and found.run.suits(filing.problem)):
                 return None
             found.run.add(filing)
@@ -132,7 +148,8 @@ class Runs:
 
     async def _read(self, key: Key, state: bool = True) -> OpenRun | None:
         if record := await self._records.get(key, body=state):
-            return OpenRun(formats.unpack(record.head, Run), record.body, record.version)
+            run = formats.unpack(record.head, Run)
+            return OpenRun(run, record.body, record.version, record.head)
         return None
 
     async def _older(self, owner: str, run: Run) -> tuple[OlderSteps, str]:

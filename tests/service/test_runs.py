@@ -192,6 +192,13 @@ def test_a_run_that_is_deleted_under_an_ask_loses_no_reply(sdk, name):
     assert sdk.estimate([0, 0], table=[1, 2], run=name).run.steps == 2
 
 
+def test_overlapping_steps_are_counted_in_their_replies_and_in_repeats(sdk, name):
+    asks = [sdk.ask(LOGITS, run=name, samples=8) for _ in range(3)]
+    first, again = ([sdk.tell(ask, earned(ask.samples)).run for ask in asks] for _ in range(2))
+    assert [run.steps for run in first] == [1, 2, 3]
+    assert again == first
+
+
 def assert_unbiased(replies):
     chances = softmax(LOGITS, 1)
     exact = chances * (TABLE - (chances * TABLE).sum(1, keepdims=True))

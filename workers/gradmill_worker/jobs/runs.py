@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,17 +28,32 @@ _NOT_FILED = "This step was not filed: its run was deleted, or the store is full
 
 
 async def file_step(
-    work: Estimate | Rollouts | Ppo, reply: Reply, id: str, resources: Resources, handle: JobHandle
+    work: Estimate | Rollouts | Ppo,
+    reply: Reply,
+    id: str,
+    resources: Resources,
+    handle: JobHandle,
+    store: Callable[[Reply], object] | None = None,
 ) -> Reply:
-    """The reply with its run's summary in place of `state`, whatever becomes of the filing."""
+    """The reply with its run's summary in place of `state`, whatever becomes of the filing.
+
+    `store` may get the likely reply just before the run is written, so that Redis syncs once for
+    both. If that reply proves right, it is the very one that is returned.
+    """
     if work.run is None:
         return reply
     state, ranges, run = reply.pop("state", None), reply.pop("reward_range", None), None
     try:
         measure = partial(_filing, work, reply, id, ranges)
         filing = await resources.compute.run(handle, measure, brief=handle.job.price.brief)
+        if foreseen := resources.runs.foresee(work.run, filing):
+            likely, reply = foreseen.run, reply | {"run": summary_of(foreseen.run)}
+            if store:
+                store(reply)
         async with asyncio.timeout(_PATIENCE_S):
-            run = await resources.runs.file(handle.job.owner, work.run, filing, state)
+            run = await resources.runs.file(handle.job.owner, work.run, filing, state, foreseen)
+        if foreseen and run is likely:
+            return reply
     except Exception:
         log.exception("step not filed", **handle.labels)
     if run is None:

@@ -4,6 +4,7 @@ One that leaves rows open is only stored, as an entry of the ask's log.
 """
 
 import asyncio
+from collections.abc import Coroutine
 from contextlib import suppress
 
 import numpy as np
@@ -74,24 +75,35 @@ async def _complete(work: Tell, resources: Resources, handle: JobHandle) -> Repl
         return await _complete(work, resources, handle)
 
     await _feed_study(work.id, stored, answers.entries, resources, job.owner)
-    if computed.reply:
-        metrics.count_evaluations(computed.reply)
-        reply = await file_step(estimate, computed.reply, work.id, resources, handle)
-    else:
-        reply = {"id": job.id, "ask": await store_ask(stored.estimate, computed, resources, job)}
     handle.form = stored.estimate.form
     listed, rows = answers.listed, answers.listed.rows
     digest = digest_of(listed.rewards, listed.gradients)
     on_missing = work.on_missing_for(stored.estimate)
     told = Told(
-        digest, reply, listed.rewards, on_missing, None if answers.whole else rows, handle.form
+        digest, {}, listed.rewards, on_missing, None if answers.whole else rows, handle.form
     )
-    first = await asks.settle(work.id, job.owner, told, shared=job.shared, known=record)
+    early: list[asyncio.Task[Told]] = []
+
+    def settle(reply: Reply) -> Coroutine[None, None, Told]:
+        told.reply = reply
+        return asks.settle(work.id, job.owner, told, shared=job.shared, known=record)
+
+    def settle_early(likely: Reply) -> None:
+        early.append(asyncio.create_task(settle(likely)))
+
+    if computed.reply:
+        metrics.count_evaluations(computed.reply)
+        reply = await file_step(estimate, computed.reply, work.id, resources, handle, settle_early)
+    else:
+        reply = {"id": job.id, "ask": await store_ask(stored.estimate, computed, resources, job)}
+    first = await (early[0] if early else settle(reply))
     if first is not told:
         if not computed.reply and first.reply.get("id") != job.id:
             # A rival tell was first, so nobody will hear of this round.
             await asks.delete(job.id, job.owner)
         raise AlreadyTold(first)
+    if reply is not told.reply:
+        await asks.amend(record, job, replace(told, reply=reply))
     return reply
 
 
