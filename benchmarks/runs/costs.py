@@ -15,7 +15,7 @@ from benchmarks.speed.timing import heading, interleave, ratio, report, timed
 from gradmill import Client, RunState
 from gradmill_protocol.runs.records import Filing, OlderSteps, Run, merged
 from gradmill_queue import QueueSettings, formats, open_queue
-from gradmill_queue.records import Key
+from gradmill_queue.records import Key, Put
 from testbed.browser import open_browser
 from testbed.processes import Api, Process
 
@@ -88,8 +88,8 @@ async def _store(folder: Path, name: str, steps: int) -> None:
             older = OlderSteps(merged(older.followed_by(run.recent[:-20])))
             run.recent, run.archived_at = run.recent[-20:], 1.0
     async with open_queue(QueueSettings(data_dir=folder)) as queue:
-        await queue.records.put(Key("run", "", name), formats.pack(run), quota="runs")
-        await queue.records.put(Key("run_steps", "", name), b"", formats.pack(older), quota="runs")
+        await queue.records.put(Key("run", "", name), Put("runs", formats.pack(run)))
+        await queue.records.put(Key("run_steps", "", name), Put("runs", b"", formats.pack(older)))
 
 
 def _stored_bytes(folder: Path) -> int:

@@ -6,7 +6,7 @@ from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.times import rfc3339
 from gradmill_queue import formats, refusals
 from gradmill_queue.jobs import Job, Reply, Told, is_id
-from gradmill_queue.records import Key, Page, Record, RecordStore
+from gradmill_queue.records import Append, Key, Page, Put, Record, RecordStore, Write
 
 T = TypeVar("T")
 
@@ -30,19 +30,14 @@ class Asks:
 
         Set `durable` for an ask that holds paid rewards. It is then on disk when this returns.
         """
+        key, head = Key("ask", job.owner, job.id), formats.pack(shape)
         # Nobody can have told an ask whose job is delivered again: its id was never sent.
-        record = await self._records.put(
-            key := Key("ask", job.owner, job.id),
-            formats.pack(shape),
-            formats.pack(body),
-            quota="asks",
-            shared=job.shared,
-            ttl_s=self._ttl_s,
-        )
-        assert record is not None
+        put = Put("asks", head, formats.pack(body), job.shared, self._ttl_s)
+        expires_at = await self._records.put(key, put)
+        assert expires_at is not None
         if durable:
             await self._records.flush(key)
-        return record.expires_at
+        return expires_at
 
     async def shape(self, ask_id: str, owner: str) -> Expected:
         """What a tell for this ask must hold, without loading the ask."""
@@ -68,28 +63,24 @@ class Asks:
 
         `known` is the ask as last read, which saves reading it again.
         """
-        key, packed = Key("ask", owner, ask_id), formats.pack(told)
         ask = known or await self._get(ask_id, owner, body=False)
         while ask.quota != "repeats":
-            if await self._records.put(
-                key, ask.head, packed, quota="repeats", shared=shared, if_version=ask.version
-            ):
+            if await self.try_to_settle(ask, owner, told, shared):
                 return told
             ask = await self._get(ask_id, owner, body=False)
         return await self.load(ask_id, owner, Told)
 
-    async def amend(self, ask: Record, job: Job, told: Told) -> None:
-        """Correct the answer that this job has settled an ask with."""
-        key, packed = Key("ask", job.owner, ask.id), formats.pack(told)
-        await self._records.put(key, ask.head, packed, quota="repeats", shared=job.shared)
+    async def try_to_settle(
+        self, ask: Record, owner: str, told: Told, shared: bool, if_written: Write | None = None
+    ) -> bool:
+        """False if the ask has changed since it was read, or the other write has not been made."""
+        put = Put("repeats", ask.head, formats.pack(told), shared, None, ask.version, if_written)
+        return await self._records.put(Key("ask", owner, ask.id), put) is not None
 
     async def append(self, ask: Record, owner: str, entry: formats.Packed) -> bool:
         """Add a partial tell and renew the ask, unless it has changed since it was read."""
-        key = Key("ask", owner, ask.id)
-        count = await self._records.append(
-            key, entry, if_version=ask.version, if_count=ask.count, ttl_s=self._ttl_s
-        )
-        return count is not None
+        append = Append(entry, ask.version, ask.count, self._ttl_s)
+        return await self._records.append(Key("ask", owner, ask.id), append) is not None
 
     async def list(self, owner: str, limit: int, before: int | None = None) -> Page[Reply]:
         """The open asks, as `AskSummary` describes them."""

@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 
 from gradmill_queue.formats import Packed
+from gradmill_queue.jobs import new_id
 from gradmill_queue.quotas import Quota
 
 T = TypeVar("T")
@@ -42,30 +43,43 @@ class Record(msgspec.Struct, kw_only=True):
     entries: list[bytes] = []
 
 
-class Put(NamedTuple):
-    """The arguments of `RecordStore.put`."""
+class Put(msgspec.Struct, frozen=True):
+    """A record's new contents, with no entries, and the terms on which they are written."""
 
-    head: bytes
-    body: Packed
     quota: Quota
-    shared: bool
-    ttl_s: float | None
-    if_version: str | None
+    head: Packed
+    body: Packed = b""
+    shared: bool = False
+    """Whether the owner must leave room for others."""
+    ttl_s: float | None = None
+    """Without it a record keeps its expiry, and a new one has none."""
+    if_version: str | None = None
+    if_written: "Write | None" = None
+    """Sent just before this one, so that Redis syncs once for both. No other store takes it."""
+    id: str = msgspec.field(default_factory=new_id)
 
     @property
     def size(self) -> int:
         return len(self.head) + len(self.body)
 
 
-class Append(NamedTuple):
-    """The arguments of `RecordStore.append`."""
+Write = tuple[Key, Put]
 
-    entry: bytes
-    if_version: str | None
-    if_count: int | None
-    ttl_s: float | None
-    room: int
-    """The bytes that must be free."""
+
+class Append(NamedTuple):
+    """An entry for a record's log, and the terms on which it is added."""
+
+    entry: Packed
+    if_version: str | None = None
+    if_count: int | None = None
+    ttl_s: float | None = None
+    """Renews the record."""
+    spare: int = 0
+    """There must be room for this many more bytes too."""
+
+    @property
+    def room(self) -> int:
+        return len(self.entry) + self.spare
 
     def applies_to(self, version: str, count: int) -> bool:
         return self.if_version in (None, version) and self.if_count in (None, count)
@@ -85,42 +99,19 @@ class RecordStore(ABC):
         """Whether a study survives a crash of whatever holds it."""
         return True
 
-    async def put(
-        self,
-        key: Key,
-        head: Packed,
-        body: Packed = b"",
-        *,
-        quota: Quota,
-        shared: bool = False,
-        ttl_s: float | None = None,
-        if_version: str | None = None,
-    ) -> Record | None:
-        """Create or replace a record, with no entries. Returns it without its body.
+    @abstractmethod
+    async def put(self, key: Key, put: Put) -> float | None:
+        """Create or replace a record, and return its expiry, or None if a condition does not hold.
 
-        Returns None if `if_version` is given and is not the record's. Without `ttl_s` a record
-        keeps its expiry, and a new one has none. `shared` says that the owner must leave room for
-        others. Raises 429 without room in `quota`, or 413 if it could never fit.
+        Raises 429 without room in its quota, or 413 if it could never fit.
         """
-        return await self._put(key, Put(bytes(head), body, quota, shared, ttl_s, if_version))
 
-    async def append(
-        self,
-        key: Key,
-        entry: Packed,
-        *,
-        if_version: str | None = None,
-        if_count: int | None = None,
-        ttl_s: float | None = None,
-        spare: int = 0,
-    ) -> int | None:
+    @abstractmethod
+    async def append(self, key: Key, append: Append) -> int | None:
         """Add an entry, and return the new count once it is on disk. Raises 429 without room.
 
-        Returns None if there is no such record, or if a condition that was given does not hold.
-        `ttl_s` renews the record. There must be room for `spare` more bytes too.
+        Returns None if there is no such record, or if a condition does not hold.
         """
-        append = Append(bytes(entry), if_version, if_count, ttl_s, len(entry) + spare)
-        return await self._append(key, append)
 
     async def flush(self, key: Key) -> None:  # noqa: B027
         """Wait until a record is on disk, in a store whose `put` may return before that."""
@@ -144,9 +135,3 @@ class RecordStore(ABC):
     @abstractmethod
     async def transfer(self, key: Key, owner: str) -> bool:
         """Hand a study or a run to another owner. False if it is gone, or its id is taken there."""
-
-    @abstractmethod
-    async def _put(self, key: Key, put: Put) -> Record | None: ...
-
-    @abstractmethod
-    async def _append(self, key: Key, append: Append) -> int | None: ...

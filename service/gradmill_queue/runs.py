@@ -6,7 +6,7 @@ got in first. Now and then its older steps move to a second record, which few re
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -18,7 +18,7 @@ from gradmill_protocol.wire.errors import Conflict, GradmillError, NotFound, quo
 from gradmill_protocol.work.estimates import RunUse
 from gradmill_queue import formats
 from gradmill_queue.jobs import new_id
-from gradmill_queue.records import ABSENT, Key, Page, RecordStore
+from gradmill_queue.records import ABSENT, Key, Page, Put, RecordStore, Write
 from gradmill_queue.settings import DAY_S
 
 TTL_S = 30 * DAY_S
@@ -27,6 +27,9 @@ _ARCHIVED_AT_ONCE = 64
 _DELAY_S, _BYTES_PER_S = 0.5, 2**22
 _MOST_UNSAVED = 10_000
 _NO_ROOM = (413, 429)
+
+Alongside = Callable[[Run, Write], Awaitable[None]]
+"""Starts right after each attempt to write a run, without waiting to hear how that went."""
 
 
 @dataclass
@@ -63,7 +66,7 @@ class Runs:
         key = _key(owner, use.name)
         while not (found := await self._find(key, bool(problem))):
             run = Run(use.name, new_id(), now := time.time(), now, problem, shared)
-            await self._put(key, run, b"", ABSENT)
+            await self._records.put(key, _put_of(run, b"", ABSENT))
         if not found.run.suits(problem):
             raise Conflict(
                 f"The run {quoted(use.name)} is one of {found.run.problem}, and this step is one "
@@ -74,26 +77,19 @@ class Runs:
             use.head, use.version = found.head, found.version
         return found
 
-    def foresee(self, use: RunUse, filing: Filing) -> OpenRun | None:
-        """The run that `file` will return, unless it has changed since `join` or there is no room.
-        None where filing waits for no write, or must read the run first."""
-        if not use.head:
-            return None
-        (run := formats.unpack(use.head, Run)).add(filing)
-        return OpenRun(replace(run, store_full=False), b"", use.version)
-
     async def file(
         self,
         owner: str,
         use: RunUse,
         filing: Filing,
         state: str | None,
-        foreseen: OpenRun | None = None,
+        alongside: Alongside | None = None,
     ) -> Run | None:
         """None if the run is gone, or another has taken its name."""
         key = _key(owner, use.name)
         async with self._lock(key):
-            found = foreseen or await self._find(key, state is None)
+            known = OpenRun(formats.unpack(use.head, Run), b"", use.version) if use.head else None
+            found = known or await self._find(key, state is None)
             if not (found and found.run.id == use.id and found.run.suits(filing.problem)):
                 return None
             found.run.add(filing)
@@ -101,7 +97,7 @@ class Runs:
             if state is not None:
                 found.state, found.learned = state.encode(), True
             if not self._deferred:
-                return await self._save(key, found)
+                return await self._save(key, found, alongside)
             self._unsaved[key] = found
             if key not in self._writers:
                 self._writers[key] = asyncio.create_task(self._save_later(key))
@@ -157,12 +153,6 @@ class Runs:
             return formats.unpack(record.body, OlderSteps), record.version
         return OlderSteps(), ABSENT
 
-    def _put(self, key: Key, run: Run, state: formats.Packed, version: str) -> Awaitable[object]:
-        head = formats.pack(run)
-        return self._records.put(
-            key, head, state, quota="runs", shared=run.shared, ttl_s=TTL_S, if_version=version
-        )
-
     async def _save_later(self, key: Key) -> None:
         while found := self._unsaved.get(key):
             await asyncio.sleep(_DELAY_S + len(found.state) / _BYTES_PER_S)
@@ -178,14 +168,19 @@ class Runs:
                     await self._save(key, found)
                     del self._unsaved[key]
 
-    async def _save(self, key: Key, found: OpenRun) -> Run | None:
+    async def _save(
+        self, key: Key, found: OpenRun, alongside: Alongside | None = None
+    ) -> Run | None:
         """If another process has changed the run, our steps go on top of what it wrote."""
         while True:
             run, no_room = found.run, False
             try:
                 run.store_full = False
                 await self._archive(key.owner, run)
-                if await self._put(key, run, found.state, found.version):
+                put = _put_of(run, found.state, found.version)
+                further = [alongside(run, (key, put))] if alongside else []
+                written, *_ = await asyncio.gather(self._records.put(key, put), *further)
+                if written:
                     return run
             except GradmillError as error:
                 if not (no_room := error.status in _NO_ROOM):
@@ -197,7 +192,7 @@ class Runs:
                 # The count must go on, or a caller with a fixed seed would repeat its draws.
                 counts = {"steps": run.steps, "evaluations": run.evaluations}
                 run = replace(latest.run, **counts, updated_at=run.updated_at, store_full=True)
-                if await self._put(key, run, latest.state, latest.version):
+                if await self._records.put(key, _put_of(run, latest.state, latest.version)):
                     return run
                 continue
             for filing in found.unsaved:
@@ -212,11 +207,13 @@ class Runs:
             return
         kept, version = await self._older(owner, run)
         body = formats.pack(OlderSteps(merged(kept.followed_by(run.recent[:-RECENT_STEPS]))))
-        key, ttl_s = _older_key(owner, run), TTL_S + DAY_S
-        if await self._records.put(
-            key, b"", body, quota="run_steps", shared=run.shared, ttl_s=ttl_s, if_version=version
-        ):
+        put = Put("run_steps", b"", body, run.shared, TTL_S + DAY_S, version)
+        if await self._records.put(_older_key(owner, run), put):
             run.recent, run.archived_at = run.recent[-RECENT_STEPS:], run.updated_at
+
+
+def _put_of(run: Run, state: formats.Packed, if_version: str) -> Put:
+    return Put("runs", formats.pack(run), state, run.shared, TTL_S, if_version)
 
 
 def _key(owner: str, name: str) -> Key:

@@ -19,7 +19,7 @@ from gradmill_protocol.studies.rows import Definition
 from gradmill_protocol.studies.study import Study
 from gradmill_protocol.wire.errors import Forbidden, NotFound, quoted
 from gradmill_protocol.work import stored
-from gradmill_queue.records import ABSENT, Key, Page, RecordStore
+from gradmill_queue.records import ABSENT, Append, Key, Page, Put, RecordStore
 
 T = TypeVar("T")
 
@@ -63,9 +63,8 @@ class Studies:
                 if cached := await self._read(address.key):
                     return cached.study
             head = stored.pack(Head(address.name, definition, secrets.token_hex(8), time.time()))
-            await self._records.put(
-                address.key, head, quota="studies", shared=shared, if_version=ABSENT
-            )
+            put = Put("studies", head, shared=shared, if_version=ABSENT)
+            await self._records.put(address.key, put)
 
     async def open(self, address: Address) -> Study:
         async with self._lock(address):
@@ -83,13 +82,8 @@ class Studies:
                     return study
                 # Rows must not be paid for unless the store has room for them.
                 spare = study.definition.bytes_of(entry.rows) if isinstance(entry, Reserved) else 0
-                if await self._records.append(
-                    address.key,
-                    stored.pack(entry),
-                    if_version=version,
-                    if_count=study.entries,
-                    spare=spare,
-                ):
+                append = Append(stored.pack(entry), version, study.entries, spare=spare)
+                if await self._records.append(address.key, append):
                     self._forget(address.key)
                     await _sized(rows, partial(study.apply, entry))
                     return self._keep(address.key, version, study).study

@@ -10,7 +10,7 @@ from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.errors import CallbackFailed
 from gradmill_queue import Idempotency, Outcome, Timings, formats
 from gradmill_queue.jobs import Told, new_id
-from gradmill_queue.records import Key
+from gradmill_queue.records import Append, Key
 from gradmill_queue.sizing import lane_of
 from testbed.jobs import SMALL, eventually, make_job, refused
 
@@ -81,7 +81,7 @@ async def test_jobs_answers_and_results_of_over_32_mib_pass(open_ends):
     await queue.submit(job)
     (delivery,) = await feed.take(lane_of(job, noise.nbytes), 1)
     key, answer = Key("job", job.owner, job.id), formats.pack(noise)
-    await feed.records.append(key, answer)
+    await feed.records.append(key, Append(answer))
     assert (await feed.records.get(key, body=False, entries_from=0)).entries == [answer]
     await feed.finish(delivery, Outcome(reply={"echo": delivery.job.work.policy.logits}))
     assert np.array_equal((await queue.look(job.id, job.owner)).outcome.reply["echo"], noise)

@@ -7,7 +7,7 @@ import pytest
 from gradmill_protocol.wire.errors import CallbackFailed
 from gradmill_queue import Idempotency, Outcome
 from gradmill_queue.jobs import Told, new_id
-from gradmill_queue.records import ABSENT, NEVER, Key
+from gradmill_queue.records import ABSENT, NEVER, Append, Key, Put
 from testbed.jobs import calling, eventually, make_job, refused
 from tests.queue.test_contract import REPLY, SHAPE, complete, entries, is_empty, job_of, take_one
 
@@ -28,30 +28,32 @@ def kind(request):
 @pytest.mark.parametrize("body", [b"body", bytes(range(256)) * 1000], ids=["small", "large"])
 async def test_a_put_happens_only_at_the_version_given(open_ends, kind, body):
     (key, quota), records = kind, (await open_ends())[0].records
-    assert await records.put(key, b"x", quota=quota, if_version="1") is None
-    first = await records.put(key, b"head", body, quota=quota, if_version=ABSENT)
-    assert await records.put(key, b"x", body, quota=quota, if_version=ABSENT) is None
-    await records.append(key, b"entry")
+    assert await records.put(key, Put(quota, b"x", if_version="1")) is None
+    assert await records.put(key, Put(quota, b"head", body, if_version=ABSENT)) == NEVER
+    first = await records.get(key)
+    assert await records.put(key, Put(quota, b"x", body, if_version=ABSENT)) is None
+    await records.append(key, Append(b"entry"))
     found = await records.get(key)
     assert (found.head, found.body, found.count, found.expires_at) == (b"head", body, 1, NEVER)
 
-    second = await records.put(key, b"new", quota=quota, if_version=first.version)
+    assert await records.put(key, Put(quota, b"new", if_version=first.version))
+    second = await records.get(key)
     assert (second.created_at, second.count) == (first.created_at, 0)
-    assert await records.append(key, b"entry", if_version=first.version) is None
+    assert await records.append(key, Append(b"entry", if_version=first.version)) is None
     assert await records.get(key._replace(owner="bb")) is None
     assert not await records.delete(key._replace(owner="bb"))
     assert [await records.delete(key), await records.delete(key)] == [True, False]
-    assert await records.append(key, b"entry") is None
+    assert await records.append(key, Append(b"entry")) is None
 
 
 async def test_rival_appends_each_see_all_that_came_before(open_ends, kind):
     (key, quota), (queue, feed) = kind, await open_ends()
-    await queue.records.put(key, b"", quota=quota)
+    await queue.records.put(key, Put(quota, b""))
 
     async def count_on(records):
         while True:
             count = (await records.get(key)).count
-            if await records.append(key, b"%d" % count, if_count=count):
+            if await records.append(key, Append(b"%d" % count, if_count=count)):
                 return
 
     await asyncio.gather(*(count_on(end.records) for end in (queue, feed) * 6))
@@ -62,15 +64,15 @@ async def test_rival_appends_each_see_all_that_came_before(open_ends, kind):
 async def test_studies_are_bounded_for_each_key_and_never_evicted(open_ends):
     queue, _ = await open_ends(max_study_bytes=1000, max_studies=3)
     records, other = queue.records, STUDY._replace(owner="bb")
-    await records.put(STUDY, b"", quota="studies", shared=True)
-    assert await records.append(STUDY, bytes(500)) == 1
+    await records.put(STUDY, Put("studies", b"", shared=True))
+    assert await records.append(STUDY, Append(bytes(500))) == 1
     with refused(429, "This API key"):
-        await records.append(STUDY, b"x")
+        await records.append(STUDY, Append(b"x"))
     with refused(429, "GRADMILL_MAX_STUDIES"):
-        await records.put(STUDY._replace(id="2"), b"", quota="studies", shared=True)
-    await records.put(other, bytes(100), quota="studies", shared=True)
+        await records.put(STUDY._replace(id="2"), Put("studies", b"", shared=True))
+    await records.put(other, Put("studies", bytes(100), shared=True))
     with refused(413, "GRADMILL_MAX_STUDY_BYTES"):
-        await records.append(other, bytes(1001))
+        await records.append(other, Append(bytes(1001)))
     assert (await records.get(STUDY, entries_from=0)).entries == [bytes(500)]
 
 
@@ -78,8 +80,8 @@ async def test_a_study_passes_whole_to_another_key(open_ends):
     queue, _ = await open_ends()
     records = queue.records
     for owner in ("aa", "cc"):
-        await records.put(STUDY._replace(owner=owner), owner.encode(), quota="studies")
-    await records.append(STUDY, b"row")
+        await records.put(STUDY._replace(owner=owner), Put("studies", owner.encode()))
+    await records.append(STUDY, Append(b"row"))
     moves = [await records.transfer(STUDY, owner) for owner in ("aa", "cc", "bb", "dd")]
     assert moves == [False, False, True, False]
     moved = await records.get(STUDY._replace(owner="bb"), entries_from=0)
@@ -91,11 +93,11 @@ async def test_a_study_passes_whole_to_another_key(open_ends):
 
 async def test_a_record_with_a_time_to_live_expires(open_ends, kind):
     (key, quota), records = kind, (await open_ends())[0].records
-    await records.put(key, b"", quota=quota, ttl_s=0.05)
+    await records.put(key, Put(quota, b"", ttl_s=0.05))
     await asyncio.sleep(0.1)
     assert await records.get(key) is None
     assert (await records.list(key.kind, key.owner, 5)).items == []
-    assert await records.put(key, b"", quota=quota, if_version=ABSENT)
+    assert await records.put(key, Put(quota, b"", if_version=ABSENT))
 
 
 async def test_a_partial_tell_renews_its_ask(open_ends):
@@ -161,7 +163,7 @@ async def test_a_job_resumes_with_its_answers_and_drops_them_at_last(open_ends, 
     job, key = job_of(megabytes), Idempotency("k", "d")
     await queue.submit(job, key)
     delivery = await take_one(feed)
-    await feed.records.append(key_of(job), b"paid")
+    await feed.records.append(key_of(job), Append(b"paid"))
     await (feed.finish(delivery, FAILURE) if ending == "failed" else queue.cancel(job.id, ""))
     await feed.renew()
     assert (await queue.look(job.id, "")).status == ending
@@ -203,7 +205,7 @@ async def test_a_waiting_request_is_kept_only_if_it_got_answers(open_ends, statu
     waiting = asyncio.create_task(queue.run(job))
     delivery = await take_one(feed, "short_calls")
     if answered:
-        await feed.records.append(key_of(job), b"paid")
+        await feed.records.append(key_of(job), Append(b"paid"))
     if status == 502:
         await feed.finish(delivery, FAILURE)
     outcome = await waiting
@@ -224,7 +226,7 @@ async def test_a_waiting_request_that_loses_its_worker_can_be_resumed(open_redis
         await feed.renew()
         waiting = asyncio.create_task(queue.run(job))
         await take_one(feed, "short_calls")
-        await feed.records.append(key_of(job), b"paid")
+        await feed.records.append(key_of(job), Append(b"paid"))
     outcome = await waiting
     assert (outcome.error.code, outcome.resumable) == ("no_worker", True)
     assert (await queue.resume(job.id, "")).status == "queued"

@@ -13,6 +13,7 @@ from redis import Redis
 from gradmill_protocol.wire.answers import Expected
 from gradmill_queue import Idempotency, Outcome, QueueSettings, UnfitRedis, open_queue
 from gradmill_queue.jobs import Told
+from gradmill_queue.records import Append
 from gradmill_queue.redis.client import Client
 from testbed.jobs import eventually, make_job, refused
 from testbed.processes import RedisServer, free_port
@@ -91,7 +92,7 @@ async def test_an_answer_makes_a_jobs_deliveries_count_from_one_again(open_redis
     await queue.submit(job := make_job())
     await take_one(first)
     assert (await reclaimed(second))[0].count == 2
-    await second.records.append(key_of(job), b"answer")
+    await second.records.append(key_of(job), Append(b"answer"))
     assert (await reclaimed(await new_feed()))[0].count == 2
 
 
@@ -262,7 +263,7 @@ async def test_in_a_full_redis_accepted_work_ends_in_every_way(open_both):
         first, second, _, fourth = [await take_one(feed) for _ in range(4)]
         client.config_set("maxmemory", 1)
         assert (await queue.look(succeeds, "", wait_s=0.01)).status == "running"
-        assert await feed.records.append(key_of(second.job), b"paid") == 1
+        assert await feed.records.append(key_of(second.job), Append(b"paid")) == 1
         await feed.finish(first, Outcome(reply=large))
         await feed.finish(second, FAILURE)
         await feed.finish(fourth, Outcome(reply=large))

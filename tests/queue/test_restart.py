@@ -16,7 +16,7 @@ from structlog.testing import capture_logs
 
 from gradmill_queue import Idempotency, Outcome, QueueSettings, open_queue
 from gradmill_queue.jobs import Told
-from gradmill_queue.records import Key
+from gradmill_queue.records import Append, Key, Put
 from testbed.jobs import calling, eventually, make_job, refused
 from tests.queue.test_contract import REPLY, SHAPE, complete, take_one
 from tests.queue.test_records import FAILURE, STUDY, key_of
@@ -70,7 +70,7 @@ async def test_a_job_and_its_answers_are_on_disk_once_acknowledged(folder):
         await queue.submit(job)
         await take_one(feed)
         for answer in (b"1", b"2"):
-            await feed.records.append(key_of(job), answer)
+            await feed.records.append(key_of(job), Append(answer))
         image = crash_image(folder)
     async with server(image) as (_, feed):
         assert (await take_one(feed)).count == 2
@@ -93,7 +93,7 @@ async def test_a_huge_answer_is_on_disk_whole(folder):
     job, answer = make_job(), bytes(range(256)) * 2**17
     async with server(folder) as (queue, feed):
         await queue.submit(job)
-        await feed.records.append(key_of(job), answer)
+        await feed.records.append(key_of(job), Append(answer))
     async with server(folder) as (_, feed):
         assert (await feed.records.get(key_of(job), entries_from=0)).entries == [answer]
 
@@ -107,7 +107,7 @@ async def test_writes_leave_no_dead_references_behind(folder):
         await queue.submit(job)
         before = dead_references()
         for _ in range(600):
-            await feed.records.append(key_of(job), b"1")
+            await feed.records.append(key_of(job), Append(b"1"))
         # sqlite3 drops its references to cursors once in 200.
         assert dead_references() - before < 300
 
@@ -166,7 +166,7 @@ async def test_a_job_that_gets_answers_between_crashes_goes_on(folder):
         async with server(folder) as (queue, feed):
             await queue.submit(job)
             await take_one(feed)
-            await feed.records.append(key_of(job), b"answer")
+            await feed.records.append(key_of(job), Append(b"answer"))
             folder = crash_image(folder)
     async with server(folder) as (queue, feed):
         await feed.finish(await take_one(feed), Outcome(reply=REPLY))
@@ -280,7 +280,7 @@ async def test_a_partial_tell_is_not_acknowledged_while_the_disk_is_full(folder)
         with full_disk():
             for _ in range(3):
                 with refused(503, "GRADMILL_DATA_DIR"):
-                    await feed.records.append(Key("ask", "", ask.id), b"rows")
+                    await feed.records.append(Key("ask", "", ask.id), Append(b"rows"))
             with refused(503):
                 await feed.asks.read(job.id, "", entries_from=0)
         assert (await feed.asks.read(job.id, "", entries_from=0)).entries == [b"rows"]
@@ -314,8 +314,10 @@ async def test_what_expired_at_an_unused_address_is_erased(folder):
 
 async def test_servers_share_studies_in_files_that_only_their_user_can_read(folder):
     async with server(folder) as (first, _), server(folder, "b") as (second, _):
-        await first.records.put(STUDY, b"", quota="studies")
-        await asyncio.gather(*(end.records.append(STUDY, b"row") for end in (first, second) * 10))
+        await first.records.put(STUDY, Put("studies", b""))
+        await asyncio.gather(
+            *(end.records.append(STUDY, Append(b"row")) for end in (first, second) * 10)
+        )
         assert (await second.records.get(STUDY, entries_from=0)).entries == [b"row"] * 20
         assert {stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()} == {0o600}
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
@@ -335,7 +337,7 @@ async def test_machines_that_share_a_home_folder_share_only_studies(tmp_path, mo
     async with server_on("one") as one, server_on("two") as two:
         later = (await two.submit(make_job())).id
         assert one.durable and two.durable
-        await one.records.put(STUDY, b"head", quota="studies")
+        await one.records.put(STUDY, Put("studies", b"head"))
         assert (await two.records.get(STUDY)).head == b"head"
         assert not list(tmp_path.rglob("*-shm")) and not list(tmp_path.rglob("studies.*-wal"))
     for machine, job_id in [("two", later), ("one", earlier)]:
@@ -349,4 +351,4 @@ async def test_without_a_usable_folder_jobs_run_and_are_not_called_durable(tmp_p
         assert not queue.durable
         assert (await queue.look(await complete(queue, feed), "")).outcome.reply == REPLY
         with refused(503, "GRADMILL_DATA_DIR"):
-            await queue.records.put(STUDY, b"", quota="studies")
+            await queue.records.put(STUDY, Put("studies", b""))

@@ -13,7 +13,7 @@ from redis import Redis
 
 from gradmill_queue import QueueSettings, open_queue
 from gradmill_queue.jobs import new_id
-from gradmill_queue.records import Key
+from gradmill_queue.records import Key, Put
 from gradmill_service.access import Access
 from gradmill_service.app import create_app
 from gradmill_service.settings import ServiceSettings
@@ -100,7 +100,7 @@ async def test_old_repeats_make_way_before_new_ones(upgraded):
     queue, _ = upgraded
     keys = [Key("ask", OWNER, new_id()) for _ in range(4)]
     for key in keys:
-        await queue.records.put(key, b"", quota="repeats", shared=True, ttl_s=60)
+        await queue.records.put(key, Put("repeats", b"", shared=True, ttl_s=60))
     assert all([await queue.records.get(key) for key in keys])
     with refused(404):
         await queue.look(IDS["read"], OWNER)

@@ -17,7 +17,7 @@ import gradmill.torch
 from gradmill import Client, Conflict, NotFound, RunState
 from gradmill_protocol.runs.records import Run
 from gradmill_queue import QueueSettings, formats, open_queue
-from gradmill_queue.records import Key
+from gradmill_queue.records import Key, Put
 from testbed.callbacks import CallbackServer
 from testbed.processes import Api, Pool, wait_until
 from tests.service.wire import THREE_ARMS, post, problem, reply
@@ -226,8 +226,8 @@ async def test_a_run_of_version_1_opens_and_goes_on(embedded, client):
     head, state, older = msgspec.msgpack.decode(lzma.decompress(FIXTURE.read_bytes()))
     run = formats.unpack(head, Run)
     async with open_queue(QueueSettings(data_dir=embedded.folder / "data")) as queue:
-        await queue.records.put(Key("run", "", run.name), head, state, quota="runs")
-        await queue.records.put(Key("run_steps", "", run.id), b"", older, quota="run_steps")
+        await queue.records.put(Key("run", "", run.name), Put("runs", head, state))
+        await queue.records.put(Key("run_steps", "", run.id), Put("run_steps", b"", older))
     summary, steps = client.run("first/é"), client.run_steps("first/é")
     assert (summary.steps, summary.evaluations, summary.status) == (1101, 4404, "flat")
     assert (sum(step.steps for step in steps), steps[0].steps, steps[-1].updates) == (1101, 2, 1)

@@ -10,8 +10,9 @@ from gradmill_protocol.validation import parse_tell, read_ask, read_tell
 from gradmill_protocol.wire.errors import QueueFull
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.estimates import Tell
-from gradmill_queue import Job
+from gradmill_queue import Job, formats
 from gradmill_queue.asks import Asks
+from gradmill_queue.jobs import Told
 from gradmill_queue.sizing import is_large_fit
 from gradmill_worker.jobs.batching import Batcher
 from testbed.jobs import SMALL, eventually, make_job, metric, reply_to
@@ -59,6 +60,34 @@ async def test_of_rival_tells_one_wins_and_only_it_can_be_repeated(queue):
             assert again.error.status == 409
         else:
             assert np.array_equal(again.reply["gradient"], before.reply["gradient"])
+
+
+@pytest.mark.parametrize("any_queue", ["redis"], indirect=True)
+@pytest.mark.parametrize(("meanwhile", "steps"), [(None, 1), ("a step", 2), ("deleted", 0)])
+async def test_a_repeat_never_gets_a_summary_that_its_run_did_not_take(
+    any_queue, monkeypatch, meanwhile, steps
+):
+    queue, asks, stored = any_queue, [], []
+    for _ in range(2):
+        job = make_job(QUESTION | {"run": "ours"}, read=read_ask)
+        await queue.runs.join(
+            "", job.work.estimate.run, job.work.estimate.run_problem, shared=False
+        )
+        asks.append((await queue.run(job)).reply)
+    if meanwhile == "a step":
+        await tell(queue, asks[1], asks[1]["samples"] + 1.0)
+    elif meanwhile == "deleted":
+        await queue.runs.delete("", "ours")
+
+    async def note_what_is_stored(key, put, write=queue.records.put):
+        if (written := await write(key, put)) and key.kind == "ask":
+            stored.append((formats.unpack(put.body, Told).reply["run"], bool(put.if_written)))
+        return written
+
+    monkeypatch.setattr(queue.records, "put", note_what_is_stored)
+    told = (await tell(queue, asks[0], asks[0]["samples"] + 1.0)).reply
+    assert told["run"]["steps"] == steps
+    assert stored == [(told["run"], meanwhile != "deleted")]
 
 
 async def test_a_row_that_comes_while_an_ask_is_being_finished_is_refused(any_queue, monkeypatch):

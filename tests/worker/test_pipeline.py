@@ -71,10 +71,10 @@ async def test_a_call_that_leaves_while_an_answer_is_being_stored_does_not_distu
 ):
     stored, append = [], queue.records.append
 
-    async def over_a_network(key, entry):
+    async def over_a_network(key, answer):
         await asyncio.sleep(0.002)
-        stored.extend(formats.unpack(entry, Entry).rows)
-        return await append(key, entry)
+        stored.extend(formats.unpack(answer.entry, Entry).rows)
+        return await append(key, answer)
 
     monkeypatch.setattr(queue.records, "append", over_a_network)
     callback.handler = rewards_from(look_up, batched=True)

@@ -9,7 +9,6 @@ import structlog
 
 from gradmill_queue import refusals
 from gradmill_queue.embedded.database import BODY, Database, parts_of, record_of
-from gradmill_queue.jobs import new_id
 from gradmill_queue.quotas import Quota, Usage, bounds_of
 from gradmill_queue.records import ABSENT, NEVER, Append, Key, Page, Put, Record, RecordStore
 from gradmill_queue.settings import QueueSettings
@@ -69,28 +68,27 @@ class SharedStore(RecordStore):
         statement = f"UPDATE OR IGNORE records SET owner = ? WHERE {_AT_KEY}"
         return owner != key.owner and await self._change(statement, owner, *key)
 
-    async def _put(self, key: Key, put: Put) -> Record | None:
-        def write(connection: sqlite3.Connection) -> Record | None:
+    async def put(self, key: Key, put: Put) -> float | None:
+        def write(connection: sqlite3.Connection) -> float | None:
             old, now = _find(connection, key), time.time()
             if put.if_version not in (None, old["version"] if old else ABSENT):
                 return None
             more = Usage(0, put.size - old["size"]) if old else Usage(1, put.size)
             self._require_room(connection, put.quota, key.owner, put.shared, more)
             created_us = old["created_us"] if old else time.time_ns() // 1000
-            expires_at = old["expires_at"] if old else NEVER
+            expires_at: float = old["expires_at"] if old else NEVER
             expires_at = expires_at if put.ttl_s is None else now + put.ttl_s
             connection.execute(f"DELETE FROM records WHERE {_AT_KEY}", key)
             row = connection.execute(
                 "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?, ?, x'')",
-                (*key, new_id(), put.quota, put.shared, created_us, expires_at, put.size, put.head),
+                (*key, put.id, put.quota, put.shared, created_us, expires_at, put.size, put.head),
             ).lastrowid
             connection.execute("INSERT INTO parts VALUES (?, ?, ?)", (row, BODY, put.body))
-            query = "SELECT * FROM records WHERE number = ?"
-            return record_of(connection.execute(query, (row,)).fetchone())
+            return expires_at
 
         return await self._write(write)
 
-    async def _append(self, key: Key, append: Append) -> int | None:
+    async def append(self, key: Key, append: Append) -> int | None:
         def write(connection: sqlite3.Connection) -> int | None:
             row, entry = _find(connection, key), append.entry
             if not (row and append.applies_to(row["version"], row["count"])):

@@ -72,9 +72,9 @@ class EmbeddedStore(RecordStore):
     async def transfer(self, key: Key, owner: str) -> bool:
         return await self.shared.transfer(key, owner)
 
-    async def _put(self, key: Key, put: Put) -> Record | None:
+    async def put(self, key: Key, put: Put) -> float | None:
         if _is_shared(key.kind):
-            return await self.shared._put(key, put)
+            return await self.shared.put(key, put)
         old = self.slots.by_key.get(key)
         if put.if_version not in (None, old.version if old else ABSENT):
             return None
@@ -83,16 +83,16 @@ class EmbeddedStore(RecordStore):
         self.slots.require_room(put.quota, key.owner, put.shared, more)
         slot = old or self.slots.new(key, put.shared)
         slot.replace_body(put.body)
-        slot.head, slot.shared, slot.lasting = put.head, put.shared, put.quota != "repeats"
+        slot.head, slot.shared, slot.lasting = bytes(put.head), put.shared, put.quota != "repeats"
         expires_at = slot.expires_at if put.ttl_s is None else time.time() + put.ttl_s
         self.slots.charge(slot, put.quota, put.size, expires_at)
         if not slot.lasting:
             self.journal.log_reply(slot, expires_at)
-        return _record(slot)
+        return expires_at
 
-    async def _append(self, key: Key, append: Append) -> int | None:
+    async def append(self, key: Key, append: Append) -> int | None:
         if _is_shared(key.kind):
-            return await self.shared._append(key, append)
+            return await self.shared.append(key, append)
         if not self.journal.working:
             # An entry stays in memory if its write fails. Retries must not add it again and again.
             await self.flush(key)
@@ -100,7 +100,7 @@ class EmbeddedStore(RecordStore):
         if not (slot and append.applies_to(slot.version, count := len(slot.entries))):
             return None
         self.slots.require_room(slot.quota, key.owner, slot.shared, Usage(0, append.room))
-        slot.entries.append(append.entry)
+        slot.entries.append(bytes(append.entry))
         expires_at = slot.expires_at if append.ttl_s is None else time.time() + append.ttl_s
         self.slots.charge(slot, slot.quota, slot.size + len(append.entry), expires_at)
         await self.flush(key)

@@ -4,7 +4,6 @@ import asyncio
 from typing import Any
 from urllib.parse import quote, unquote
 
-from gradmill_queue.jobs import new_id
 from gradmill_queue.records import Append, Key, Page, Put, Record, RecordStore
 from gradmill_queue.redis.client import Client, to_ms
 
@@ -17,19 +16,21 @@ class RedisStore(RecordStore):
     def durable(self) -> bool:
         return self._client.durable
 
-    async def _put(self, key: Key, put: Put) -> Record | None:
+    async def put(self, key: Key, put: Put) -> float | None:
         version = "*" if put.if_version is None else put.if_version
-        terms = (version, new_id(), put.quota, int(put.shared), _ms(put.ttl_s), put.head, put.size)
-        owed = put.quota == "repeats"
-        answer = await self._client.run_with(put.body, "put", *_place(key), *terms, owed=owed)
+        other = (_place(put.if_written[0])[0], put.if_written[1].id) if put.if_written else ("", "")
+        terms = (version, put.id, put.quota, int(put.shared), _ms(put.ttl_s), *other)
+        arguments, owed = (*_place(key), *terms, bytes(put.head), put.size), put.quota == "repeats"
+        answer = await self._client.run_with(put.body, "put", *arguments, owed=owed)
         self._client.require_room(answer, put.size)
-        return _record(key, answer[1], b"") if answer[0] == b"accepted" else None
+        return answer[1] / 1000 if answer[0] == b"accepted" else None
 
-    async def _append(self, key: Key, append: Append) -> int | None:
-        entry, if_version, if_count, ttl_s, room = append
-        terms = ("*" if if_version is None else if_version, -1 if if_count is None else if_count)
-        answer = await self._client.run("append", *_place(key), *terms, _ms(ttl_s), room, entry)
-        self._client.require_room(answer, room)
+    async def append(self, key: Key, append: Append) -> int | None:
+        version = "*" if append.if_version is None else append.if_version
+        terms = (version, -1 if append.if_count is None else append.if_count, _ms(append.ttl_s))
+        entry = bytes(append.entry)
+        answer = await self._client.run("append", *_place(key), *terms, append.room, entry)
+        self._client.require_room(answer, append.room)
         return int(answer[1]) if answer[0] == b"accepted" else None
 
     async def get(

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,12 @@ import structlog
 from gradmill_engine.distributions.exploration import exploration_of
 from gradmill_protocol.runs.records import MOST_TERMS, Filing, Run, Step
 from gradmill_protocol.runs.summary import summary_of
+from gradmill_protocol.wire.errors import GradmillError
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_queue.jobs import Reply
+from gradmill_queue.records import Write
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.resources import Resources
 
@@ -33,29 +36,32 @@ async def file_step(
     id: str,
     resources: Resources,
     handle: JobHandle,
-    store: Callable[[Reply], object] | None = None,
+    store: Callable[[Reply, Write], Awaitable[bool]] | None = None,
 ) -> Reply:
     """The reply with its run's summary in place of `state`, whatever becomes of the filing.
 
-    `store` may get the likely reply just before the run is written, so that Redis syncs once for
-    both. If that reply proves right, it is the very one that is returned.
+    `store` may be offered the reply, to keep if a write of the run succeeds, so that Redis syncs
+    once for both. A reply that it keeps is the very one that is returned.
     """
     if work.run is None:
         return reply
     state, ranges, run = reply.pop("state", None), reply.pop("reward_range", None), None
+    kept: list[Reply] = []
+
+    async def offer(filed: Run, write: Write) -> None:
+        with suppress(GradmillError):  # The tell then stores its reply in the usual way.
+            if store and await store(offered := reply | {"run": summary_of(filed)}, write):
+                kept.append(offered)
+
     try:
         measure = partial(_filing, work, reply, id, ranges)
         filing = await resources.compute.run(handle, measure, brief=handle.job.price.brief)
-        if foreseen := resources.runs.foresee(work.run, filing):
-            likely, reply = foreseen.run, reply | {"run": summary_of(foreseen.run)}
-            if store:
-                store(reply)
         async with asyncio.timeout(_PATIENCE_S):
-            run = await resources.runs.file(handle.job.owner, work.run, filing, state, foreseen)
-        if foreseen and run is likely:
-            return reply
+            run = await resources.runs.file(handle.job.owner, work.run, filing, state, offer)
     except Exception:
         log.exception("step not filed", **handle.labels)
+    if kept:
+        return kept[0]
     if run is None:
         blank = Run(work.run.name, "", time.time(), time.time())
         return reply | {"run": summary_of(blank) | {"advice": _NOT_FILED}}

@@ -4,7 +4,6 @@ One that leaves rows open is only stored, as an entry of the ask's log.
 """
 
 import asyncio
-from collections.abc import Coroutine
 from contextlib import suppress
 
 import numpy as np
@@ -18,7 +17,7 @@ from gradmill_protocol.work.estimates import OnMissing, Tell, fill_of
 from gradmill_queue import formats
 from gradmill_queue.asks import AlreadyTold
 from gradmill_queue.jobs import Job, Reply, Told
-from gradmill_queue.records import Key
+from gradmill_queue.records import Key, Write
 from gradmill_queue.sizing import weigh
 from gradmill_worker import metrics
 from gradmill_worker.jobs.asks import StoredAsk, store_ask
@@ -82,28 +81,27 @@ async def _complete(work: Tell, resources: Resources, handle: JobHandle) -> Repl
     told = Told(
         digest, {}, listed.rewards, on_missing, None if answers.whole else rows, handle.form
     )
-    early: list[asyncio.Task[Told]] = []
 
-    def settle(reply: Reply) -> Coroutine[None, None, Told]:
-        told.reply = reply
-        return asks.settle(work.id, job.owner, told, shared=job.shared, known=record)
-
-    def settle_early(likely: Reply) -> None:
-        early.append(asyncio.create_task(settle(likely)))
+    async def settle_early(reply: Reply, if_written: Write) -> bool:
+        early = replace(told, reply=reply)
+        if settled := await asks.try_to_settle(record, job.owner, early, job.shared, if_written):
+            told.reply = reply
+        return settled
 
     if computed.reply:
         metrics.count_evaluations(computed.reply)
         reply = await file_step(estimate, computed.reply, work.id, resources, handle, settle_early)
+        if reply is told.reply:
+            return reply
     else:
         reply = {"id": job.id, "ask": await store_ask(stored.estimate, computed, resources, job)}
-    first = await (early[0] if early else settle(reply))
+    told.reply = reply
+    first = await asks.settle(work.id, job.owner, told, shared=job.shared, known=record)
     if first is not told:
         if not computed.reply and first.reply.get("id") != job.id:
             # A rival tell was first, so nobody will hear of this round.
             await asks.delete(job.id, job.owner)
         raise AlreadyTold(first)
-    if reply is not told.reply:
-        await asks.amend(record, job, replace(told, reply=reply))
     return reply
 
 

@@ -26,9 +26,11 @@ function ops.get(record, owner, with_body, entries_from)
   }
 end
 
-function ops.put(record, owner, if_version, version, quota, shared, ttl, head, size, body, blob)
+function ops.put(record, owner, if_version, version, quota, shared, ttl, other, other_version,
+                 head, size, body, blob)
   local holder, old_quota, line, old_blob = fields(record, 'owner', 'store', 'line', 'blob')
-  if (holder and holder ~= owner) or (if_version ~= '*' and if_version ~= version_of(record)) then
+  if (holder and holder ~= owner) or (if_version ~= '*' and if_version ~= version_of(record))
+      or (other ~= '' and fields(other, 'version') ~= other_version) then
     return {'conflict', ''}
   end
   local more = old_quota == quota and {0, size - select(3, parse_line(line))} or {1, size}
@@ -43,7 +45,7 @@ function ops.put(record, owner, if_version, version, quota, shared, ttl, head, s
   add_to_listing(record, owner, now_us)
   if quota == 'repeats' then call('ZREM', index(record, owner), record) end
   charge(record, quota, size, expires or config.never)
-  return {'accepted', ops.get(record, owner, '0', '-1')}
+  return {'accepted', expires or config.never}
 end
 
 function ops.append(record, owner, if_version, if_count, ttl, room, entry)

@@ -28,7 +28,7 @@ from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import DEFAULT_MAX_ROWS, Callback, Estimate, fill_of
 from gradmill_protocol.work.plans import EstimationPlan
 from gradmill_queue import formats
-from gradmill_queue.records import Key, RecordStore
+from gradmill_queue.records import Append, Key, RecordStore
 from gradmill_worker.jobs.callbacks.call_sizes import CallSizes
 from gradmill_worker.jobs.callbacks.client import RewardClient, RowsOutOfRange
 from gradmill_worker.jobs.callbacks.transport import NoAnswer
@@ -218,8 +218,8 @@ class _AnswerLog:
     async def _save(self) -> None:
         async with self._saving:
             while self._unsaved:
-                packed = formats.pack(self._unsaved[0])
-                await _despite_outages(partial(self._records.append, self._key, packed))
+                append = Append(formats.pack(self._unsaved[0]))
+                await _despite_outages(partial(self._records.append, self._key, append))
                 self._unsaved.popleft()
                 self._handle.delivery.count = 1
 
