@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -79,13 +78,11 @@ async def one_row_tells(asks: int, rows: int) -> np.ndarray:
         jobs = [Job(work=None, deadline_s=60) for _ in range(asks)]
         for job in jobs:
             await queue.asks.store(job, Expected(4096, None), None)
-        resources, clock = SimpleNamespace(asks=queue.asks), []
+        clock = []
         for row in range(rows):
             clock.append(time.process_time())
             for job in jobs:
-                await add_part(
-                    Tell(job.id, np.ones(1), None, 60, rows=np.array([row])), resources, ""
-                )
+                await add_part(Tell(job.id, np.ones(1), None, 60, rows=np.array([row])), queue, "")
     return np.diff(clock[-65:]) / asks
 
 

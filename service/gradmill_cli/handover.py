@@ -51,7 +51,7 @@ async def _move(settings: QueueSettings, old: str, new: str) -> dict[str, dict[s
     """For each kind, by name, whether it was moved."""
     moved: dict[str, dict[str, bool]] = {"studies": {}, "runs": {}}
     async with open_queue(settings) as queue:
-        keepers: list[Studies | Runs] = [Studies(queue.records), queue.runs]
+        keepers: list[Studies | Runs] = [queue.studies, queue.runs]
         for names, keeper in zip(moved.values(), keepers, strict=True):
             before = None
             while True:

@@ -2,24 +2,11 @@
 
 from contextlib import AbstractAsyncContextManager
 
-from gradmill_queue.interface import Feed, UnfitRedis
-from gradmill_queue.jobs import Idempotency, Job, JobView, Outcome, QueueStats, Timings
+from gradmill_queue.jobs import Job
 from gradmill_queue.queue import Queue
 from gradmill_queue.settings import QueueSettings
 
-__all__ = [
-    "Feed",
-    "Idempotency",
-    "Job",
-    "JobView",
-    "Outcome",
-    "Queue",
-    "QueueSettings",
-    "QueueStats",
-    "Timings",
-    "UnfitRedis",
-    "open_queue",
-]
+__all__ = ["Job", "Queue", "QueueSettings", "open_queue"]
 
 
 def open_queue(

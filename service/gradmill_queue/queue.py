@@ -1,4 +1,4 @@
-"""The API's end of the queue: what is the same in process and on Redis.
+"""The queue's two ends, the API's and a worker's: what is the same in process and on Redis.
 
 Any method raises the 503 error while the queue cannot be reached. An id that is unknown, expired
 or another owner's raises the 404 error.
@@ -12,25 +12,77 @@ import asyncio
 import hashlib
 import time
 from abc import ABC, abstractmethod
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from gradmill_protocol.wire.errors import BodyTooLarge, GradmillError, QueueFull, UnknownFormat
+from gradmill_protocol.wire.errors import (
+    BodyTooLarge,
+    Conflict,
+    GradmillError,
+    QueueFull,
+    UnknownFormat,
+)
 from gradmill_queue import formats, refusals
 from gradmill_queue.asks import Asks
-from gradmill_queue.interface import Feed
-from gradmill_queue.jobs import Idempotency, Job, JobView, Outcome, QueueStats, Status, is_id
-from gradmill_queue.notices import Notice, Notices
+from gradmill_queue.jobs import (
+    Delivery,
+    Idempotency,
+    Job,
+    JobView,
+    Lane,
+    Outcome,
+    QueueStats,
+    Status,
+    calls_back,
+    is_id,
+)
 from gradmill_queue.records import Key, Page, RecordStore
 from gradmill_queue.runs import Runs
-from gradmill_queue.sizing import calls_back
+from gradmill_queue.studies import Studies
 
 # Whoever waits for a job checks on it this often, in case word of its end was lost.
 RECHECK_S = 2.0
 # A probe must get its answer before its own timeout, even from a Redis that hangs.
 _PROBE_TIMEOUT_S = 2.0
+SKIPPING_WAIT_S = 0.02
+"""A `take` that skips an owner ends this soon, since the worker may by then have room for it."""
+
+
+class Notice(NamedTuple):
+    ending: str
+    """How it ended: "succeeded", "failed", "cancelled", or one of `refusals.ENDINGS`."""
+    outcome: Outcome | Callable[[], Awaitable[Outcome]] | None = None
+    """What a worker made of a waiting request, or a function that fetches it."""
+
+
+class Notices:
+    """Brings word that a job has ended to those in this process who wait for it."""
+
+    def __init__(self) -> None:
+        self._listeners: dict[str, list[asyncio.Future[Notice]]] = {}
+
+    def __contains__(self, job_id: str) -> bool:
+        return job_id in self._listeners
+
+    @contextmanager
+    def listen(self, job_id: str) -> Iterator[asyncio.Future[Notice]]:
+        notice = asyncio.get_running_loop().create_future()
+        listeners = self._listeners.setdefault(job_id, [])
+        listeners.append(notice)
+        try:
+            yield notice
+        finally:
+            listeners.remove(notice)
+            if not listeners:
+                del self._listeners[job_id]
+
+    def deliver(self, job_id: str, notice: Notice) -> None:
+        for listener in self._listeners.get(job_id, ()):
+            if not listener.done():
+                listener.set_result(notice)
 
 
 class JobState(NamedTuple):
@@ -47,6 +99,38 @@ class JobState(NamedTuple):
         return JobView(job_id, status, 1.0 if status == "succeeded" else self.progress)
 
 
+class Feed(ABC):
+    """Hands jobs to one worker, and keeps them leased to it until they end."""
+
+    @abstractmethod
+    async def take(
+        self, lane: Lane, limit: int, *, wait: bool = True, skip: Collection[str] = ()
+    ) -> list[Delivery]:
+        """Up to `limit` new jobs of each owner. With `wait`, gives the first a while to arrive.
+
+        The backlogs of the owners in `skip` stay in the queue, where the server has several keys.
+        """
+
+    @abstractmethod
+    async def reclaim(self, limit: int) -> list[Delivery]:
+        """Up to `limit` jobs that another worker held when it died or left."""
+
+    @abstractmethod
+    async def renew(self, *, has_gpu: bool = False) -> Collection[str]:
+        """Report life and progress, a few times a second. Returns the ids of jobs to stop.
+
+        Large fits wait a while for a worker that `has_gpu`, before any other may take them.
+        """
+
+    @abstractmethod
+    async def finish(self, delivery: Delivery, outcome: Outcome) -> None:
+        """Record how a job ended. Does nothing if it has ended already."""
+
+    @abstractmethod
+    async def retire(self) -> None:
+        """Stop counting as a live worker, while still finishing the jobs in hand."""
+
+
 class Queue(ABC):
     """Takes jobs from the API and brings their outcomes back."""
 
@@ -55,6 +139,7 @@ class Queue(ABC):
     ) -> None:
         self.records = records
         self.asks = Asks(records, ask_ttl_s)
+        self.studies = Studies(records)
         self.runs = Runs(records, deferred=defers_runs)
         self._notices = Notices()
 
@@ -148,7 +233,9 @@ class Queue(ABC):
         """
         state = await self._known(job_id, owner)
         if state.name == "succeeded":
-            raise refusals.nothing_to_resume()
+            raise Conflict(
+                "This job has succeeded, so there is nothing to resume. Fetch its result."
+            )
         record = None if state.live else await self.records.get(Key("job", owner, job_id))
         if record is None or record.quota == "queue":
             return (await self._known(job_id, owner)).view(job_id)
@@ -157,7 +244,9 @@ class Queue(ABC):
         except UnknownFormat:
             raise
         except GradmillError:
-            raise refusals.request_not_kept() from None
+            raise Conflict(
+                "This job ended under a release that kept no requests. Submit it again."
+            ) from None
         if not job.background:
             job = replace(job, deadline_s=max(job.deadline_s, deadline_s))
         return await self.submit(replace(job, submitted_at=time.time()))

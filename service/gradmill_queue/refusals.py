@@ -4,6 +4,7 @@ from gradmill_protocol.wire.errors import (
     BodyTooLarge,
     Conflict,
     DeadlineExceeded,
+    Failure,
     GradmillError,
     NotFound,
     QueueFull,
@@ -23,6 +24,10 @@ _QUOTAS = {
 }
 
 
+class UnfitRedis(Failure):
+    """Redis answers, but cannot be used."""
+
+
 def no_room(quota: str, shortage: str, size: int, bound: Bound) -> GradmillError:
     contents, hint, entries_setting, bytes_setting = _QUOTAS[quota]
     if size > bound.bytes:
@@ -37,20 +42,8 @@ def no_room(quota: str, shortage: str, size: int, bound: Bound) -> GradmillError
     )
 
 
-def redis_full() -> GradmillError:
-    return QueueFull("Redis has reached its maxmemory. Try again shortly.")
-
-
 def no_queue() -> GradmillError:
     return Unavailable("The queue cannot be reached. Try again shortly.", code="no_queue")
-
-
-def script_failed() -> GradmillError:
-    # Not a 503: the same call would fail again.
-    return GradmillError(
-        "A script of the queue failed in Redis. The server has logged the reason.",
-        code="script_failed",
-    )
 
 
 def no_disk() -> GradmillError:
@@ -90,14 +83,6 @@ def reused_key() -> GradmillError:
     return Conflict(
         "This Idempotency-Key was used with a different request. Use a new key for a new job."
     )
-
-
-def nothing_to_resume() -> GradmillError:
-    return Conflict("This job has succeeded, so there is nothing to resume. Fetch its result.")
-
-
-def request_not_kept() -> GradmillError:
-    return Conflict("This job ended under a release that kept no requests. Submit it again.")
 
 
 def unknown_job() -> GradmillError:

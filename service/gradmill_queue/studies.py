@@ -8,11 +8,12 @@ add at once.
 import asyncio
 import secrets
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
 
 from gradmill_protocol.studies.records import Added, Entry, Head, Reserved
 from gradmill_protocol.studies.rows import Definition
@@ -44,7 +45,6 @@ class Address(NamedTuple):
 class _Cached(NamedTuple):
     version: str
     study: Study
-    size: int
 
 
 class Studies:
@@ -52,8 +52,10 @@ class Studies:
 
     def __init__(self, records: RecordStore) -> None:
         self._records = records
-        self._cache: OrderedDict[Key, _Cached] = OrderedDict()
-        self._cached_bytes = 0
+        # A study that is larger than the whole cache has it to itself.
+        self._cache: LRUCache[Key, _Cached] = LRUCache(
+            _CACHED_BYTES, lambda cached: min(cached.study.memory_bytes, _CACHED_BYTES)
+        )
         self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
 
     async def create(self, address: Address, definition: Definition, *, shared: bool) -> Study:
@@ -77,16 +79,17 @@ class Studies:
         got in first. `rows` is the size of its work."""
         async with self._lock(address):
             while True:
-                version, study, _ = await self._found(address)
+                version, study = cached = await self._found(address)
                 if (entry := await _sized(rows, partial(entry_for, study))) is None:
                     return study
                 # Rows must not be paid for unless the store has room for them.
                 spare = study.definition.bytes_of(entry.rows) if isinstance(entry, Reserved) else 0
                 append = Append(stored.pack(entry), version, study.entries, spare=spare)
                 if await self._records.append(address.key, append):
-                    self._forget(address.key)
+                    self._cache.pop(address.key, None)
                     await _sized(rows, partial(study.apply, entry))
-                    return self._keep(address.key, version, study).study
+                    self._cache[address.key] = cached
+                    return study
 
     async def add(self, address: Address, added: Added) -> Study:
         """Rows that a request has paid for. Where they contradict the study, it keeps its own."""
@@ -99,7 +102,7 @@ class Studies:
         return Page([stored.unpack(record.head, Head) for record in found.items], found.next)
 
     async def delete(self, address: Address) -> None:
-        self._forget(address.key)
+        self._cache.pop(address.key, None)
         if not await self._records.delete(address.key):
             raise _not_found(address)
 
@@ -130,7 +133,7 @@ class Studies:
         cached = self._cache.get(key)
         record = await self._records.get(key, entries_from=cached.study.entries if cached else 0)
         # While it changes, a study is out of the cache: a cancelled caller leaves none half done.
-        self._forget(key)
+        self._cache.pop(key, None)
         if record is None:
             return None
         if cached and (cached.version != record.version or record.count < cached.study.entries):
@@ -138,18 +141,8 @@ class Studies:
         study = cached.study if cached else Study(stored.unpack(record.head, Head))
         rows = sum(_ROWS_PER_ENTRY + len(entry) // _BYTES_PER_ROW for entry in record.entries)
         await _sized(rows, partial(_apply, study, record.entries))
-        return self._keep(key, record.version, study)
-
-    def _keep(self, key: Key, version: str, study: Study) -> _Cached:
-        cached = self._cache[key] = _Cached(version, study, study.memory_bytes)
-        self._cached_bytes += cached.size
-        while self._cached_bytes > _CACHED_BYTES and len(self._cache) > 1:
-            self._forget(next(iter(self._cache)))
+        cached = self._cache[key] = _Cached(record.version, study)
         return cached
-
-    def _forget(self, key: Key) -> None:
-        if cached := self._cache.pop(key, None):
-            self._cached_bytes -= cached.size
 
 
 def _apply(study: Study, entries: list[bytes]) -> None:

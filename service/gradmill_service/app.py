@@ -15,11 +15,10 @@ from gradmill_protocol.wire.errors import NotFound
 from gradmill_protocol.wire.suggestions import misspelling_of
 from gradmill_queue import Queue
 from gradmill_service.access import DOCS_ASSETS, Access
-from gradmill_service.backend import Backend
+from gradmill_service.backend import Backend, Operation
 from gradmill_service.errors import MethodNotAllowed
 from gradmill_service.gate import EXCHANGE, Gate
 from gradmill_service.openapi import build_document
-from gradmill_service.operations import Operation
 from gradmill_service.page import FILES, Page
 from gradmill_service.routes import OPERATIONS
 from gradmill_service.settings import ServiceSettings

@@ -1,9 +1,15 @@
-"""What all routes share: the queue and the stores, and the way from work to its reply."""
+"""What all routes share: how each is declared, and the way from work to its reply."""
 
 import asyncio
+import inspect
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
+
+from pydantic import BaseModel
 
 from gradmill_protocol import validation
 from gradmill_protocol.wire.errors import GradmillError
@@ -12,11 +18,9 @@ from gradmill_protocol.work.kinds import Work
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_protocol.work.state import open_state
 from gradmill_queue import Job, Queue
-from gradmill_queue.studies import Studies
 from gradmill_service.errors import shutting_down
 from gradmill_service.exchange import Exchange
 from gradmill_service.settings import ServiceSettings
-from gradmill_service.study_room import StudyRoom
 
 _TRACEPARENT = re.compile(rb"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(rb"[\x20-\x7e]{1,512}")
@@ -25,8 +29,6 @@ _TRACESTATE = re.compile(rb"[\x20-\x7e]{1,512}")
 class Backend:
     def __init__(self, queue: Queue, limits: ServiceSettings, draining: asyncio.Event) -> None:
         self.queue, self.limits, self.draining = queue, limits, draining
-        self.studies = Studies(queue.records)
-        self.study_room = StudyRoom(queue, self.studies)
 
     def job_for(self, exchange: Exchange, work: Work) -> Job:
         job = Job(
@@ -75,6 +77,53 @@ class Backend:
             # These episodes are already played. The reply will say that they were not filed.
             with suppress(GradmillError):
                 await join(step.run, "")
+
+
+Handler = Callable[[Backend, Exchange], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Both a route and its part of the OpenAPI document are made from this."""
+
+    handler: Handler
+    method: str
+    path: str
+    reply: type[BaseModel] | None = None
+    """None for plain text, or for a DELETE with no content."""
+    request: type[BaseModel] | None = None
+    errors: tuple[int, ...] = ()
+    """Statuses besides those that follow from its path, its parameters and its body."""
+    parameters: tuple[dict[str, Any], ...] = ()
+    """Besides those in its path."""
+    needs_body: bool = True
+    status: int = 200
+    unfinished: type[BaseModel] | None = None
+    """The reply with status 202, where a 200 needs a further request."""
+
+    @property
+    def name(self) -> str:
+        return self.handler.__name__
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """The handler's docstring. Its first sentence is the summary."""
+        summary, _, rest = " ".join((inspect.getdoc(self.handler) or "").split()).partition(". ")
+        return {"summary": summary, "description": rest}
+
+
+class Routes(list[Operation]):
+    """A module's operations."""
+
+    def add(self, line: str, *models: Any, **details: Any) -> Callable[[Handler], Handler]:
+        """Decorates the handler of "METHOD PATH". The rest are the fields of `Operation`."""
+        method, path = line.split()
+
+        def register(handler: Handler) -> Handler:
+            self.append(Operation(handler, method, path, *models, **details))
+            return handler
+
+        return register
 
 
 def _trace_context(headers: dict[bytes, bytes]) -> dict[str, str]:

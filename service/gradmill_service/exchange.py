@@ -22,8 +22,7 @@ from gradmill_protocol.wire.errors import (
     UnsupportedMediaType,
 )
 from gradmill_protocol.wire.flat import Form, for_caller, has_flat_tensor
-from gradmill_queue import Timings
-from gradmill_queue.sizing import weigh
+from gradmill_queue.jobs import Timings, weigh
 from gradmill_service.buffers import SMALL_BYTES, Buffers, Holding
 from gradmill_service.errors import BodyStalled, ClientDisconnected, MethodNotAllowed
 from gradmill_service.settings import ServiceSettings

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from itertools import chain
 
 import structlog
+from prometheus_client import Counter, Gauge, Histogram
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gradmill_protocol.wire.errors import GradmillError, Unavailable
-from gradmill_service import metrics
 from gradmill_service.access import Access
 from gradmill_service.buffers import Buffers
 from gradmill_service.errors import (
@@ -27,6 +27,21 @@ EXCHANGE = "gradmill.exchange"
 _HUNG_UP = 499
 # Probes, scrapers and the page at / send these all day.
 _POLLS = frozenset({"live", "ready", "metrics", "list_runs", "get_run", "list_run_steps"})
+
+# No label takes its value from a caller.
+_REQUESTS = Counter(
+    "gradmill_api_requests",
+    "Requests that ended, by operation, status and error code. 499 is a caller that hung up.",
+    ["operation", "status", "code"],
+)
+_SECONDS = Histogram(
+    "gradmill_api_request_seconds",
+    "From a request's headers to the end of its reply.",
+    ["operation"],
+    buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 300),
+)
+_IN_FLIGHT = Gauge("gradmill_api_requests_in_flight", "Requests that have not been answered.")
+_BUFFERED = Gauge("gradmill_api_buffered_bytes", "Large request and reply bodies held now.")
 
 _log = structlog.get_logger()
 
@@ -46,7 +61,7 @@ class Gate:
         self._settings = settings
         self._access = access
         self._buffers = Buffers(settings.max_buffered_bytes, settings.shared)
-        metrics.BUFFERED.set_function(lambda: self._buffers.held)
+        _BUFFERED.set_function(lambda: self._buffers.held)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -54,11 +69,11 @@ class Gate:
             return
         started = time.perf_counter()
         exchange = scope[EXCHANGE] = Exchange(scope, receive, send, self._settings, self._buffers)
-        metrics.IN_FLIGHT.inc()
+        _IN_FLIGHT.inc()
         try:
             error = await self._route(exchange, receive)
         finally:
-            metrics.IN_FLIGHT.dec()
+            _IN_FLIGHT.dec()
             exchange.holding.resize(0)
             # Breaks a cycle that would keep the request until the next garbage collection.
             del scope[EXCHANGE]
@@ -109,7 +124,8 @@ def _check_header_size(scope: Scope) -> None:
 
 def _record(exchange: Exchange, error: GradmillError | None, seconds: float) -> None:
     status, code = exchange.status or _HUNG_UP, error.code if error else ""
-    metrics.count_request(exchange.operation, status, code, seconds)
+    _REQUESTS.labels(exchange.operation, status, code).inc()
+    _SECONDS.labels(exchange.operation).observe(seconds)
     # Neither the path nor the error's detail is logged: both can hold a caller's words.
     fields = {"code": code} if code else {}
     if exchange.job_id:

@@ -1,24 +1,22 @@
 """The OpenAPI document. The routes read bodies themselves, so FastAPI cannot infer it."""
 
+import json
 import re
+from collections.abc import Iterable
+from functools import cache
 from importlib.metadata import version
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, create_model
+from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from gradmill_protocol.requests.estimates import Answer
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, PROBLEM
 from gradmill_protocol.wire.replies import Problem, RewardCall
-from gradmill_protocol.wire.schemas import Schema
+from gradmill_protocol.wire.schemas import COMPONENT, Schema, hidden
 from gradmill_service.access import OPEN_PATHS
-from gradmill_service.components import (
-    build_components,
-    either,
-    holds_tensors,
-    reference,
-    with_formats,
-)
+from gradmill_service.backend import Operation
 from gradmill_service.examples import EXAMPLES
-from gradmill_service.operations import Operation
 from gradmill_service.routes import OPERATIONS
 
 _DESCRIPTION = """\
@@ -73,6 +71,8 @@ _TENSORS: Schema = {
     "description": "`flat` gives a JSON reply flat tensors, as a flat tensor in the request does.",
     "schema": {"type": "string", "enum": ["nested", "flat"]},
 }
+# Without a format, generators choose 32 bits, which cuts a seed short and rounds a gradient.
+_FORMATS = {"integer": "int64", "number": "double"}
 
 
 def build_document(*, needs_key: bool) -> Schema:
@@ -88,7 +88,7 @@ def build_document(*, needs_key: bool) -> Schema:
         "webhooks": {"reward": {"post": _describe_callback()}},
         "security": [{"apiKey": []}] if needs_key else [{}, {"apiKey": []}],
         "components": {
-            "schemas": build_components([*models, Problem, RewardCall, Answer]),
+            "schemas": _build_components([*models, Problem, RewardCall, Answer]),
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }
@@ -110,11 +110,11 @@ def _describe(operation: Operation) -> Schema:
     if operation.parameters or "{name}" in operation.path:
         errors.add(422)
     parameters += operation.parameters
-    if holds_tensors(operation.reply) and not holds_tensors(operation.request):
+    if _holds_tensors(operation.reply) and not _holds_tensors(operation.request):
         parameters.append(_TENSORS)
         errors.add(422)
     if parameters:
-        described["parameters"] = [p | {"schema": with_formats(p["schema"])} for p in parameters]
+        described["parameters"] = [p | {"schema": _with_formats(p["schema"])} for p in parameters]
     if operation.request:
         errors.update(_ERRORS_OF_A_BODY)
         content = _in_both_encodings(operation.request)
@@ -145,14 +145,14 @@ def _reply_of(operation: Operation) -> type[BaseModel] | None:
     if operation.reply is None or operation.unfinished is None:
         return operation.reply
     name = operation.name.title().replace("_", "") + "Reply"
-    return either(name, operation.reply, operation.unfinished)
+    return _either(name, operation.reply, operation.unfinished)
 
 
 def _one_case_of(operation: Operation, case: type[BaseModel] | None) -> Schema:
     shared = _reply_of(operation)
     assert shared and case
     required = [name for name, field in case.model_fields.items() if field.is_required()]
-    schema = reference(shared.__name__) | {"required": required}
+    schema = _reference(shared.__name__) | {"required": required}
     return {media_type: {"schema": schema} for media_type in (JSON, MSGPACK)}
 
 
@@ -160,7 +160,7 @@ def _describe_error(status: int) -> Schema:
     return {
         "description": _ERRORS[status],
         "headers": _headers("Retry-After") if status in (429, 503) else _headers(),
-        "content": {PROBLEM: {"schema": reference(Problem.__name__)}},
+        "content": {PROBLEM: {"schema": _reference(Problem.__name__)}},
     }
 
 
@@ -186,4 +186,79 @@ def _headers(*names: str) -> Schema:
 
 
 def _in_both_encodings(model: type) -> Schema:
-    return {media_type: {"schema": reference(model.__name__)} for media_type in (JSON, MSGPACK)}
+    return {media_type: {"schema": _reference(model.__name__)} for media_type in (JSON, MSGPACK)}
+
+
+def _reference(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _build_components(models: Iterable[type[BaseModel]]) -> dict[str, Schema]:
+    """The named schemas, in a form that client generators handle well."""
+    mode: JsonSchemaMode = "validation"
+    _, generated = models_json_schema(
+        [(model, mode) for model in dict.fromkeys(models)],
+        ref_template=_reference("{model}")["$ref"],
+    )
+    components: dict[str, Schema] = {}
+    for name, schema in generated["$defs"].items():
+        components[name] = _tidy(schema, components)
+    return dict(sorted(components.items()))
+
+
+def _either(name: str, *models: type[BaseModel]) -> type[BaseModel]:
+    """A model with the fields of all, none of them required."""
+    fields: dict[str, Any] = {
+        field_name: (field.rebuild_annotation(), Field(None, description=field.description))
+        for model in models
+        for field_name, field in model.model_fields.items()
+    }
+    return create_model(name, __doc__="The status says which fields it has.", **fields)
+
+
+@cache
+def _holds_tensors(model: type[BaseModel] | None) -> bool:
+    return model is not None and "PackedTensor" in _build_components([model])
+
+
+def _with_formats(schema: Schema) -> Schema:
+    types = schema.get("type", ())
+    formats = [name for kind, name in _FORMATS.items() if kind in types]
+    return {"format": formats[0], **schema} if formats else schema
+
+
+def _tidy(schema: Schema, components: dict[str, Schema]) -> Schema:
+    """Also moves each schema that has a name into `components`."""
+    tidied = {k: v for k, v in schema.items() if k not in ("title", "default", COMPONENT)}
+    if "properties" in schema:
+        required = schema.get("required", ())
+        tidied["properties"] = {
+            name: _tidy(field if name in required else _may_be_left_out(field), components)
+            for name, field in schema["properties"].items()
+        }
+    if "anyOf" in schema:
+        # A union inside a union would become a class of its own.
+        options = [inner for option in schema["anyOf"] for inner in option.get("anyOf", [option])]
+        tidied["anyOf"] = [_tidy(option, components) for option in options]
+        if all("if" in option or option.get("type") == "null" for option in options):
+            # Generators cannot name a union in which they see no type.
+            tidied |= hidden(*tidied.pop("anyOf"))
+    for key in schema.keys() & {"items", "if"}:
+        tidied[key] = _tidy(schema[key], components)
+    tidied = _with_formats(tidied)
+    if name := schema.get(COMPONENT):
+        components[name] = tidied
+        tidied = _reference(name)
+    # Client generators take a field with a `default` to be always present, and so demand it.
+    if schema.get("default") is not None:
+        default = f"Default: `{json.dumps(schema['default'])}`."
+        tidied["description"] = f"{tidied.get('description', '')} {default}".strip()
+    return tidied
+
+
+def _may_be_left_out(field: Schema) -> Schema:
+    """A Java client sends an empty list or map in place of an unset one, unless it may be null."""
+    if field.get("type") not in ("array", "object"):
+        return field
+    about = {key: field[key] for key in ("description", "default") if key in field}
+    return about | {"anyOf": [{k: field[k] for k in field if k not in about}, {"type": "null"}]}

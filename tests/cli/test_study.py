@@ -11,7 +11,7 @@ from gradmill_cli.study_plots import value_effects, variable_effects
 from gradmill_protocol.studies.rows import Definition
 from gradmill_protocol.studies.variables import Variable
 from gradmill_queue import QueueSettings, open_queue
-from gradmill_queue.studies import Address, Studies
+from gradmill_queue.studies import Address
 from gradmill_service.access import owner_of_key
 from tests.cli.running import message_of
 
@@ -75,7 +75,7 @@ def test_hand_over(gradmill, redis_server, tmp_path, in_pool):
 
     async def names_after_creating(key, *names):
         async with open_queue(QueueSettings(**store)) as queue:
-            studies, owner = Studies(queue.records), owner_of_key(key)
+            studies, owner = queue.studies, owner_of_key(key)
             for name in names:
                 definition = Definition((2,), True, (False,))
                 await studies.create(Address(owner, name), definition, shared=False)

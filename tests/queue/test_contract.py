@@ -8,10 +8,9 @@ import pytest
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.errors import CallbackFailed
-from gradmill_queue import Idempotency, Outcome, Timings, formats
-from gradmill_queue.jobs import Told, new_id
+from gradmill_queue import formats
+from gradmill_queue.jobs import Idempotency, Outcome, Timings, Told, lane_of, new_id
 from gradmill_queue.records import Append, Key
-from gradmill_queue.sizing import lane_of
 from testbed.jobs import SMALL, eventually, make_job, refused
 
 REPLY = {"answer": 1}
@@ -81,8 +80,8 @@ async def test_jobs_answers_and_results_of_over_32_mib_pass(open_ends):
     await queue.submit(job)
     (delivery,) = await feed.take(lane_of(job, noise.nbytes), 1)
     key, answer = Key("job", job.owner, job.id), formats.pack(noise)
-    await feed.records.append(key, Append(answer))
-    assert (await feed.records.get(key, body=False, entries_from=0)).entries == [answer]
+    await queue.records.append(key, Append(answer))
+    assert (await queue.records.get(key, body=False, entries_from=0)).entries == [answer]
     await feed.finish(delivery, Outcome(reply={"echo": delivery.job.work.policy.logits}))
     assert np.array_equal((await queue.look(job.id, job.owner)).outcome.reply["echo"], noise)
 
@@ -163,20 +162,20 @@ async def test_overdue_jobs_fail_and_stop(open_ends):
 
 
 async def test_only_the_owner_sees_a_job_or_an_ask(open_ends):
-    queue, feed = await open_ends()
+    queue, _ = await open_ends()
     job = make_job(owner="aa")
     await queue.submit(job)
-    await feed.asks.store(job, SHAPE, REPLY)
+    await queue.asks.store(job, SHAPE, REPLY)
     for name, owner in [(job.id, "bb"), (job.id, ""), (new_id(), "aa"), ("é *\n", "aa")]:
         for call in (queue.look, queue.cancel, queue.asks.shape):
             with refused(404):
                 await call(name, owner)
     with refused(404):
-        await feed.asks.load(job.id, "bb", dict)
+        await queue.asks.load(job.id, "bb", dict)
     with refused(404):
-        await feed.asks.settle(job.id, "bb", Told("x", REPLY))
+        await queue.asks.settle(job.id, "bb", Told("x", REPLY))
     assert (await queue.look(job.id, "aa")).status == "queued"
-    assert await feed.asks.load(job.id, "aa", dict) == REPLY
+    assert await queue.asks.load(job.id, "aa", dict) == REPLY
 
 
 @pytest.mark.parametrize("megabytes", [0.001, 0.5])
@@ -202,7 +201,7 @@ async def test_results_asks_and_idempotency_keys_expire(open_ends):
     job, key = make_job(), Idempotency("k", "digest")
     await queue.submit(job, key)
     await feed.finish(await take_one(feed), Outcome(reply=REPLY))
-    await feed.asks.store(job, SHAPE, REPLY)
+    await queue.asks.store(job, SHAPE, REPLY)
     await asyncio.sleep(0.25)
     await eventually(lambda: is_empty(queue))
     for call in (queue.look, queue.asks.shape):
@@ -270,11 +269,11 @@ async def test_repeats_make_way_in_order_of_delivery_not_of_expiry(open_ends):
     queue, feed = await open_ends(max_results=2, result_ttl_s=600)
     first, second = make_job(), make_job()
     for job in (first, second):
-        await feed.asks.store(job, SHAPE, REPLY)
-    await feed.asks.settle(first.id, "", Told("x", REPLY))
+        await queue.asks.store(job, SHAPE, REPLY)
+    await queue.asks.settle(first.id, "", Told("x", REPLY))
     job_id = await complete(queue, feed)
     await queue.look(job_id, "")
-    await feed.asks.settle(second.id, "", Told("x", REPLY))
+    await queue.asks.settle(second.id, "", Told("x", REPLY))
     assert (await queue.look(job_id, "")).outcome.reply == REPLY
     with refused(404):
         await queue.asks.shape(first.id, "")
@@ -291,32 +290,32 @@ async def test_unread_results_are_bounded_by_bytes(open_ends):
 
 @pytest.mark.parametrize("numbers", [3, 30_000])
 async def test_the_first_answer_to_an_ask_wins(open_ends, numbers):
-    queue, feed = await open_ends()
+    queue, _ = await open_ends()
     job, body = make_job(), {"memo": np.arange(numbers)}
-    await feed.asks.store(job, SHAPE, body)
-    await feed.asks.store(job, SHAPE, body)
+    await queue.asks.store(job, SHAPE, body)
+    await queue.asks.store(job, SHAPE, body)
     assert await entries(queue, "asks") == 1
-    assert np.array_equal((await feed.asks.load(job.id, "", dict))["memo"], body["memo"])
+    assert np.array_equal((await queue.asks.load(job.id, "", dict))["memo"], body["memo"])
     for digest in ("first", "second"):
-        assert (await feed.asks.settle(job.id, "", Told(digest, body))).digest == "first"
-    told = await feed.asks.load(job.id, "", dict)
+        assert (await queue.asks.settle(job.id, "", Told(digest, body))).digest == "first"
+    told = await queue.asks.load(job.id, "", dict)
     assert np.array_equal(told.reply["memo"], body["memo"])
     assert await queue.asks.shape(job.id, "") == SHAPE
     assert await entries(queue, "asks") == 0
 
 
 async def test_open_asks_are_bounded_and_answered_ones_free_their_room(open_ends):
-    queue, feed = await open_ends(max_asks=1, max_ask_bytes=10_000)
+    queue, _ = await open_ends(max_asks=1, max_ask_bytes=10_000)
     job = make_job()
     with refused(413, "GRADMILL_MAX_ASK_BYTES"):
-        await feed.asks.store(job, SHAPE, {"memo": np.ones(2000)})
-    await feed.asks.store(job, SHAPE, REPLY)
+        await queue.asks.store(job, SHAPE, {"memo": np.ones(2000)})
+    await queue.asks.store(job, SHAPE, REPLY)
     with refused(429, "open asks"):
         await queue.run(make_job({"logits": [0, 1]}, read=read_ask))
     with refused(429, "open asks"):
-        await feed.asks.store(make_job(), SHAPE, REPLY)
-    await feed.asks.settle(job.id, "", Told("x", REPLY))
-    await feed.asks.store(make_job(), SHAPE, REPLY)
+        await queue.asks.store(make_job(), SHAPE, REPLY)
+    await queue.asks.settle(job.id, "", Told("x", REPLY))
+    await queue.asks.store(make_job(), SHAPE, REPLY)
 
 
 async def test_stats_give_depth_and_age(open_ends):

@@ -12,8 +12,8 @@ from redis import Redis
 from gradmill_engine import estimate_from_tables
 from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.work.studies import FindBest, Suggest
-from gradmill_queue import Job, Outcome, formats
-from gradmill_queue.jobs import Told
+from gradmill_queue import Job, formats
+from gradmill_queue.jobs import Outcome, Told
 from gradmill_worker.jobs.asks import StoredAsk
 from testbed.jobs import eventually, make_job, refused
 from tests.queue.test_contract import REPLY, take_one
@@ -112,11 +112,11 @@ async def test_a_later_result_or_ask_is_refused_and_kept(ends, open_redis, redis
     job = make_job()
     await queue.submit(job)
     await feed.finish(await take_one(feed), Outcome(reply=REPLY))
-    await feed.asks.store(job, Expected(8, None), REPLY)
+    await queue.asks.store(job, Expected(8, None), REPLY)
     with Redis.from_url(redis_server.url) as client:
         for kind, name, read in [
             ("job", "result", lambda: queue.look(job.id, "")),
-            ("ask", "ask", lambda: feed.asks.load(job.id, "", StoredAsk)),
+            ("ask", "ask", lambda: queue.asks.load(job.id, "", StoredAsk)),
         ]:
             key, record = f"{open_redis.prefix}:{kind}:{job.id}", from_the_future(fixture(name))
             client.hset(key, "body", record)

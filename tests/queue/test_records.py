@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 from gradmill_protocol.wire.errors import CallbackFailed
-from gradmill_queue import Idempotency, Outcome
-from gradmill_queue.jobs import Told, new_id
+from gradmill_queue.jobs import Idempotency, Outcome, Told, new_id
 from gradmill_queue.records import ABSENT, NEVER, Append, Key, Put
 from testbed.jobs import calling, eventually, make_job, refused
 from tests.queue.test_contract import REPLY, SHAPE, complete, entries, is_empty, job_of, take_one
@@ -47,7 +46,7 @@ async def test_a_put_happens_only_at_the_version_given(open_ends, kind, body):
 
 
 async def test_rival_appends_each_see_all_that_came_before(open_ends, kind):
-    (key, quota), (queue, feed) = kind, await open_ends()
+    (key, quota), (queue, _) = kind, await open_ends()
     await queue.records.put(key, Put(quota, b""))
 
     async def count_on(records):
@@ -56,7 +55,7 @@ async def test_rival_appends_each_see_all_that_came_before(open_ends, kind):
             if await records.append(key, Append(b"%d" % count, if_count=count)):
                 return
 
-    await asyncio.gather(*(count_on(end.records) for end in (queue, feed) * 6))
+    await asyncio.gather(*(count_on(queue.records) for _ in range(12)))
     assert (await queue.records.get(key, entries_from=9)).entries == [b"9", b"10", b"11"]
     assert (await queue.stats()).usage[quota].bytes == 14
 
@@ -101,12 +100,12 @@ async def test_a_record_with_a_time_to_live_expires(open_ends, kind):
 
 
 async def test_a_partial_tell_renews_its_ask(open_ends):
-    queue, feed = await open_ends(ask_ttl_s=2)
+    queue, _ = await open_ends(ask_ttl_s=2)
     told, idle = make_job(), make_job()
-    first_expiry = await feed.asks.store(told, SHAPE, REPLY)
-    await feed.asks.store(idle, SHAPE, REPLY)
+    first_expiry = await queue.asks.store(told, SHAPE, REPLY)
+    await queue.asks.store(idle, SHAPE, REPLY)
     while await queue.records.get(Key("ask", "", idle.id)):
-        assert await feed.asks.append(await feed.asks.read(told.id, ""), "", b"rows")
+        assert await queue.asks.append(await queue.asks.read(told.id, ""), "", b"rows")
         await asyncio.sleep(0.2)
     assert await entries(queue, "asks") == 1
     ask = await queue.asks.read(told.id, "", entries_from=0)
@@ -123,12 +122,12 @@ async def pages(fetch):
 
 
 async def test_open_asks_are_listed_newest_first_and_can_be_deleted(open_ends):
-    queue, feed = await open_ends()
+    queue, _ = await open_ends()
     jobs = [make_job() for _ in range(6)]
     for job in (*jobs, make_job(owner="bb")):
-        await feed.asks.store(job, SHAPE, REPLY)
+        await queue.asks.store(job, SHAPE, REPLY)
     ids = [job.id for job in jobs]
-    await feed.asks.settle(ids[1], "", Told("x", REPLY))
+    await queue.asks.settle(ids[1], "", Told("x", REPLY))
     await queue.asks.delete(ids[3], "")
     assert await pages(queue.asks.list) == [[ids[5], ids[4]], [ids[2], ids[0]]]
     assert (await queue.asks.list("", 1)).items[0]["rows"] == SHAPE.rows
@@ -163,7 +162,7 @@ async def test_a_job_resumes_with_its_answers_and_drops_them_at_last(open_ends, 
     job, key = job_of(megabytes), Idempotency("k", "d")
     await queue.submit(job, key)
     delivery = await take_one(feed)
-    await feed.records.append(key_of(job), Append(b"paid"))
+    await queue.records.append(key_of(job), Append(b"paid"))
     await (feed.finish(delivery, FAILURE) if ending == "failed" else queue.cancel(job.id, ""))
     await feed.renew()
     assert (await queue.look(job.id, "")).status == ending
@@ -175,7 +174,7 @@ async def test_a_job_resumes_with_its_answers_and_drops_them_at_last(open_ends, 
     delivery = await take_one(feed)
     assert (delivery.count, delivery.job.work.seed) == (1, job.work.seed)
     assert await feed.take("short", 8, wait=False) == []
-    assert (await feed.records.get(key_of(job), entries_from=0)).entries == [b"paid"]
+    assert (await queue.records.get(key_of(job), entries_from=0)).entries == [b"paid"]
     await feed.finish(delivery, Outcome(reply=REPLY))
     assert (await queue.submit(make_job(), key)).outcome.reply == REPLY
     assert (await queue.records.get(key_of(job))).count == 0
@@ -205,7 +204,7 @@ async def test_a_waiting_request_is_kept_only_if_it_got_answers(open_ends, statu
     waiting = asyncio.create_task(queue.run(job))
     delivery = await take_one(feed, "short_calls")
     if answered:
-        await feed.records.append(key_of(job), Append(b"paid"))
+        await queue.records.append(key_of(job), Append(b"paid"))
     if status == 502:
         await feed.finish(delivery, FAILURE)
     outcome = await waiting
@@ -226,7 +225,7 @@ async def test_a_waiting_request_that_loses_its_worker_can_be_resumed(open_redis
         await feed.renew()
         waiting = asyncio.create_task(queue.run(job))
         await take_one(feed, "short_calls")
-        await feed.records.append(key_of(job), Append(b"paid"))
+        await queue.records.append(key_of(job), Append(b"paid"))
     outcome = await waiting
     assert (outcome.error.code, outcome.resumable) == ("no_worker", True)
     assert (await queue.resume(job.id, "")).status == "queued"

@@ -11,10 +11,11 @@ import pytest
 from redis import Redis
 
 from gradmill_protocol.wire.answers import Expected
-from gradmill_queue import Idempotency, Outcome, QueueSettings, UnfitRedis, open_queue
-from gradmill_queue.jobs import Told
+from gradmill_queue import QueueSettings, open_queue
+from gradmill_queue.jobs import Idempotency, Outcome, Told
 from gradmill_queue.records import Append
 from gradmill_queue.redis.client import Client
+from gradmill_queue.refusals import UnfitRedis
 from testbed.jobs import eventually, make_job, refused
 from testbed.processes import RedisServer, free_port
 from tests.queue.test_contract import REPLY, SHAPE, complete, job_of, take_one
@@ -92,7 +93,7 @@ async def test_an_answer_makes_a_jobs_deliveries_count_from_one_again(open_redis
     await queue.submit(job := make_job())
     await take_one(first)
     assert (await reclaimed(second))[0].count == 2
-    await second.records.append(key_of(job), Append(b"answer"))
+    await queue.records.append(key_of(job), Append(b"answer"))
     assert (await reclaimed(await new_feed()))[0].count == 2
 
 
@@ -110,7 +111,7 @@ async def test_every_key_expires_but_the_job_streams(open_redis, new_feed, redis
     job = job_of(0.2)
     await queue.submit(job, Idempotency("k", "d"))
     await queue.look(job.id, "", wait_s=0.01)
-    await feed.asks.store(job, Expected(1, None), large)
+    await queue.asks.store(job, Expected(1, None), large)
     await queue.submit(job_of(0.2))
     await feed.finish(await take_one(feed), Outcome(reply=large))
     with Redis.from_url(redis_server.url) as client:
@@ -257,23 +258,23 @@ async def test_in_a_full_redis_accepted_work_ends_in_every_way(open_both):
     with RedisServer() as redis, Redis.from_url(redis.url) as client:
         queue, feed = await open_both(redis.url)
         await feed.renew()
-        await feed.asks.store(ask := make_job(), SHAPE, REPLY)
+        await queue.asks.store(ask := make_job(), SHAPE, REPLY)
         succeeds, fails, cancelled = [(await queue.submit(make_job())).id for _ in range(3)]
         waiting = asyncio.create_task(queue.run(make_job()))
         first, second, _, fourth = [await take_one(feed) for _ in range(4)]
         client.config_set("maxmemory", 1)
         assert (await queue.look(succeeds, "", wait_s=0.01)).status == "running"
-        assert await feed.records.append(key_of(second.job), Append(b"paid")) == 1
+        assert await queue.records.append(key_of(second.job), Append(b"paid")) == 1
         await feed.finish(first, Outcome(reply=large))
         await feed.finish(second, FAILURE)
         await feed.finish(fourth, Outcome(reply=large))
-        await feed.asks.settle(ask.id, "", Told("x", large))
+        await queue.asks.settle(ask.id, "", Told("x", large))
         assert (await queue.look(succeeds, "")).outcome.reply == (await waiting).reply == large
         assert (await queue.look(fails, "")).outcome.error.status == 502
         assert (await queue.cancel(cancelled, "")).status == "cancelled"
-        assert (await feed.asks.load(ask.id, "", dict)).reply == large
+        assert (await queue.asks.load(ask.id, "", dict)).reply == large
         with refused(429, "maxmemory"):
-            await feed.asks.store(make_job(), SHAPE, REPLY)
+            await queue.asks.store(make_job(), SHAPE, REPLY)
 
 
 async def test_a_failing_script_is_a_500_that_says_so(open_redis, redis_server):
@@ -349,5 +350,5 @@ async def test_an_acl_that_cannot_work_is_refused_with_one_that_does(open_both, 
             await feed.renew()
             assert (await queue.look(await complete(queue, feed), "")).status == "succeeded"
             assert queue.durable
-            await feed.asks.store(job := make_job(), SHAPE, REPLY)
+            await queue.asks.store(job := make_job(), SHAPE, REPLY)
             assert await queue.asks.shape(job.id, "") == SHAPE

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from structlog.testing import capture_logs
 
-from gradmill_queue import Idempotency, Outcome, QueueSettings, open_queue
-from gradmill_queue.jobs import Told
+from gradmill_queue import QueueSettings, open_queue
+from gradmill_queue.jobs import Idempotency, Outcome, Told
 from gradmill_queue.records import Append, Key, Put
 from testbed.jobs import calling, eventually, make_job, refused
 from tests.queue.test_contract import REPLY, SHAPE, complete, take_one

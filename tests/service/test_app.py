@@ -7,8 +7,9 @@ import httpx
 import pytest
 
 from gradmill_protocol.wire import encoding
-from gradmill_queue import Outcome, QueueSettings
+from gradmill_queue import QueueSettings
 from gradmill_queue.embedded.memory import MemoryQueue
+from gradmill_queue.jobs import Outcome
 from gradmill_service.app import create_app
 from gradmill_service.settings import ServiceSettings
 from tests.service.wire import THREE_ARMS, problem, reply

@@ -12,8 +12,7 @@ from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.estimates import Tell
 from gradmill_queue import Job, formats
 from gradmill_queue.asks import Asks
-from gradmill_queue.jobs import Told
-from gradmill_queue.sizing import is_large_fit
+from gradmill_queue.jobs import Told, is_large_fit
 from gradmill_worker.jobs.batching import Batcher
 from testbed.jobs import SMALL, eventually, make_job, metric, reply_to
 

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from gradmill_protocol.validation import read_compare
-from gradmill_queue import Outcome
+from gradmill_queue.jobs import Outcome
 from gradmill_worker.jobs.batching import Batcher
 from gradmill_worker.jobs.executor import JobExecutor
-from gradmill_worker.memory import bytes_of
-from gradmill_worker.shares import Shares
+from gradmill_worker.shares import Shares, bytes_of
 from testbed.callbacks import CallbackServer
 from testbed.jobs import SMALL, calling, eventually, make_job, reply_to
 
@@ -38,7 +37,7 @@ def endless_turns(monkeypatch):
     async def run(batcher, order):
         if order.handle.job.owner != "bb" and order.estimate.samples > 1000:
             begun.append(order.handle.job.id)
-            await batcher._compute.run(order.handle, ended.wait)
+            await batcher.compute.run(order.handle, ended.wait)
         return await run_order(batcher, order)
 
     monkeypatch.setattr(Batcher, "run", run)

@@ -27,8 +27,7 @@ from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.work.kinds import Work
 from gradmill_queue import Job, QueueSettings, refusals
 from gradmill_queue.embedded.memory import MemoryQueue
-from gradmill_queue.jobs import Delivery
-from gradmill_queue.sizing import calls_back
+from gradmill_queue.jobs import Delivery, calls_back
 from gradmill_worker.jobs.callbacks.client import RewardClient
 from gradmill_worker.jobs.callbacks.transport import Transport
 from gradmill_worker.jobs.compute import Compute

@@ -8,15 +8,18 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import structlog
+from aiohttp import web
+from prometheus_client.aiohttp import make_aiohttp_handler
 
 from gradmill_engine import Devices
-from gradmill_queue import Queue, QueueSettings, open_queue
+from gradmill_protocol.wire.encoding import PROBLEM
+from gradmill_protocol.wire.errors import GradmillError, Unavailable
+from gradmill_queue import Queue, QueueSettings, open_queue, refusals
 from gradmill_worker import allocator
 from gradmill_worker.jobs.callbacks.client import RewardClient
 from gradmill_worker.jobs.callbacks.transport import Transport
 from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.executor import JobExecutor
-from gradmill_worker.monitoring import monitoring
 from gradmill_worker.settings import WorkerSettings
 from gradmill_worker.worker import Worker
 
@@ -66,9 +69,8 @@ async def work(
         # torch's import leaves so many objects that a full collection would stall requests.
         gc.freeze()
         async with Transport(policy) as transport, queue.feed() as feed:
-            executor = JobExecutor(
-                compute, RewardClient(transport, settings), feed, fuse=settings.fuse
-            )
+            client = RewardClient(transport, settings)
+            executor = JobExecutor(compute, client, queue, fuse=settings.fuse)
             await Worker(feed, executor, settings).run(stop, ready)
     log.info("worker stopped")
 
@@ -80,7 +82,7 @@ async def pool_worker(queue_settings: QueueSettings, settings: WorkerSettings) -
         queue = await stack.enter_async_context(open_queue(queue_settings))
         if port := settings.metrics_port:
             await stack.enter_async_context(
-                monitoring(settings.metrics_host, port, queue, ready, stop)
+                _monitoring(settings.metrics_host, port, queue, ready, stop)
             )
         working = asyncio.create_task(work(queue, settings, stop, ready))
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -90,3 +92,37 @@ async def pool_worker(queue_settings: QueueSettings, settings: WorkerSettings) -
         await asyncio.wait([working])
         if not working.cancelled():
             working.result()
+
+
+@asynccontextmanager
+async def _monitoring(
+    host: str, port: int, queue: Queue, started: asyncio.Event, draining: asyncio.Event
+) -> AsyncIterator[None]:
+    """A port for metrics and health checks. It shares the event loop, so a hung worker fails."""
+
+    async def live(request: web.Request) -> web.Response:
+        return web.json_response({"status": "live"})
+
+    async def ready(request: web.Request) -> web.Response:
+        error: GradmillError
+        if draining.is_set():
+            error = Unavailable("The worker is finishing its last jobs.", code="shutting_down")
+        elif await queue.probe() is None:
+            error = refusals.no_queue()
+        elif not started.is_set():
+            error = Unavailable("The worker is warming up.", code="no_worker")
+        else:
+            return web.json_response({"status": "ready"})
+        return web.json_response(error.to_problem(), status=503, content_type=PROBLEM)
+
+    app = web.Application()
+    app.router.add_get("/metrics", make_aiohttp_handler())
+    app.router.add_get("/health/live", live)
+    app.router.add_get("/health/ready", ready)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port).start()
+        yield
+    finally:
+        await runner.cleanup()

@@ -7,14 +7,13 @@ from contextlib import nullcontext, suppress
 import structlog
 
 from gradmill_protocol.wire.errors import GradmillError, Unavailable
-from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import LANES, Delivery, Lane, Outcome
+from gradmill_queue.queue import Feed
 from gradmill_worker import allocator, metrics
 from gradmill_worker.jobs.executor import JobExecutor
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.memory import MemoryBudget, is_budgeted
 from gradmill_worker.settings import WorkerSettings
-from gradmill_worker.shares import Shares
+from gradmill_worker.shares import MemoryBudget, Shares, is_budgeted
 
 log = structlog.get_logger()
 

@@ -16,14 +16,22 @@ from gradmill_protocol.wire.errors import GradmillError
 from gradmill_queue import formats, refusals
 from gradmill_queue.embedded.slots import Slot
 from gradmill_queue.embedded.store import EmbeddedStore
-from gradmill_queue.interface import SKIPPING_WAIT_S, Feed
-from gradmill_queue.jobs import LANES, MAX_DELIVERIES, Delivery, Job, Lane, Outcome, QueueStats
-from gradmill_queue.notices import Notice
-from gradmill_queue.queue import JobState, Queue
+from gradmill_queue.jobs import (
+    LANES,
+    MAX_DELIVERIES,
+    Delivery,
+    Job,
+    Lane,
+    Outcome,
+    QueueStats,
+    destination_of,
+    lane_of,
+    weigh,
+)
+from gradmill_queue.queue import SKIPPING_WAIT_S, Feed, JobState, Notice, Queue
 from gradmill_queue.quotas import Quota, Usage
 from gradmill_queue.records import Key
 from gradmill_queue.settings import QueueSettings
-from gradmill_queue.sizing import destination_of, lane_of, weigh
 
 
 class _Notes(msgspec.Struct):

@@ -17,11 +17,11 @@ from redis.asyncio.connection import AbstractConnection
 from gradmill_protocol.wire.errors import GradmillError, QueueFull
 from gradmill_queue import refusals
 from gradmill_queue.formats import Packed
-from gradmill_queue.interface import UnfitRedis
 from gradmill_queue.jobs import LANES, MAX_DELIVERIES, new_id
 from gradmill_queue.quotas import Quota, bounds_of
 from gradmill_queue.records import NEVER
 from gradmill_queue.redis.link import Argument, Link
+from gradmill_queue.refusals import UnfitRedis
 from gradmill_queue.settings import QueueSettings
 
 log = structlog.get_logger()
@@ -142,11 +142,15 @@ class Client:
         try:
             answer = await call
         except exceptions.OutOfMemoryError:
-            raise refusals.redis_full() from None
+            raise QueueFull("Redis has reached its maxmemory. Try again shortly.") from None
         except (exceptions.RedisError, UnfitRedis) as error:
             if not _is_transient(error):
                 log.error("redis script failed", reason=str(error))
-                raise refusals.script_failed() from None
+                # Not a 503: the same call would fail again.
+                raise GradmillError(
+                    "A script of the queue failed in Redis. The server has logged the reason.",
+                    code="script_failed",
+                ) from None
             self._report(error)
             if isinstance(error, exceptions.ReadOnlyError):
                 # After a failover, the same address leads to the new primary.

@@ -9,9 +9,8 @@ import structlog
 
 from gradmill_protocol.wire.errors import GradmillError, UnknownFormat
 from gradmill_queue import formats
-from gradmill_queue.interface import SKIPPING_WAIT_S, Feed
 from gradmill_queue.jobs import LANES, Delivery, Job, Lane, Outcome, new_id
-from gradmill_queue.queue import Queue
+from gradmill_queue.queue import SKIPPING_WAIT_S, Feed
 from gradmill_queue.redis.client import BLOCK_MS, Client, to_ms
 
 log = structlog.get_logger()
@@ -28,8 +27,7 @@ class _Lease:
 
 
 class RedisFeed(Feed):
-    def __init__(self, client: Client, queue: Queue) -> None:
-        self.records, self.asks, self.runs = queue.records, queue.asks, queue.runs
+    def __init__(self, client: Client) -> None:
         self._client = client
         self._name = new_id()
         self._streams: list[str] = list(LANES)

@@ -6,9 +6,8 @@ from gradmill_protocol import validation
 from gradmill_protocol.requests import estimates
 from gradmill_protocol.requests.rollouts import PpoRequest, RolloutsRequest
 from gradmill_protocol.wire import replies
-from gradmill_service.backend import Backend
+from gradmill_service.backend import Backend, Routes
 from gradmill_service.exchange import Exchange
-from gradmill_service.operations import Routes
 from gradmill_service.parameters import PAGE, page_of, read_page
 from gradmill_service.study_use import job_with_study, read_with_study
 

@@ -18,11 +18,10 @@ from gradmill_protocol.work import digests
 from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.kinds import Work
-from gradmill_queue import Idempotency, JobView, refusals
-from gradmill_queue.sizing import weigh
-from gradmill_service.backend import Backend
+from gradmill_queue import refusals
+from gradmill_queue.jobs import Idempotency, JobView, weigh
+from gradmill_service.backend import Backend, Routes
 from gradmill_service.exchange import Exchange
-from gradmill_service.operations import Routes
 from gradmill_service.parameters import ONCE, PAGE, WAIT, page_of, read_key, read_page, read_wait
 from gradmill_service.study_use import job_with_study, read_with_study
 

@@ -4,9 +4,8 @@ from gradmill_protocol.runs.summary import signal_of, summary_of
 from gradmill_protocol.wire.run_replies import RunReply, RunsPage, RunStep, RunStepsPage
 from gradmill_protocol.work.state import open_state
 from gradmill_protocol.work.terms import learned_scopes
-from gradmill_service.backend import Backend
+from gradmill_service.backend import Backend, Routes
 from gradmill_service.exchange import Exchange
-from gradmill_service.operations import Routes
 from gradmill_service.parameters import PAGE, page_of, read_page
 
 routes = Routes()

@@ -1,18 +1,21 @@
 """The routes that describe the server itself."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 from pydantic import BaseModel
 
 from gradmill_protocol.catalog.estimators import describe_catalog
 from gradmill_protocol.wire.errors import NotFound
 from gradmill_protocol.wire.replies import CallbackSecretReply, EstimatorsReply
 from gradmill_queue import refusals
-from gradmill_service.backend import Backend
+from gradmill_queue.jobs import QueueStats
+from gradmill_service.backend import Backend, Routes
 from gradmill_service.exchange import Exchange
-from gradmill_service.metrics import exposition
-from gradmill_service.operations import Routes
 
 routes = Routes()
 
@@ -60,4 +63,29 @@ async def ready(api: Backend, exchange: Exchange) -> None:
 @routes.add("GET /metrics")
 async def metrics(api: Backend, exchange: Exchange) -> None:
     """Read the metrics. Those of this process and of the queue, in Prometheus's text format."""
-    await exchange.write(exposition(await api.queue.probe()), CONTENT_TYPE_PLAIN_0_0_4)
+    of_queue = generate_latest(_QueueFigures(await api.queue.probe()))
+    await exchange.write(generate_latest(REGISTRY) + of_queue, CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@dataclass
+class _QueueFigures(Collector):
+    stats: QueueStats | None
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        stats = self.stats
+        yield GaugeMetricFamily("gradmill_queue_up", "1 if the queue answers.", stats is not None)
+        if stats is None:
+            return
+        yield GaugeMetricFamily("gradmill_queue_workers", "Live workers.", stats.workers)
+        yield GaugeMetricFamily("gradmill_queue_depth", "Jobs not yet taken.", stats.queued)
+        yield GaugeMetricFamily("gradmill_queue_running", "Jobs in workers' hands.", stats.running)
+        yield GaugeMetricFamily(
+            "gradmill_queue_oldest_seconds", "The longest current wait.", stats.oldest_queued_s
+        )
+        for unit in ("entries", "bytes"):
+            family = GaugeMetricFamily(
+                f"gradmill_store_{unit}", f"The {unit} in each bounded store.", labels=["store"]
+            )
+            for store, usage in stats.usage.items():
+                family.add_metric([store], getattr(usage, unit))
+            yield family

@@ -9,10 +9,10 @@ from gradmill_protocol.studies.study import Study
 from gradmill_protocol.validation import studies as validation
 from gradmill_protocol.wire import study_replies as replies
 from gradmill_queue.studies import Address
-from gradmill_service.backend import Backend
+from gradmill_service.backend import Backend, Routes
 from gradmill_service.exchange import Exchange
-from gradmill_service.operations import Routes
 from gradmill_service.parameters import ONCE, PAGE, page_of, read_key, read_page
+from gradmill_service.study_use import append_with_room
 
 routes = Routes()
 MOST_ROWS_PER_PAGE = 10_000
@@ -25,8 +25,8 @@ async def create_study(api: Backend, exchange: Exchange) -> None:
     definition again is harmless, and another gets 409."""
     address = _address(exchange, new=True)
     definition = await exchange.read(partial(validation.read_definition, limits=api.limits))
-    api.studies.require_durable()
-    study = await api.studies.create(address, definition, shared=api.limits.shared)
+    api.queue.studies.require_durable()
+    study = await api.queue.studies.create(address, definition, shared=api.limits.shared)
     validation.check_same(study.definition, definition)
     await exchange.reply(study.describe())
 
@@ -34,7 +34,7 @@ async def create_study(api: Backend, exchange: Exchange) -> None:
 @routes.add("GET /v1/studies/{name}", replies.StudyReply, errors=(429, 504))
 async def get_study(api: Backend, exchange: Exchange) -> None:
     """Look at a study. Its definition, its counts of rows, and the row believed best."""
-    study = await api.studies.open(_address(exchange))
+    study = await api.queue.studies.open(_address(exchange))
     best = study.rows.highest()
     if best is None or study.definition.deterministic:
         await exchange.reply(study.describe() | {"best": study.rows.document_of(best)})
@@ -45,14 +45,14 @@ async def get_study(api: Backend, exchange: Exchange) -> None:
 @routes.add("GET /v1/studies", replies.StudiesReply, parameters=PAGE)
 async def list_studies(api: Backend, exchange: Exchange) -> None:
     """List this key's studies. Newest first, in pages."""
-    page = await api.studies.page(exchange.owner, *read_page(exchange))
+    page = await api.queue.studies.page(exchange.owner, *read_page(exchange))
     await exchange.reply(page_of("studies", [head.document() for head in page.items], page.next))
 
 
 @routes.add("DELETE /v1/studies/{name}", status=204)
 async def delete_study(api: Backend, exchange: Exchange) -> None:
     """Delete a study. With all of its rows, for good."""
-    await api.studies.delete(_address(exchange))
+    await api.queue.studies.delete(_address(exchange))
     await exchange.no_content()
 
 
@@ -63,7 +63,7 @@ async def add_study_rows(api: Backend, exchange: Exchange) -> None:
     """Add evaluations to a study. From any source. They are on disk before the reply. In a
     deterministic study, a reward that contradicts a stored one gets 409, unless `replace` is
     set."""
-    room, limits, key = api.study_room, api.limits, read_key(exchange)
+    limits, key = api.limits, read_key(exchange)
     study, address = await _open_to_change(api, exchange)
     definition = study.definition
     added = await exchange.read(lambda body: validation.read_rows(body, definition, key, limits))
@@ -73,14 +73,15 @@ async def add_study_rows(api: Backend, exchange: Exchange) -> None:
             validation.check_room(study, len(new.rewards) - len(study.replaced_by(new)), limits)
         return new
 
-    await exchange.reply((await room.append(address, news, len(added.rewards))).counts())
+    study = await append_with_room(api.queue, address, news, len(added.rewards))
+    await exchange.reply(study.counts())
 
 
 @routes.add("GET /v1/studies/{name}/rows", replies.StudyRowsReply, parameters=PAGE)
 async def list_study_rows(api: Backend, exchange: Exchange) -> None:
     """List a study's rows. Oldest first, in pages."""
     limit, start = read_page(exchange, MOST_ROWS_PER_PAGE)
-    study = await api.studies.open(_address(exchange))
+    study = await api.queue.studies.open(_address(exchange))
     definition = study.definition
     limit = min(limit, max(_MOST_BYTES_PER_PAGE // definition.row_bytes, 1))
     rows, places = study.rows, study.listed(start or 0, limit + 1)
@@ -107,7 +108,7 @@ async def suggest(api: Backend, exchange: Exchange) -> None:
     work = validation.read_suggest(document, study, api.limits)
     rows = study.counts()["pending"] + work.count
     check = partial(validation.check_room, rows=rows, limits=api.limits)
-    await api.study_room.append(address, check)
+    await append_with_room(api.queue, address, check)
     await api.serve(exchange, work)
 
 
@@ -119,15 +120,17 @@ async def release_suggestions(api: Backend, exchange: Exchange) -> None:
     pending = study.pending(time.time())
     named = await exchange.read(lambda body: validation.read_release(body, definition, limits))
     samples = pending if named is None else named
-    study = await api.studies.append(address, lambda study: study.releasable(samples), len(samples))
+    study = await api.queue.studies.append(
+        address, lambda study: study.releasable(samples), len(samples)
+    )
     await exchange.reply(study.counts())
 
 
 async def _open_to_change(api: Backend, exchange: Exchange) -> tuple[Study, Address]:
     """A study that is about to change, and an address that will find no other."""
     address = _address(exchange)
-    study = await api.studies.open(address)
-    api.studies.require_durable()
+    study = await api.queue.studies.open(address)
+    api.queue.studies.require_durable()
     return study, address._replace(study_id=study.head.id)
 
 

@@ -15,9 +15,9 @@ from gradmill_protocol.work.estimates import Ask, Estimate
 from gradmill_protocol.work.plans import EstimationPlan
 from gradmill_protocol.work.stored import Upgrades
 from gradmill_queue.jobs import Job, Reply
-from gradmill_worker.jobs.batching import Computed, Order
+from gradmill_queue.queue import Queue
+from gradmill_worker.jobs.batching import Batcher, Computed, Order
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.jobs.resources import Resources
 from gradmill_worker.jobs.rows import RowBatch
 from gradmill_worker.jobs.study_link import NewRows, StudyLink
 
@@ -43,20 +43,18 @@ class StoredAsk(Struct):
         return int(np.concatenate([question.problems for question in self.questions])[row])
 
 
-async def ask(work: Ask, resources: Resources, handle: JobHandle) -> Reply:
-    computed = await resources.batcher.run(Order(work.estimate, handle.job.price, handle))
-    return await store_ask(work.estimate, computed, resources, handle.job)
+async def ask(work: Ask, queue: Queue, batcher: Batcher, handle: JobHandle) -> Reply:
+    computed = await batcher.run(Order(work.estimate, handle.job.price, handle))
+    return await store_ask(work.estimate, computed, queue, handle.job)
 
 
-async def store_ask(
-    estimate: Estimate, computed: Computed, resources: Resources, job: Job
-) -> Reply:
+async def store_ask(estimate: Estimate, computed: Computed, queue: Queue, job: Job) -> Reply:
     """Keep what has been asked under the job's id, and return it as the caller sees it."""
     rows = RowBatch.join([RowBatch.of(question) for question in computed.asked])
     questions = [question.for_storage() for question in computed.asked]
     stored = StoredAsk(estimate, computed.plan, questions, list(computed.told))
     if estimate.study:
-        link = StudyLink(resources.studies, job.owner, estimate)
+        link = StudyLink(queue.studies, job.owner, estimate)
         stored.new_rows = await link.new_among(rows.values)
         rows = rows[stored.new_rows.places]
     price = stored.price() if estimate.precision else job.price
@@ -68,7 +66,7 @@ async def store_ask(
         peak_bytes=price.peak_bytes,
         in_study=bool(estimate.study),
     )
-    expires = await resources.asks.store(job, shape, stored, durable=bool(computed.told))
+    expires = await queue.asks.store(job, shape, stored, durable=bool(computed.told))
     document = rows.document(job.id, None, estimate)
     if estimate.compact_samples and "samples" in document:
         document["samples"] = _narrowed(document["samples"])

@@ -60,7 +60,7 @@ _Waiting = list[tuple[Order, asyncio.Future[Computed | None]]]
 
 class Batcher:
     def __init__(self, compute: Compute, enabled: bool) -> None:
-        self._compute, self._enabled = compute, enabled
+        self.compute, self._enabled = compute, enabled
         self._waiting: _Waiting = []
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -74,7 +74,7 @@ class Batcher:
             if computed := await joined:
                 return computed
         alone = partial(self._drive, [order], order.handle)
-        return (await self._compute.on_a_device(order.price, alone))[0]
+        return (await self.compute.on_a_device(order.price, alone))[0]
 
     def _may_join(self, order: Order) -> bool:
         """A redelivered job may be what killed its last worker, and a comparison is timed."""
@@ -102,7 +102,7 @@ class Batcher:
                 kind, order.plan = fuse_key(estimate, order.plan, question)
                 if kind and order.plan:
                     # A thread serves one API key, so keys mix only on the loop.
-                    on_loop = order.price.brief and self._compute.has_loop(share)
+                    on_loop = order.price.brief and self.compute.has_loop(share)
                     kind = kind, on_loop or share
                     loads[kind] += estimate.policy.problems / order.plan.block.problems
                     key = kind, loads[kind] // _MOST_LOAD
@@ -115,7 +115,7 @@ class Batcher:
         handle.shares = [order.handle.job.share for order in orders]
         results: Sequence[Computed | None] = [None] * len(batch)
         try:
-            if len(set(handle.shares)) == 1 or all(map(self._compute.has_loop, handle.shares)):
+            if len(set(handle.shares)) == 1 or all(map(self.compute.has_loop, handle.shares)):
                 results = await self._drive(orders, handle, CPU)
                 metrics.FUSED_JOBS.inc(len(batch))
         except Exception as error:
@@ -129,7 +129,7 @@ class Batcher:
         self, orders: list[Order], handle: JobHandle, device: torch.device
     ) -> list[Computed]:
         steps, brief = _steps(orders, device), all(order.price.brief for order in orders)
-        return await self._compute.repeat(handle, steps.__next__, brief)
+        return await self.compute.repeat(handle, steps.__next__, brief)
 
 
 def _steps(orders: list[Order], device: torch.device) -> Iterator[list[Computed] | None]:

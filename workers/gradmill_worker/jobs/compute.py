@@ -1,10 +1,13 @@
 """Where the engine runs: on threads, one turn at a time, so that the event loop stays free."""
 
 import asyncio
+import os
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -14,7 +17,6 @@ from gradmill_engine.backend.devices import CPU
 from gradmill_protocol.catalog.prices import Price
 from gradmill_queue.jobs import Lane
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.threads import use_idle_cores, use_one_core
 
 T = TypeVar("T")
 
@@ -26,6 +28,8 @@ _LOOP_BURST_S = 0.03
 _GPU_RELEASE_INTERVAL_S = 5.0
 # A turn takes further steps for this long, since each trip to a thread waits for two wake-ups.
 _TURN_S = 0.01
+# torch's own choice, read before any thread changes it: OMP_NUM_THREADS, or else every core.
+_MOST_CORES = torch.get_num_threads()
 
 
 class _Threads:
@@ -173,3 +177,27 @@ class Compute:
 
     def _threads_of(self, lane: Lane) -> _Threads:
         return self._long if lane.startswith("long") else self._short
+
+
+def use_one_core() -> None:
+    """For short work. An operator that is spread over cores waits for the slowest, and on a busy
+    machine that made a training step up to twice as slow as on one core."""
+    _set_for_this_thread(1)
+
+
+def use_idle_cores() -> None:
+    _set_for_this_thread(max(1, min(_MOST_CORES, _idle_cores())))
+
+
+def _idle_cores() -> int:
+    """This thread's own among them. Only Linux tells what is running at this moment."""
+    if sys.platform != "linux":
+        return _MOST_CORES
+    running = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+    return (os.cpu_count() or 1) - running + 1
+
+
+def _set_for_this_thread(count: int) -> None:
+    # A thread's first call into torch takes on the count that any thread set last, so ask first.
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)

@@ -15,9 +15,8 @@ from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_protocol.work.studies import FindBest, Suggest
 from gradmill_queue import refusals
-from gradmill_queue.interface import Feed
 from gradmill_queue.jobs import Outcome, Reply
-from gradmill_queue.studies import Studies
+from gradmill_queue.queue import Queue
 from gradmill_worker import metrics
 from gradmill_worker.jobs import asks, tells
 from gradmill_worker.jobs.batching import Batcher, Order
@@ -26,7 +25,6 @@ from gradmill_worker.jobs.callbacks.job_calls import JobCalls
 from gradmill_worker.jobs.callbacks.pipeline import run_with_callback
 from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.jobs.resources import Resources
 from gradmill_worker.jobs.runs import file_step
 from gradmill_worker.jobs.searches import Searches
 
@@ -35,13 +33,11 @@ log = structlog.get_logger()
 
 class JobExecutor:
     def __init__(
-        self, compute: Compute, client: RewardClient, feed: Feed, *, fuse: bool = False
+        self, compute: Compute, client: RewardClient, queue: Queue, *, fuse: bool = False
     ) -> None:
-        self.compute = compute
-        self._client = client
-        studies, batcher = Studies(feed.records), Batcher(compute, fuse)
-        self._resources = Resources(compute, batcher, feed.records, feed.asks, studies, feed.runs)
-        self._searches = Searches(studies, compute)
+        self.compute, self._client, self._queue = compute, client, queue
+        self._batcher = Batcher(compute, fuse)
+        self._searches = Searches(queue.studies, compute)
 
     async def execute(self, handle: JobHandle) -> Outcome:
         # The queue stops an overdue job. This is for when the queue cannot be reached.
@@ -74,9 +70,9 @@ class JobExecutor:
                 reply = await self._estimate(work, calls, handle)
             case Ask():
                 handle.form = work.estimate.form
-                return await asks.ask(work, self._resources, handle)
+                return await asks.ask(work, self._queue, self._batcher, handle)
             case Tell():
-                return await tells.tell(work, self._resources, handle)
+                return await tells.tell(work, self._queue, self._batcher, handle)
             case Suggest():
                 return await self._searches.suggest(work, handle)
             case FindBest():
@@ -86,13 +82,13 @@ class JobExecutor:
             case Rollouts() | Ppo():
                 calculate = partial(self._calculate, work, handle)
                 reply = await self.compute.on_a_device(handle.job.price, calculate)
-        return await file_step(work, reply, handle.job.id, self._resources, handle)
+        return await file_step(work, reply, handle.job.id, self._queue.runs, self.compute, handle)
 
     async def _calls(self, estimate: Estimate, rows: int, handle: JobHandle) -> JobCalls | None:
         """For a job with a callback, starting from the answers that it has stored."""
         if not isinstance(estimate.reward, Callback):
             return None
-        calls = JobCalls(estimate, rows, self._client, self._resources, handle)
+        calls = JobCalls(estimate, rows, self._client, self._queue, handle)
         await calls.load()
         return calls
 
@@ -103,7 +99,7 @@ class JobExecutor:
             reply = await run_with_callback(estimate, calls, self.compute, handle)
         else:
             price = handle.job.price if estimate is handle.job.work else price_of(estimate)
-            reply = (await self._resources.batcher.run(Order(estimate, price, handle))).reply
+            reply = (await self._batcher.run(Order(estimate, price, handle))).reply
         metrics.count_evaluations(reply)
         return reply
 

@@ -20,8 +20,9 @@ from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
 from gradmill_queue.jobs import Reply
 from gradmill_queue.records import Write
+from gradmill_queue.runs import Runs
+from gradmill_worker.jobs.compute import Compute
 from gradmill_worker.jobs.handle import JobHandle
-from gradmill_worker.jobs.resources import Resources
 
 log = structlog.get_logger()
 
@@ -34,7 +35,8 @@ async def file_step(
     work: Estimate | Rollouts | Ppo,
     reply: Reply,
     id: str,
-    resources: Resources,
+    runs: Runs,
+    compute: Compute,
     handle: JobHandle,
     store: Callable[[Reply, Write], Awaitable[bool]] | None = None,
 ) -> Reply:
@@ -55,9 +57,9 @@ async def file_step(
 
     try:
         measure = partial(_filing, work, reply, id, ranges)
-        filing = await resources.compute.run(handle, measure, brief=handle.job.price.brief)
+        filing = await compute.run(handle, measure, brief=handle.job.price.brief)
         async with asyncio.timeout(_PATIENCE_S):
-            run = await resources.runs.file(handle.job.owner, work.run, filing, state, offer)
+            run = await runs.file(handle.job.owner, work.run, filing, state, offer)
     except Exception:
         log.exception("step not filed", **handle.labels)
     if kept:

@@ -16,15 +16,14 @@ from gradmill_protocol.wire.errors import Conflict, InvalidRequest, QueueFull
 from gradmill_protocol.work.estimates import OnMissing, Tell, fill_of
 from gradmill_queue import formats
 from gradmill_queue.asks import AlreadyTold
-from gradmill_queue.jobs import Job, Reply, Told
+from gradmill_queue.jobs import Job, Reply, Told, weigh
+from gradmill_queue.queue import Queue
 from gradmill_queue.records import Key, Write
-from gradmill_queue.sizing import weigh
 from gradmill_worker import metrics
 from gradmill_worker.jobs.asks import StoredAsk, store_ask
-from gradmill_worker.jobs.batching import Order
+from gradmill_worker.jobs.batching import Batcher, Order
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.ledger import Entry, Finishing, Ledger
-from gradmill_worker.jobs.resources import Resources
 from gradmill_worker.jobs.rows import digest_of
 from gradmill_worker.jobs.runs import file_step
 from gradmill_worker.jobs.study_link import StudyLink
@@ -35,23 +34,23 @@ _MOST_ENTRIES_ON_THE_LOOP = 256
 _BYTES_PER_ROW, _BYTES_PER_ENTRY, _ENTRIES_PER_MERGE = 18, 1024, 32
 
 
-async def tell(work: Tell, resources: Resources, handle: JobHandle) -> Reply:
+async def tell(work: Tell, queue: Queue, batcher: Batcher, handle: JobHandle) -> Reply:
     """The estimate's reply, or the next round, or while rows are unanswered, how many."""
     try:
         if work.final and work.on_missing != "refuse":
-            await _refuse_further_parts(work, resources, handle.job)
+            await _refuse_further_parts(work, queue, handle.job)
         is_part = work.rows is not None and not work.final
-        if is_part and (unanswered := await add_part(work, resources, handle.job.owner)):
+        if is_part and (unanswered := await add_part(work, queue, handle.job.owner)):
             return {"id": work.id, "missing": unanswered}
-        return await _complete(work, resources, handle)
+        return await _complete(work, queue, batcher, handle)
     except AlreadyTold as first:
         _require_a_repeat(work, first.told)
         handle.form = first.told.form
         return first.told.reply
 
 
-async def _complete(work: Tell, resources: Resources, handle: JobHandle) -> Reply:
-    asks, job = resources.asks, handle.job
+async def _complete(work: Tell, queue: Queue, batcher: Batcher, handle: JobHandle) -> Reply:
+    asks, job = queue.asks, handle.job
     record = await asks.read(work.id, job.owner, entries_from=0)
     stored = formats.unpack(record.body, StoredAsk)
 
@@ -60,7 +59,7 @@ async def _complete(work: Tell, resources: Resources, handle: JobHandle) -> Repl
         return AskAnswers(work, stored, formats.unpack(record.head, Expected).rows, parts)
 
     is_long = record.count > _MOST_ENTRIES_ON_THE_LOOP
-    answers = await resources.compute.run(handle, read_log) if is_long else read_log()
+    answers = await batcher.compute.run(handle, read_log) if is_long else read_log()
 
     # An ask of release 0.1.0 did not note its price.
     price = job.price if work.seconds else stored.price()
@@ -68,12 +67,12 @@ async def _complete(work: Tell, resources: Resources, handle: JobHandle) -> Repl
         stored.estimate, reward=replace(stored.estimate.reward, on_missing=answers.on_missing)
     )
     order = Order(estimate, price, handle, stored.plan, answers.answered, work.final)
-    computed = await resources.batcher.run(order)
+    computed = await batcher.run(order)
     if work.final and (await asks.read(work.id, job.owner, body=False)).count > record.count:
         # The lock could not be stored, or this job was given up. Either let more rows in.
-        return await _complete(work, resources, handle)
+        return await _complete(work, queue, batcher, handle)
 
-    await _feed_study(work.id, stored, answers.entries, resources, job.owner)
+    await _feed_study(work.id, stored, answers.entries, queue, job.owner)
     handle.form = stored.estimate.form
     listed, rows = answers.listed, answers.listed.rows
     digest = digest_of(listed.rewards, listed.gradients)
@@ -90,11 +89,13 @@ async def _complete(work: Tell, resources: Resources, handle: JobHandle) -> Repl
 
     if computed.reply:
         metrics.count_evaluations(computed.reply)
-        reply = await file_step(estimate, computed.reply, work.id, resources, handle, settle_early)
+        reply = await file_step(
+            estimate, computed.reply, work.id, queue.runs, batcher.compute, handle, settle_early
+        )
         if reply is told.reply:
             return reply
     else:
-        reply = {"id": job.id, "ask": await store_ask(stored.estimate, computed, resources, job)}
+        reply = {"id": job.id, "ask": await store_ask(stored.estimate, computed, queue, job)}
     told.reply = reply
     first = await asks.settle(work.id, job.owner, told, shared=job.shared, known=record)
     if first is not told:
@@ -200,10 +201,10 @@ _logs: LRUCache[tuple[str, str], _LogSoFar] = LRUCache(
 )
 
 
-async def add_part(work: Tell, resources: Resources, owner: str) -> int:
+async def add_part(work: Tell, queue: Queue, owner: str) -> int:
     """Store a partial tell, and return how many rows are still open. If none is, nothing has been
     stored: like any tell, the last one may yet be refused."""
-    asks = resources.asks
+    asks = queue.asks
     record = await asks.read(work.id, owner, body=False)
     shape, key = formats.unpack(record.head, Expected), (work.id, record.version)
     log = _logs[key] = _logs.get(key) or _LogSoFar(shape.rows)
@@ -217,7 +218,7 @@ async def add_part(work: Tell, resources: Resources, owner: str) -> int:
             new = log.ledger.news(told)
             if not (unanswered := log.unanswered - len(new.rows)):
                 return 0
-            if len(new.rows) and log.finishers and await _is_finishing(log, resources, owner):
+            if len(new.rows) and log.finishers and await _is_finishing(log, queue, owner):
                 raise _too_late(new.rows[0])
             if not len(new.rows) or await asks.append(record, owner, formats.pack(new)):
                 break
@@ -227,38 +228,38 @@ async def add_part(work: Tell, resources: Resources, owner: str) -> int:
             # The tell that first brought these rows may have failed before it reached the study.
             record = await asks.read(work.id, owner, body=False, entries_from=0)
             entries = [formats.unpack(entry, Entry) for entry in record.entries]
-        await _feed_study(work.id, stored, entries, resources, owner)
+        await _feed_study(work.id, stored, entries, queue, owner)
     return unanswered
 
 
-async def _is_finishing(log: _LogSoFar, resources: Resources, owner: str) -> bool:
+async def _is_finishing(log: _LogSoFar, queue: Queue, owner: str) -> bool:
     """A job's record counts against the queue until the job ends, whatever ends it."""
     for job_id in list(log.finishers):
-        job = await resources.records.get(Key("job", owner, job_id), body=False)
+        job = await queue.records.get(Key("job", owner, job_id), body=False)
         if job and job.quota == "queue":
             return True
         log.finishers.remove(job_id)
     return False
 
 
-async def _refuse_further_parts(work: Tell, resources: Resources, job: Job) -> None:
+async def _refuse_further_parts(work: Tell, queue: Queue, job: Job) -> None:
     """Otherwise rows that keep coming would keep the gradient from being finished."""
     mark = formats.pack(replace(_entry_of(work, None), finishing=Finishing(job.id)))
     # Finishing frees room, so a lack of room must not stop it.
     with suppress(QueueFull):
         while True:
-            record = await resources.asks.read(work.id, job.owner, body=False)
-            if await resources.asks.append(record, job.owner, mark):
+            record = await queue.asks.read(work.id, job.owner, body=False)
+            if await queue.asks.append(record, job.owner, mark):
                 return
 
 
 async def _feed_study(
-    ask_id: str, stored: StoredAsk, entries: list[Entry], resources: Resources, owner: str
+    ask_id: str, stored: StoredAsk, entries: list[Entry], queue: Queue, owner: str
 ) -> None:
     if new := stored.new_rows:
         keyed = {f"ask {ask_id} {e.rows[0]}": e for e in entries if len(e.rows)}
         keyed = {key: replace(e, samples=new.samples[e.rows]) for key, e in keyed.items()}
-        await StudyLink(resources.studies, owner, stored.estimate).feed(keyed)
+        await StudyLink(queue.studies, owner, stored.estimate).feed(keyed)
 
 
 def _entry_of(work: Tell, stored: StoredAsk | None) -> Entry:

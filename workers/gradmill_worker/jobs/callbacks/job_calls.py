@@ -28,13 +28,13 @@ from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import DEFAULT_MAX_ROWS, Callback, Estimate, fill_of
 from gradmill_protocol.work.plans import EstimationPlan
 from gradmill_queue import formats
+from gradmill_queue.queue import Queue
 from gradmill_queue.records import Append, Key, RecordStore
 from gradmill_worker.jobs.callbacks.call_sizes import CallSizes
 from gradmill_worker.jobs.callbacks.client import RewardClient, RowsOutOfRange
 from gradmill_worker.jobs.callbacks.transport import NoAnswer
 from gradmill_worker.jobs.handle import JobHandle
 from gradmill_worker.jobs.ledger import Bookmark, Entry, Ledger
-from gradmill_worker.jobs.resources import Resources
 from gradmill_worker.jobs.rows import RowBatch, digest_of
 from gradmill_worker.jobs.study_link import StudyLink
 
@@ -57,7 +57,7 @@ class JobCalls:
         estimate: Estimate,
         rows: int,
         client: RewardClient,
-        resources: Resources,
+        queue: Queue,
         handle: JobHandle,
     ) -> None:
         assert isinstance(estimate.reward, Callback)
@@ -66,8 +66,8 @@ class JobCalls:
         """How long a call that is under way is likely to need at most."""
         self._estimate, self._client, self._handle = estimate, client, handle
         owner = handle.job.owner
-        self._study = StudyLink(resources.studies, owner, estimate) if estimate.study else None
-        self._log = _AnswerLog(resources.records, self._study, handle)
+        self._study = StudyLink(queue.studies, owner, estimate) if estimate.study else None
+        self._log = _AnswerLog(queue.records, self._study, handle)
         self._fill = fill_of(self.callback.on_missing)
         self._sizes = CallSizes(rows, self.callback.timeout_s)
         self._estimation, self._calls_made, self._has_answered = -1, 0, False
