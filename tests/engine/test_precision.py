@@ -165,3 +165,13 @@ def test_work_that_keeps_rows_or_repeats_its_estimate_is_priced_for_it(fields):
     plain, more = (price_of(read_ask(request | each, LIMITS).estimate) for each in ({}, fields))
     assert more.peak_bytes > plain.peak_bytes
     assert more.seconds > 2 * plain.seconds or fields.get("reward") == {"on_missing": "drop"}
+
+
+def test_every_problem_keeps_its_rows_when_a_later_round_learns_nothing():
+    labels = ["first", "second", "third"]
+    request = BITS.with_function(3, samples=128, precision=1e-30, state="new", problem_ids=labels)
+    reply, asked = in_rounds(request | {"seed": 7}, BITS.answer)
+    assert reply["diagnostics"]["status"] == ["exact"] * 3 and len(asked) > 3
+    layout = read_ask(on_the_wire(request), LIMITS).estimate.policy.layout
+    learned = read_state(reply["state"], "auto", layout).learned
+    assert len(set(learned["labels"].tolist())) == 3 and learned["counts"].min() >= 32

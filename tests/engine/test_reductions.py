@@ -134,7 +134,7 @@ def test_the_multilinear_extension_and_its_gradient():
     torch.testing.assert_close(answers.rewards, values)
     # Two extensions of one table may differ off the simplex, so compare slopes along it.
     slopes = torch.autograd.grad(values.sum(), leaf)[0]
-    torch.testing.assert_close(*map(distribution.through_softmax, (answers.gradients, slopes)))
+    torch.testing.assert_close(*map(distribution.through_mean, (answers.gradients, slopes)))
 
 
 @pytest.mark.parametrize("categories", [1, 2, 33, 64, 1000])

@@ -70,7 +70,7 @@ def test_the_sum_over_every_draw_and_flip_is_the_exact_gradient(
     policy, problems = policy_of(problem), np.arange(len(samples))
     policy = type(policy)(policy.layout, policy.logits.repeat(len(samples), 0))
     distribution = open_distribution(policy, slice(None), torch.device("cpu"))
-    points = samples.double() if problem is BITS else distribution.one_hot(samples)
+    points = distribution.corners(distribution.as_samples(samples))
     rewards, slopes = with_slopes(problem.extension, points.flatten(0, 1).numpy())
     if slopes_are == "wrong":
         slopes = np.sin(7 * slopes + 1)

@@ -8,7 +8,6 @@ the mean as any that was seen, times the score of a rare draw. docs/error-bars.m
 """
 
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,24 +30,16 @@ _NORMAL_90_PERCENT = 1.2815515655446004
 _SMALL_SAMPLE_QUANTILES = (12.7062047, 4.3026527, 3.1824463, 2.7764451, 2.5705818, 2.4469119)
 
 
-class Variances(NamedTuple):
-    measured: BackendArray
-    """[B, *E], or sparse as in the `Summary`."""
-    allowed: BackendArray
-    """[B, *E]: with the allowance."""
-    of_expected_reward: BackendArray
-    """[B]: with its allowance."""
-
-
 def variances_of(
-    summary: Summary, observed: Observations, distribution: Distribution, replicates: int
-) -> Variances:
+    summary: Summary, observed: Observations, distribution: Distribution
+) -> tuple[BackendArray, BackendArray]:
+    """With their allowances: those of the gradient [B, *E] and of the expected reward [B]."""
     assert summary.variance is not None
     backend, measured = distribution.backend, summary.variance
     view, allowance = backend.view, summary.allowance
-    share, reach, stretch = unseen = _unseen(summary, observed, replicates)
+    share, reach, stretch = unseen = unseen_draw(summary, observed)
     if allowance is None:
-        allowance = _allowance(summary, distribution, unseen)
+        allowance = default_allowance(summary, distribution, unseen)
     if summary.minibatch_variance is not None:
         allowance = allowance + _for_unseen_examples(summary.minibatch_variance, distribution)
     if summary.categories is None:
@@ -57,42 +48,29 @@ def variances_of(
         # A sparse summary brings no allowance of its own, so this one may be written to.
         allowed = view(allowance.scatter_add_(2, summary.categories, measured))
     of_reward, for_reward = summary.expected_reward_variance, summary.expected_reward_allowance
-    return Variances(
-        view(measured),
-        allowed,
-        (observed.mean.variance() if of_reward is None else view(of_reward))
-        + (TAIL_DRAWS * (reach * stretch * share) ** 2 if for_reward is None else view(for_reward)),
-    )
+    plain = observed.mean.variance() if of_reward is None else view(of_reward)
+    rare = TAIL_DRAWS * (reach * stretch * share) ** 2 if for_reward is None else view(for_reward)
+    return allowed, plain + rare
 
 
-def default_allowance(
-    summary: Summary, observed: Observations, distribution: Distribution
-) -> Tensor:
-    """[B, *E], for a summary that gives its `unseen_draws`."""
-    return _allowance(summary, distribution, _unseen(summary, observed, 0))
-
-
-class _Unseen(NamedTuple):
+def unseen_draw(summary: Summary, observed: Observations) -> tuple[BackendArray, ...]:
     """[B] each: the share of one more draw, how far off a reward was seen to be, and how many times
     further off that draw's may be."""
-
-    share: BackendArray
-    reach: BackendArray
-    stretch: BackendArray
-
-
-def _unseen(summary: Summary, observed: Observations, replicates: int) -> _Unseen:
     backend, mean, reach = observed.backend, observed.mean, observed.largest_deviation()
-    draws = replicates if summary.unseen_draws is None else summary.unseen_draws
+    draws = summary.unseen_draws
+    assert draws is not None
     share = backend.zeros((len(reach),)) + _LEAST_SHARE
     share += 1 / (backend.view(draws) if isinstance(draws, Tensor) else draws)
     # Where the largest reward holds most of the variance, the next may well be larger still.
     largest = reach * reach * share.clip(None, 1 / mean.rows)
     dominance = backend.xp.where(largest < mean.squares, largest / mean.squares, 1.0)
-    return _Unseen(share, reach, 1 + MOST_STRETCH * dominance)
+    return share, reach, 1 + MOST_STRETCH * dominance
 
 
-def _allowance(summary: Summary, distribution: Distribution, unseen: _Unseen) -> Tensor:
+def default_allowance(
+    summary: Summary, distribution: Distribution, unseen: tuple[BackendArray, ...]
+) -> Tensor:
+    """[B, *E], for the `unseen_draw`."""
     share, rewards, stretch = unseen
     if (sensitivity := summary.sensitivity) is None:
         scores = distribution.unseen_score(as_tensor(share))

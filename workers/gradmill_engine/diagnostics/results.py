@@ -40,7 +40,6 @@ class Finished(NamedTuple):
     summary: Summary
     observed: Observations
     distribution: Distribution
-    replicates: int
 
 
 class Results:
@@ -58,7 +57,7 @@ class Results:
 
     def add(self, problems: slice | Array, finished: Finished) -> None:
         """Nothing here waits for the device."""
-        (summary, observed, distribution, replicates), view = finished, self._backend.view
+        (summary, observed, distribution), view = finished, self._backend.view
         summary, doubts = checked(summary, self._policy.problems)
         details = summary.details
         if observed.terms is not None:
@@ -83,7 +82,8 @@ class Results:
         self._write("gradient", places, gradient, summary.categories)
         if summary.variance is None:
             return
-        measured, allowed, of_reward = variances_of(summary, observed, distribution, replicates)
+        measured = view(summary.variance)
+        allowed, of_reward = variances_of(summary, observed, distribution)
         quantile, axes = student_quantile(summary.degrees), tuple(range(1, allowed.ndim))
         if doubts is not None:
             allowed = view(covering_the_whole(summary, doubts, as_tensor(allowed), quantile))

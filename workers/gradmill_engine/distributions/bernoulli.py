@@ -68,18 +68,21 @@ class Bernoulli(Bits, AsCategorical):
         """[B, D]: the chance of the value that is not the mode."""
         return self.logits.abs().neg_().sigmoid_()
 
-    def as_categorical(self) -> Categorical:
-        return self._categorical
+    @cached_property
+    def categorical(self) -> Categorical:
+        pairs = torch.stack([torch.zeros_like(self.logits), self.logits], -1)
+        return Categorical(pairs, self.layout)
 
     def from_categorical(self, gradient: Tensor) -> Tensor:
-        """Take a gradient [..., D, 2] of `as_categorical()` to this distribution's."""
+        """Take a gradient [..., D, 2] of `categorical` to this distribution's."""
         return gradient[..., 1]
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
-        return self._draw(noise, rows).to(torch.float64, memory_format=torch.contiguous_format)
+        draws = noise.count_edges_passed(self.complements[..., None], rows)
+        return draws.to(torch.float64, memory_format=torch.contiguous_format)
 
     def sample_compactly(self, noise: Noise, rows: int) -> Tensor:
-        return self._draw(noise, rows).byte().contiguous()
+        return noise.count_edges_passed(self.complements[..., None], rows).byte().contiguous()
 
     def log_prob(self, samples: Tensor) -> Tensor:
         return logsigmoid((2 * samples - 1) * per_row(self.logits, samples.ndim - 2)).sum(-1)
@@ -92,13 +95,36 @@ class Bernoulli(Bits, AsCategorical):
     def kl(self, reference: Self) -> Quantity:
         return kl_of_trials(self.logits, reference.logits, 1.0)
 
-    def _draw(self, noise: Noise, rows: int) -> Tensor:
-        return noise.count_edges_passed(self.complements[..., None], rows)
+    def draw_keys(self, noise: Noise) -> Tensor:
+        """A bit's key is its logit plus logistic noise, and its points lie in [0, 1]."""
+        return noise.logistic(self.logits.shape[1]).add_(self.logits[:, None])
 
-    @cached_property
-    def _categorical(self) -> Categorical:
-        pairs = torch.stack([torch.zeros_like(self.logits), self.logits], -1)
-        return Categorical(pairs, self.layout)
+    def keys_given(self, samples: Tensor, noise: Noise, draws: int) -> tuple[Tensor, Tensor]:
+        signs = 2 * samples[:, :, None] - 1
+        towards = signs * per_row(self.logits, 2)
+        inner = noise.logistic(draws, samples.shape[2]).sub_(logsigmoid(-towards))
+        return -signs * logsigmoid(-inner), inner.sigmoid() * towards.sigmoid()
+
+    def harden(self, keys: Tensor) -> Tensor:
+        return (keys > 0).double()
+
+    def corners(self, samples: Tensor) -> Tensor:
+        return samples
+
+    def soften(self, keys: Tensor) -> Tensor:
+        return keys.sigmoid()
+
+    def pull_back(self, points: Tensor, slopes: Tensor) -> Tensor:
+        return points * (1 - points) * slopes
+
+    def through_mean(self, slopes: Tensor) -> Tensor:
+        return (self.probs * self.complements)[:, None] * slopes
+
+    def through_normalising(self, slopes: Tensor) -> Tensor:
+        return slopes
+
+    def score_of_keys(self, keys: Tensor) -> Tensor:
+        return torch.tanh((keys - self.logits[:, None]) / 2)
 
 
 def kl_of_trials(logits: Tensor, reference: Tensor, trials: float) -> Quantity:

@@ -56,7 +56,7 @@ class Beta(Reals):
     """The logits are the two log concentrations, and a draw is the log odds of the value."""
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
-        concentrations = for_each_draw(self._concentrations, noise, rows)
+        concentrations = for_each_draw(self._natural, noise, rows)
         # Gamma(c) is Gamma(c + 1) x U^(1 / c), whose logarithm does not underflow for a small c.
         logs = draw_standard_gamma(concentrations + 1, noise).log_()
         logs -= noise.exponential(rows, self.layout.variables, 2) / concentrations
@@ -64,13 +64,13 @@ class Beta(Reals):
 
     def log_prob(self, samples: Tensor) -> Tensor:
         axes = samples.ndim - 2
-        powers = (per_row(self._concentrations, axes) - 1) * _log_shares(samples)
+        powers = (per_row(self._natural, axes) - 1) * _log_shares(samples)
         return powers.sum((-2, -1)) - per_row(self._log_normalizer.sum(1), axes)
 
     def score(self, samples: Tensor) -> Tensor:
         axes = samples.ndim - 2
         above_mean = _log_shares(samples) - per_row(self._mean_logs, axes)
-        return per_row(self._concentrations, axes) * above_mean
+        return per_row(self._natural, axes) * above_mean
 
     def value_slope(self, samples: Tensor) -> Tensor:
         return _log_shares(samples).sum(-1).exp_()
@@ -80,7 +80,7 @@ class Beta(Reals):
 
         torch's own derivative is a fitted approximation, whose error would be a bias.
         """
-        first, second = (c[..., None] for c in self._parameters(self._concentrations, samples))
+        first, second = (c[..., None] for c in self._parameters(self._natural, samples))
         start = samples[..., None]
         away = torch.where(start > (first / second).log(), 1.0, -1.0)
         own = logsigmoid(start), logsigmoid(-start)
@@ -101,20 +101,20 @@ class Beta(Reals):
         log_ratios, *changes = walk((length * nodes).expm1_())
         density = log_ratios.addcmul_(length, nodes).exp_().mul_(weights)
         moved = torch.stack([change.mul_(density).sum(-1) for change in changes], -1)
-        moved *= per_row(self._concentrations, samples.ndim - 2)
+        moved *= per_row(self._natural, samples.ndim - 2)
         return away * length * (moved + self.score(samples) * density.sum(-1, keepdim=True))
 
     def score_slope(self, samples: Tensor) -> Tensor:
         slopes = torch.stack([(-samples).sigmoid(), -samples.sigmoid()], -1)
-        return per_row(self._concentrations, samples.ndim - 2) * slopes
+        return per_row(self._natural, samples.ndim - 2) * slopes
 
     @property
     def score_scale(self) -> Tensor:
-        return self._concentrations * self._cumulants(2).sqrt()
+        return self._natural * self._cumulants(2).sqrt()
 
     @property
     def score_skew(self) -> Tensor:
-        return -self._concentrations * self._cumulants(3) / self._cumulants(2)
+        return -self._natural * self._cumulants(3) / self._cumulants(2)
 
     def entropy(self) -> Quantity:
         """Minus the KL from the uniform distribution, whose concentrations are 1."""
@@ -122,19 +122,15 @@ class Beta(Reals):
         return Quantity(-value, -gradient)
 
     def kl(self, reference: Self) -> Quantity:
-        own = self._concentrations
-        gaps = own - reference._concentrations
+        own = self._natural
+        gaps = own - reference._natural
         each = reference._log_normalizer - self._log_normalizer + (gaps * self._mean_logs).sum(2)
         shared = gaps.sum(2, keepdim=True) * own.sum(2, keepdim=True).polygamma(1)
         return Quantity(each.sum(1), own * (gaps * own.polygamma(1) - shared))
 
     @cached_property
-    def _concentrations(self) -> Tensor:
-        return self.logits.exp()
-
-    @cached_property
     def _log_normalizer(self) -> Tensor:
-        return self._concentrations.lgamma().sum(2) - self._concentrations.sum(2).lgamma()
+        return self._natural.lgamma().sum(2) - self._natural.sum(2).lgamma()
 
     @cached_property
     def _mean_logs(self) -> Tensor:
@@ -142,7 +138,7 @@ class Beta(Reals):
 
     def _cumulants(self, order: int) -> Tensor:
         """[B, D, 2]: of log x and of log(1 - x)."""
-        own = self._concentrations
+        own = self._natural
         return own.polygamma(order - 1) - own.sum(2, keepdim=True).polygamma(order - 1)
 
 

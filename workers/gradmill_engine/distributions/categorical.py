@@ -18,6 +18,9 @@ _LOG2_E = math.log2(math.e)
 # From here on, one softmax is quicker than its steps. On short rows it is far slower.
 _LONG_ROW = 64
 _NEGLIGIBLE_MASS = 1e-304
+# The key of a forbidden category. Its softmax is exactly 0 at any `tau`, and unlike -inf it has a
+# finite derivative by `tau`.
+_FORBIDDEN = -1e12
 
 
 class Categorical(Distribution):
@@ -65,7 +68,8 @@ class Categorical(Distribution):
     def unseen_mass(self) -> Tensor:
         return torch.addcmul(self.probs, self.probs, self.probs, value=-1)
 
-    def as_categorical(self) -> Self:
+    @property
+    def categorical(self) -> Self:
         return self
 
     def from_categorical(self, gradient: Tensor) -> Tensor:
@@ -81,13 +85,14 @@ class Categorical(Distribution):
     def log_prob(self, samples: Tensor) -> Tensor:
         return self.lookup(self.log_probs, samples).sum(-1)
 
-    def one_hot(self, samples: Tensor) -> Tensor:
+    def corners(self, samples: Tensor) -> Tensor:
+        """Samples as one-hot points."""
         shape = (*samples.shape, self._given.shape[-1])
         zeros = torch.zeros(shape, dtype=torch.float64, device=self.device)
         return zeros.scatter_(-1, samples[..., None], 1.0)
 
     def score(self, samples: Tensor) -> Tensor:
-        return self.one_hot(samples).sub_(per_row(self.probs, samples.ndim - 2))
+        return self.corners(samples).sub_(per_row(self.probs, samples.ndim - 2))
 
     def entropy(self) -> Quantity:
         return self._mean_of(-self.log_probs)
@@ -106,7 +111,7 @@ class Categorical(Distribution):
         samples = self.by_probability.gather(2, ranks).mT
         return Outcomes(samples, self.lookup(self.probs, samples).prod(-1))
 
-    def through_softmax(self, slopes: Tensor) -> Tensor:
+    def through_mean(self, slopes: Tensor) -> Tensor:
         """J(p) v, for slopes v [B, ..., D, K] with respect to the probabilities."""
         axes = slopes.ndim - 3
         probs = per_row(self.probs, axes)
@@ -157,10 +162,46 @@ class Categorical(Distribution):
             add_at(sums[power], slots, powers[power])
         return PowerSums(as_tensor(sums.swapaxes(0, 1)), None, as_tensor(categories))
 
+    def draw_keys(self, noise: Noise) -> Tensor:
+        """[B, R, D, K]: the log-probabilities plus Gumbel noise. Their argmax is a draw."""
+        keys = noise.gumbel(*self.log_probs.shape[1:]).add_(self.log_probs[:, None])
+        return keys.clamp_(min=_FORBIDDEN)
+
+    def keys_given(self, samples: Tensor, noise: Noise, draws: int) -> tuple[Tensor, Tensor]:
+        """[B, R, draws, D, K]: keys whose argmax is `samples`, and the derivative of each by its
+        own log-probability (Maddison, Tarlow and Minka 2014, arXiv:1411.0030)."""
+        log_probs = per_row(self.log_probs, 2)
+        log_waits = noise.exponential(draws, *log_probs.shape[3:]).log_()
+        winners = samples[:, :, None, :, None].expand(*log_waits.shape[:4], 1)
+        first = log_waits.gather(4, winners)
+        delays = log_waits.sub_(log_probs).scatter_(4, winners, -torch.inf)
+        keys = torch.logaddexp(delays, first).neg_().clamp_(min=_FORBIDDEN)
+        return keys, delays.sub_(first).sigmoid_()
+
+    def harden(self, keys: Tensor) -> Tensor:
+        return keys.argmax(-1)
+
+    def soften(self, keys: Tensor) -> Tensor:
+        """Points in the simplex, between its `corners`."""
+        return keys.softmax(-1)
+
+    def pull_back(self, points: Tensor, slopes: Tensor) -> Tensor:
+        """J(y) v: slopes by the points that `soften` gave, as slopes by its keys."""
+        return points * (slopes - (points * slopes).sum(-1, keepdim=True))
+
+    def through_normalising(self, slopes: Tensor) -> Tensor:
+        """Slopes [B, R, D, K] by the log-probabilities, as slopes by the logits."""
+        return slopes - self.probs[:, None] * slopes.sum(-1, keepdim=True)
+
+    def score_of_keys(self, keys: Tensor) -> Tensor:
+        """That of the keys' joint density, with the raw logits as the Gumbels' locations."""
+        waits = (self.log_probs[:, None] - keys).exp_()
+        return (1 - waits) * self.allowed[:, None]
+
     def _mean_of(self, log_ratios: Tensor) -> Quantity:
         """The log-probability inside `log_ratios` adds no gradient, since a score's mean is 0."""
         log_ratios = log_ratios.masked_fill_(~self.allowed, 0.0)
-        return Quantity((self.probs * log_ratios).sum((1, 2)), self.through_softmax(log_ratios))
+        return Quantity((self.probs * log_ratios).sum((1, 2)), self.through_mean(log_ratios))
 
     @property
     def _has_long_rows(self) -> bool:
@@ -192,13 +233,14 @@ class Categorical(Distribution):
 class AsCategorical(Distribution):
     """Variables with a finite range, which is listed as categories."""
 
+    @cached_property
     @abstractmethod
-    def as_categorical(self) -> Categorical: ...
+    def categorical(self) -> Categorical: ...
 
     @property
     def support(self) -> Tensor:
-        return self.as_categorical().support
+        return self.categorical.support
 
     def outcomes(self, numbers: Tensor) -> Outcomes:
-        samples, probs = self.as_categorical().outcomes(numbers)
+        samples, probs = self.categorical.outcomes(numbers)
         return Outcomes(self.as_samples(samples), probs)

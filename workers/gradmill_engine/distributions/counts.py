@@ -133,16 +133,13 @@ class Binomial(Counts, AsCategorical):
     def flow(self, counts: Tensor) -> Tensor:
         return (self.top - counts) * self._logits_like(counts).sigmoid()
 
-    def as_categorical(self) -> Categorical:
+    @cached_property
+    def categorical(self) -> Categorical:
         """Over the whole support, for enumeration."""
-        return self._categorical
+        return self.tabulate(self.window(int(self.top) + 1))
 
     def kl(self, reference: Self) -> Quantity:
         return kl_of_trials(self.logits, reference.logits, self.top)
-
-    @cached_property
-    def _categorical(self) -> Categorical:
-        return self.tabulate(self.window(int(self.top) + 1))
 
 
 class NegativeBinomial(Counts):

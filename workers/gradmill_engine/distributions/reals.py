@@ -50,6 +50,11 @@ class Reals(Distribution):
     def unseen_score(self, share: Tensor) -> Tensor:
         return tail_score(self.score_scale, self.score_skew, share)
 
+    @cached_property
+    def _natural(self) -> Tensor:
+        """[B, D, 2]: the parameters, where both logits are their logarithms."""
+        return self.logits.exp()
+
     def _parameters(self, both: Tensor, samples: Tensor) -> tuple[Tensor, ...]:
         return per_row(both, samples.ndim - 2).unbind(-1)
 
@@ -162,10 +167,6 @@ class Gamma(Reals):
         concentration = self._natural[..., 0]
         of_log = -concentration * concentration.polygamma(2) / concentration.polygamma(1)
         return torch.stack([of_log, torch.full_like(of_log, 2.0)], -1)
-
-    @cached_property
-    def _natural(self) -> Tensor:
-        return self.logits.exp()
 
     def _log_standard(self, samples: Tensor) -> Tensor:
         """The log of each sample at a rate of 1. The product itself could underflow."""

@@ -74,7 +74,7 @@ class Subset(Bits):
     def from_branches(self, taken: Tensor) -> Tensor:
         """From the `branches` taken [B, N, K + 1], to samples."""
         chosen = (taken if self._sign > 0 else 1 - taken).double()
-        order = self._order[:, None].expand_as(taken)
+        order = self._sorted.indices[:, None].expand_as(taken)
         return torch.empty_like(chosen).scatter_(2, order, chosen)[..., :-1].contiguous()
 
     def log_prob(self, samples: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class Subset(Bits):
         """[B, K]: the gradient of the expected sum of `values` [B, K] over the subset's items."""
         picked, passed = self._chances
         uncertain = picked * passed
-        values = self._sign * pad(values, (0, 1)).gather(1, self._order)
+        values = self._sign * pad(values, (0, 1)).gather(1, self._sorted.indices)
         # Every subset has as many items, so a shift changes nothing; it lets logarithms be taken.
         values = values.masked_fill(uncertain == 0, 0.0)
         values = values - values.amin(1, keepdim=True)
@@ -140,20 +140,16 @@ class Subset(Bits):
         return 1 if self._picks == self.layout.k else -1
 
     @cached_property
-    def _sorted(self) -> tuple[Tensor, Tensor]:
+    def _sorted(self) -> torch.return_types.sort:
         # One more item, which is forbidden, leaves something out even when k is all of them.
         padded = pad(self._given.double(), (0, 1), value=-torch.inf)
         return (self._sign * padded).sort(dim=1, descending=True, stable=True)
-
-    @property
-    def _order(self) -> Tensor:
-        return self._sorted[1]
 
     @cached_property
     def _margins(self) -> Tensor:
         """[B, K + 1]: how far each item is ahead of, or behind, the nearest on the other side of
         the likeliest subset's boundary."""
-        ordered, picks = self._sorted[0], self._picks
+        ordered, picks = self._sorted.values, self._picks
         ahead = ordered[:, :picks] - ordered[:, picks, None]
         behind = ordered[:, picks:] - ordered[:, picks - 1, None]
         return torch.cat([ahead, behind], 1) / self._temperature
@@ -208,12 +204,12 @@ class Subset(Bits):
         return other._log_prob_of_mode + (other.logits * changes).sum(1)
 
     def _by_item(self, ordered: Tensor) -> Tensor:
-        return torch.empty_like(ordered).scatter_(1, self._order, ordered)[:, :-1]
+        return torch.empty_like(ordered).scatter_(1, self._sorted.indices, ordered)[:, :-1]
 
     def _as_samples(self, positions: Tensor) -> Tensor:
         """From picks [B, N, picks] in sorted order, to [B, N, K] of 0 and 1."""
-        items = self._order.gather(1, positions.flatten(1)).view(positions.shape)
-        shape, picked = (*positions.shape[:2], self._order.shape[1]), float(self._sign > 0)
+        items = self._sorted.indices.gather(1, positions.flatten(1)).view(positions.shape)
+        shape, picked = (*positions.shape[:2], self._sorted.indices.shape[1]), float(self._sign > 0)
         samples = self._pick_logits.new_full(shape, 1 - picked).scatter_(2, items, picked)
         return samples[..., :-1].contiguous()
 

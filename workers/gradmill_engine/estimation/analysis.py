@@ -69,7 +69,9 @@ class Accumulator:
             # The expected reward is then made as its terms are, so that they add up to it.
             summary.expected_reward = None
             summary.expected_reward_variance = summary.expected_reward_allowance = None
-        return Finished(summary, self._observed, context.distribution, context.plan.replicates)
+        if summary.unseen_draws is None:
+            summary.unseen_draws = context.plan.replicates
+        return Finished(summary, self._observed, context.distribution)
 
     def _with_minibatch_error(
         self, summary: Summary, perturbed: list[Summary], observed: Observations
@@ -177,4 +179,4 @@ def _blank(contexts: Contexts, group: Group) -> Finished:
     distribution = open_distribution(policy, slice(None), contexts.device)
     nothing = torch.zeros_like(distribution.logits)
     observed = Observations.without_rows(nothing.new_zeros(len(nothing)), contexts.backend)
-    return Finished(Summary(nothing, None), observed, distribution, 1)
+    return Finished(Summary(nothing, None), observed, distribution)

@@ -135,12 +135,13 @@ class Rounds(Estimation):
         """Each of these problems finishes, or is due another round."""
         contexts, target = self._contexts, self.estimate.precision
         assert target is not None
-        first, last = next(iter(batch.items()))
+        last = next(iter(batch.values()))
         estimator, pieces = self._estimator_of(last), joined([self._open[index] for index in batch])
         for found in analyse(contexts, self._offload, estimator, pieces):
             members = found.group.problems.tolist()
             # A round that is too large to learn from leaves the lessons of the one before.
-            lessons = found.lessons or self._lessons.pop(first, {})
+            if found.lessons:
+                self._lessons[members[0]] = found.lessons
             so_far = Results(contexts.estimate_of(found.group.problems), contexts.backend)
             so_far.add(slice(None), found.finished)
             reached = (columns := so_far.finish())["precision"]
@@ -154,10 +155,11 @@ class Rounds(Estimation):
             for index, plan, stop in zip(members, plans, stops, strict=True):
                 if plan is None or stop:
                     del self._open[index]
+                    contexts.take_lessons(np.array([index]), self._lessons.pop(index, {}))
                 else:
-                    self._due[index], self._lessons[index] = plan, lessons
+                    self._due[index] = plan
             if stops.any():
-                self._finish(selected(found._replace(lessons={}), stops)._replace(lessons=lessons))
+                self._finish(selected(found._replace(lessons={}), stops))
                 # Unless every problem was enumerated, the reply names a method that sampled.
                 if not self._sampled:
                     self.estimator, self._sampled = estimator, not estimator.enumerates

@@ -83,7 +83,7 @@ def side_by_side(chunks: Sequence[Chunk]) -> Chunk:
     """Chunks of the same replicates, as one in which each keeps its draws."""
     blocks, stop = [], 0
     for block in (block for chunk in chunks for block in chunk.blocks):
-        problems = slice(stop, stop := stop + block.problems.stop - block.problems.start)
+        problems = slice(stop, stop := stop + block.shape[0])
         blocks.append(Block(block.seed, block.index, problems, block.replicates))
     return Chunk(slice(0, stop), chunks[0].first_replicate, chunks[0].replicates, blocks)
 

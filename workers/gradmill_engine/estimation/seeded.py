@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec import structs
-from torch import Tensor
 
 from gradmill_engine.backend.arrays import as_tensor
 from gradmill_engine.backend.devices import to_device
-from gradmill_engine.diagnostics.intervals import default_allowance
+from gradmill_engine.diagnostics.intervals import default_allowance, unseen_draw
 from gradmill_engine.diagnostics.observations import Observations
 from gradmill_engine.diagnostics.results import Finished
 from gradmill_engine.distributions import open_distribution
@@ -22,7 +21,8 @@ from gradmill_engine.estimation.dropping import Group
 from gradmill_engine.estimation.estimation import Estimation
 from gradmill_engine.estimation.questions import Draw, Question
 from gradmill_engine.estimation.report import Report
-from gradmill_engine.interface import LeftOut, Summary, Tensors
+from gradmill_engine.interface import LeftOut, Tensors
+from gradmill_engine.reductions.moments import SampleMean
 from gradmill_protocol.catalog.seeds import as_groups, seeds_of
 from gradmill_protocol.wire.tensors import Array
 
@@ -76,19 +76,18 @@ class Seeded(Estimation):
         self._weights.append((group.problems, *group.final_weights()))
 
     def _add(self, problems: slice | Array, finished: Finished) -> None:
-        summary, observed, distribution, replicates = finished
+        summary, observed, distribution = finished
         gradient, reward = summary.gradient, summary.expected_reward
         if summary.categories is not None:
             gradient = torch.zeros_like(distribution.logits).scatter_add_(
                 2, summary.categories, gradient
             )
         # An outcome is unseen only if every group missed it.
-        draws = self._seeds * (replicates if summary.unseen_draws is None else summary.unseen_draws)
+        draws = self._seeds * (1 if summary.unseen_draws is None else summary.unseen_draws)
+        unseen = unseen_draw(replace(summary, unseen_draws=draws), observed)
         figures = {
             "gradient": gradient,
-            "allowance": default_allowance(
-                replace(summary, unseen_draws=draws), observed, distribution
-            ),
+            "allowance": default_allowance(summary, distribution, unseen),
             "reward": as_tensor(observed.mean.value) if reward is None else reward,
             "lowest": as_tensor(observed.lowest),
             "highest": as_tensor(observed.highest),
@@ -110,25 +109,18 @@ class Seeded(Estimation):
         """From figures [B, seeds, ...]."""
         count, backend = figures["reward"].shape[1], self._contexts.backend
         mean = {name: each.mean(1) for name, each in figures.items()}
-
-        def variance_of_the_mean(values: Tensor) -> Tensor:
-            return (values - values.mean(1, keepdim=True)).square().sum(1) / max(
-                count * (count - 1), 1
-            )
-
         luck = (figures["reward"] - mean["reward"][:, None]).abs().amax(1)
-        summary = Summary(
-            mean["gradient"],
-            variance_of_the_mean(figures["gradient"]) if count > 1 else None,
-            count - 1,
+        summary = replace(
+            SampleMean.of(figures["gradient"]).summarise(),
+            unseen_draws=count,
             biased=mean["biased"] > 0,
             allowance=figures["allowance"].amax(1),
-            expected_reward_variance=variance_of_the_mean(figures["reward"]),
+            expected_reward_variance=SampleMean.of(figures["reward"]).variance,
             expected_reward_allowance=(_UNSEEN_LUCK * luck / count).square(),
             details={n.removeprefix(_DETAIL): v for n, v in mean.items() if n.startswith(_DETAIL)},
         )
         if "change" in figures:
-            whole = variance_of_the_mean(figures["gradient"] + figures["change"])
+            whole = SampleMean.of(figures["gradient"] + figures["change"]).variance
             null = mean["null_variance"] / count
             summary.left_out = LeftOut(mean["change"], null, whole, mean["doubted"] > 0)
         observed = replace(
@@ -141,6 +133,4 @@ class Seeded(Estimation):
         )
         policy = self._request.policy
         policy = structs.replace(policy, logits=policy.logits[problems])
-        return Finished(
-            summary, observed, open_distribution(policy, slice(None), backend.device), count
-        )
+        return Finished(summary, observed, open_distribution(policy, slice(None), backend.device))

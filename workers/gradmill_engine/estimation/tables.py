@@ -73,12 +73,12 @@ class TableReward:
 
     def solve(self) -> Finished:
         """The exact gradient is J(p) times the expected reward given each variable's value."""
-        categorical = self._distribution.as_categorical()
+        categorical = self._distribution.categorical
         solve = self._solve_separable if self._separable else self._solve_factors
         gradient, expected = solve(categorical)
         summary = Summary(self._distribution.from_categorical(gradient), None, exact=True)
         observed = Observations.without_rows(expected, categorical.backend)
-        return Finished(summary, observed, self._distribution, 1)
+        return Finished(summary, observed, self._distribution)
 
     def _solve_separable(self, categorical: Categorical) -> tuple[Tensor, Tensor]:
         """In place, on one copy of the table: at 150,000 categories the passes are the cost."""
@@ -93,7 +93,7 @@ class TableReward:
         for group in self._groups:
             centred, at_mode = group.centred_on(categorical.mode)
             expected += at_mode + group.contract(centred, categorical.probs[:, None], slopes)[:, 0]
-        return categorical.through_softmax(slopes[:, 0]), expected
+        return categorical.through_mean(slopes[:, 0]), expected
 
     def _at_samples(self, samples: Tensor) -> Tensor:
         if not self._separable:

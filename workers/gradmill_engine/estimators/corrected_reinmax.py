@@ -41,7 +41,6 @@ from gradmill_engine.backend.arrays import TINY
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.base import per_entry, per_row
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
-from gradmill_engine.estimators.parts.relaxation import relaxation_of
 from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
 from gradmill_engine.interface import (
     Context,
@@ -82,7 +81,7 @@ def plan(estimate: Estimate) -> Plan:
 def ask(context: Context, noise: Noise) -> Rows:
     distribution, draws = context.choices, context.plan.rows - 1
     samples = _flips_of(distribution).draw(noise, draws).flatten(1, 2)
-    points = relaxation_of(context).corners(distribution.as_samples(samples))
+    points = distribution.corners(distribution.as_samples(samples))
     weights = points.new_full(points.shape[:2], 1 / (draws * context.plan.replicates))
     # A flipped row does not follow the policy.
     weights[:, draws :: draws + 1] = 0.0
@@ -251,7 +250,7 @@ class _CategoryFlips:
         categorical, categories = self.categorical, self.categorical.layout.categories
         samples = torch.unflatten(categorical.sample(noise, draws), 1, (-1, draws))
         first = samples[:, :, 0]
-        weights = self._weights(categorical.one_hot(samples[:, :, :1]))
+        weights = self._weights(categorical.corners(samples[:, :, :1]))
         picks, possible = _pick(weights.flatten(2), noise.uniform(1))
         variables = picks // categories
         flipped = torch.where(possible, picks % categories, first.gather(2, variables))

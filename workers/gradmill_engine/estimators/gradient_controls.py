@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradmill_engine.estimators.parts.relaxation import draw_corners, relaxation_of
-from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
+from gradmill_engine.estimators.parts.rows import by_replicate, draw_corners, leave_one_out
 from gradmill_engine.estimators.parts.training import apply_gains, learner
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows, Summary, Tensors
 from gradmill_engine.randomness.noise import Noise
@@ -19,8 +18,7 @@ _FUNCTIONS = 4
 def ask_muprop(context: Context, noise: Noise) -> Rows:
     distribution = context.choices
     samples = distribution.sample(noise)
-    corners = relaxation_of(context).corners(samples)
-    points = torch.cat([distribution.probs[:, None], corners], 1)
+    points = torch.cat([distribution.probs[:, None], distribution.corners(samples)], 1)
     weights = points.new_full(points.shape[:2], 1 / context.plan.replicates)
     weights[:, 0] = 0.0
     return Rows(samples, weights, points)
@@ -45,7 +43,7 @@ def tell_muprop(context: Context, rows: Rows, feedback: Feedback) -> Findings:
     slope, offsets = feedback.gradients[:, :1], rows.points[:, 1:] - rows.points[:, :1]
     rises = (offsets.flatten(2) @ slope.flatten(2).mT)[..., 0]
     residuals = feedback.rewards[:, 1:] - feedback.rewards[:, :1] - rises
-    tangent = relaxation_of(context).through_mean(slope)[:, 0]
+    tangent = context.choices.through_mean(slope)[:, 0]
     if context.plan.replicates == 1:
         alone = context.distribution.weighted_score(rows.samples, residuals)
         return Findings(Summary(alone + tangent, None))

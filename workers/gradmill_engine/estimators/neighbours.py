@@ -20,7 +20,7 @@ _RARE_GAP = math.log(32)
 
 def ask_ram(context: Context, noise: Noise) -> Rows:
     distribution = context.choices
-    categorical = distribution.as_categorical()
+    categorical = distribution.categorical
     draws = categorical.sample(noise)
     _, replicates, variables = draws.shape
     moved, targets, live = (
@@ -61,11 +61,11 @@ def tell_ram(context: Context, rows: Rows, feedback: Feedback) -> Findings:
     array([-2., -1.,  3.])
     """
     distribution = context.choices
-    categorical = distribution.as_categorical()
+    categorical = distribution.categorical
     gains = _gains(context, rows, feedback)
     slopes = gains.new_zeros(*gains.shape[:2], categorical.probs[0].numel())
     slopes = slopes.scatter_add_(2, rows.memo["entries"], gains)
-    gradients = categorical.through_softmax(slopes.unflatten(2, categorical.probs.shape[1:]))
+    gradients = categorical.through_mean(slopes.unflatten(2, categorical.probs.shape[1:]))
     largest = {"sensitivity": distribution.unseen_mass}
     return Findings(SampleMean.of(distribution.from_categorical(gradients), largest=largest))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.distributions import Counts
-from gradmill_engine.estimators.parts.relaxation import draw_corners, relaxation_of
+from gradmill_engine.estimators.parts.rows import draw_corners
 from gradmill_engine.interface import Context, Estimator, Family, Feedback, Findings, Rows
 from gradmill_engine.randomness.noise import Noise
 from gradmill_engine.reductions.moments import SampleMean
@@ -29,7 +29,7 @@ def tell_straight_through(context: Context, rows: Rows, feedback: Feedback) -> F
     array([-2., -1.,  3.])
     """
     assert feedback.gradients is not None
-    gradients = relaxation_of(context).through_mean(feedback.gradients)
+    gradients = context.choices.through_mean(feedback.gradients)
     return Findings(SampleMean.of(gradients))
 
 
@@ -50,16 +50,14 @@ def tell_reinmax(context: Context, rows: Rows, feedback: Feedback) -> Findings:
     array([-2., -1.,  3.])
     """
     assert rows.points is not None and feedback.gradients is not None
-    relaxation = relaxation_of(context)
-    tempered = relaxation.soften(context.distribution.logits / context.options["tau"])
-    halfway = relaxation.pull_back((rows.points + tempered[:, None]) / 2, feedback.gradients)
-    gradients = 2 * halfway - relaxation.through_mean(feedback.gradients) / 2
+    tempered = context.choices.soften(context.distribution.logits / context.options["tau"])
+    halfway = context.choices.pull_back((rows.points + tempered[:, None]) / 2, feedback.gradients)
+    gradients = 2 * halfway - context.choices.through_mean(feedback.gradients) / 2
     return Findings(SampleMean.of(gradients))
 
 
 def ask_gumbel_softmax(context: Context, noise: Noise) -> Rows:
-    relaxation = relaxation_of(context)
-    points = relaxation.soften(relaxation.draw_keys(noise).div_(context.options["tau"]))
+    points = context.choices.soften(context.choices.draw_keys(noise).div_(context.options["tau"]))
     return Rows(None, 1 / context.plan.replicates, points)
 
 
@@ -128,11 +126,10 @@ def choose_gumbel_softmax(estimate: Estimate) -> Estimator:
 
 
 def ask_st_gumbel(context: Context, noise: Noise) -> Rows:
-    relaxation = relaxation_of(context)
-    keys = relaxation.draw_keys(noise)
-    samples = relaxation.harden(keys)
-    memo = {"soft": relaxation.soften(keys / context.options["tau"])}
-    return Rows(samples, 1 / context.plan.replicates, relaxation.corners(samples), memo=memo)
+    keys = context.choices.draw_keys(noise)
+    samples = context.choices.harden(keys)
+    memo = {"soft": context.choices.soften(keys / context.options["tau"])}
+    return Rows(samples, 1 / context.plan.replicates, context.choices.corners(samples), memo=memo)
 
 
 def tell_st_gumbel(context: Context, rows: Rows, feedback: Feedback) -> Findings:
@@ -154,15 +151,15 @@ def tell_st_gumbel(context: Context, rows: Rows, feedback: Feedback) -> Findings
 
 def _through_softening(context: Context, soft: Tensor | None, feedback: Feedback) -> Findings:
     assert soft is not None and feedback.gradients is not None
-    slopes = relaxation_of(context).pull_back(soft, feedback.gradients)
+    slopes = context.choices.pull_back(soft, feedback.gradients)
     return Findings(SampleMean.of(slopes / context.options["tau"]))
 
 
 def ask_gumbel_rao(context: Context, noise: Noise) -> Rows:
-    relaxation, rows = relaxation_of(context), draw_corners(context, noise)
+    rows = draw_corners(context, noise)
     assert rows.samples is not None
-    keys, _ = relaxation.keys_given(rows.samples, noise, context.options["draws"])
-    rows.memo["soft"] = relaxation.soften(keys.div_(context.options["tau"]))
+    keys, _ = context.choices.keys_given(rows.samples, noise, context.options["draws"])
+    rows.memo["soft"] = context.choices.soften(keys.div_(context.options["tau"]))
     return rows
 
 
@@ -184,8 +181,7 @@ def tell_gumbel_rao(context: Context, rows: Rows, feedback: Feedback) -> Finding
     array([-2., -1.,  3.])
     """
     assert feedback.gradients is not None
-    relaxation = relaxation_of(context)
-    slopes = relaxation.pull_back(rows.memo["soft"], feedback.gradients[:, :, None]).mean(2)
+    slopes = context.choices.pull_back(rows.memo["soft"], feedback.gradients[:, :, None]).mean(2)
     return Findings(SampleMean.of(slopes / context.options["tau"]))
 
 

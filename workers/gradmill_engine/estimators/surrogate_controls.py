@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gradmill_engine.distributions import Reals
 from gradmill_engine.distributions.base import per_entry
-from gradmill_engine.estimators.parts.relaxation import relaxation_of
 from gradmill_engine.estimators.parts.rows import by_replicate, draw_groups, weigh_first_row
 from gradmill_engine.estimators.parts.training import apply_control, learner, temperature
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
@@ -27,9 +26,8 @@ _MOST_HIDDEN_WEIGHTS = 2**11
 def ask_lax(context: Context, noise: Noise) -> Rows:
     if isinstance(context.distribution, Reals):
         return draw_groups(context, noise)
-    relaxation = relaxation_of(context)
-    keys = relaxation.draw_keys(noise)
-    return Rows(relaxation.harden(keys), 1 / context.plan.replicates, memo={"keys": keys})
+    keys = context.choices.draw_keys(noise)
+    return Rows(context.choices.harden(keys), 1 / context.plan.replicates, memo={"keys": keys})
 
 
 def tell_lax(context: Context, rows: Rows, feedback: Feedback) -> Findings:
@@ -62,7 +60,7 @@ def tell_lax(context: Context, rows: Rows, feedback: Feedback) -> Findings:
             inner_scores = scores
             values, paths = _at_reals(distribution, weights, samples, scores)
         else:
-            inner_scores = relaxation_of(context).score_of_keys(rows.memo["keys"])
+            inner_scores = context.choices.score_of_keys(rows.memo["keys"])
             values, paths = _at_keys(context, weights, rows.memo["keys"], tau)
         levels = values * learned["spread"]
         centred = per_entry(levels - learned["level"], scores)
@@ -84,10 +82,9 @@ def _at_reals(
 
 def ask_relax(context: Context, noise: Noise) -> Rows:
     """Draws, with their own keys and with fresh keys that give the same."""
-    relaxation = relaxation_of(context)
-    keys = relaxation.draw_keys(noise)
-    samples = relaxation.harden(keys)
-    given, sensitivity = relaxation.keys_given(samples, noise, 1)
+    keys = context.choices.draw_keys(noise)
+    samples = context.choices.harden(keys)
+    given, sensitivity = context.choices.keys_given(samples, noise, 1)
     memo = {"keys": torch.stack([keys, given[:, :, 0]], 2), "sensitivity": sensitivity[:, :, 0]}
     return Rows(samples, 1 / context.plan.replicates, memo=memo)
 
@@ -129,10 +126,10 @@ def tell_relax(context: Context, rows: Rows, feedback: Feedback) -> Findings:
 
 
 def ask_rebar(context: Context, noise: Noise) -> Rows:
-    relaxation, rows = relaxation_of(context), ask_relax(context, noise)
+    rows = ask_relax(context, noise)
     assert rows.samples is not None
-    soft = relaxation.soften(rows.memo["keys"] / temperature(context.learned["weights"]))
-    points = torch.cat([relaxation.corners(rows.samples)[:, :, None], soft], 2)
+    soft = context.choices.soften(rows.memo["keys"] / temperature(context.learned["weights"]))
+    points = torch.cat([context.choices.corners(rows.samples)[:, :, None], soft], 2)
     rows.weights, rows.points = weigh_first_row(context, points), points.flatten(1, 2)
     return rows
 
@@ -156,17 +153,17 @@ def tell_rebar(context: Context, rows: Rows, feedback: Feedback) -> Findings:
     array([-2., -1.,  3.])
     """
     assert rows.samples is not None
-    relaxation, learned = relaxation_of(context), context.learned
+    learned = context.learned
     scores = context.distribution.score(rows.samples)
     rewards = by_replicate(context, feedback.rewards)
     slopes = by_replicate(context, feedback.gradients)[:, :, 1:]
 
     def control(tau: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        soft = relaxation.soften(rows.memo["keys"] * tau.reciprocal())
+        soft = context.choices.soften(rows.memo["keys"] * tau.reciprocal())
         # This is 0, and carries the derivative of the relaxed reward by τ.
         moved = ((soft - soft.detach()) * slopes)[:, :, 1].flatten(2).sum(2)
         levels = rewards[:, :, 2] - learned["level"] + moved
-        by_keys = relaxation.pull_back(soft, slopes) / tau
+        by_keys = context.choices.pull_back(soft, slopes) / tau
         return _coupled(context, rows, scores, levels, by_keys), rewards[:, :, 2]
 
     return apply_control(context, rewards[:, :, 0], scores, control, learned["gains"][0])
@@ -178,7 +175,7 @@ def _coupled(
     """∂c(z)/∂θ - ∂c(z̃)/∂θ - c(z̃) score, whose mean is 0 for any c. `levels` [B, R] is c(z̃), and
     `slopes` [B, R, 2, *E] is the derivative of c by each of the coupled keys."""
     paths = slopes[:, :, 0] - slopes[:, :, 1] * rows.memo["sensitivity"]
-    return relaxation_of(context).through_normalising(paths) - per_entry(levels, scores) * scores
+    return context.choices.through_normalising(paths) - per_entry(levels, scores) * scores
 
 
 def _network(weights: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -194,13 +191,13 @@ def _network(weights: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
 
 def _at_keys(context: Context, weights: Tensor, keys: Tensor, tau: Tensor) -> tuple[Tensor, Tensor]:
     """The value at softmax(keys / τ) and its slope by the keys, for keys [B, N, *E]."""
-    distribution, relaxation = context.choices, relaxation_of(context)
-    points = relaxation.soften(keys * tau.reciprocal())
+    distribution = context.choices
+    points = distribution.soften(keys * tau.reciprocal())
     # A reward's spread and this length shrink together as a policy grows certain, so weights that
     # were right stay right. The 1 is for relaxed points, which stray even then.
     length = (distribution.unseen_mass.flatten(1).sum(1) + 1).sqrt()[:, None, None]
     values, slopes = _network(weights, (points - distribution.probs[:, None]).flatten(2) / length)
-    return values, relaxation.pull_back(points, (slopes / (length * tau)).view_as(points))
+    return values, distribution.pull_back(points, (slopes / (length * tau)).view_as(points))
 
 
 def _sizes(features: int) -> list[int]:

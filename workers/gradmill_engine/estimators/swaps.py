@@ -20,7 +20,7 @@ class _Ranks:
     """Each variable's first `width` ranks. `order` and `allowed` are [B, 1, D, width]."""
 
     def __init__(self, context: Context, width: int) -> None:
-        self.categorical = context.choices.as_categorical()
+        self.categorical = context.choices.categorical
         order = self.categorical.by_probability[..., :width]
         self.order = order[:, None]
         self.allowed = self.categorical.allowed.gather(2, order)[:, None]

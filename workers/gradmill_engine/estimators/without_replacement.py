@@ -29,7 +29,7 @@ def ask_sum_and_sample(context: Context, noise: Noise, width: int | None = None)
     """`width` is that of the window, for counts."""
     replicates, window = context.replicates, None
     if width is None:
-        table = context.choices.as_categorical()
+        table = context.choices.categorical
     else:
         counts = context.counts
         table = counts.tabulate(window := counts.window(width))
@@ -98,7 +98,7 @@ def choose_sum_and_sample(estimate: Estimate) -> Estimator:
 
 def ask_unordered_set(context: Context, noise: Noise) -> Rows:
     distribution = context.choices
-    race = run_race(distribution.as_categorical().log_probs, noise, context.plan.rows)
+    race = run_race(distribution.categorical.log_probs, noise, context.plan.rows)
     integral = SetIntegral(race.log_probs, race.log_mass_outside)
     window = integral.find_window()
     density, weights = integral.rule(window)
@@ -180,7 +180,7 @@ def _smallest_support(policy: Policy) -> float:
 
 
 def _ask_both(sampling: Estimator, context: Context, noise: Noise) -> Rows:
-    categorical = context.choices.as_categorical()
+    categorical = context.choices.categorical
     drawn, listed = sampling.ask(context, noise), Beam(categorical, context.samples)
     assert drawn.samples is not None and isinstance(drawn.weights, Tensor)
     covered = _is_covered(context)
@@ -211,7 +211,7 @@ def _tell_both(sampling: Estimator, context: Context, rows: Rows, feedback: Feed
 
 
 def _is_covered(context: Context) -> Tensor:
-    allowed = context.choices.as_categorical().allowed
+    allowed = context.choices.categorical.allowed
     return allowed.sum(-1, dtype=torch.float64).prod(-1) <= context.samples
 
 

@@ -1,5 +1,6 @@
 """The only randomness that an estimator may use. It comes in blocks, each with a generator."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,10 @@ class Block:
     index: int
     problems: slice
     replicates: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.problems.stop - self.problems.start, self.replicates
 
 
 @dataclass(slots=True)
@@ -63,12 +68,8 @@ class Noise:
 
     def uniform(self, *tail: int) -> Tensor:
         """Strictly inside (0, 1)."""
-
-        def draw(generator: Generator, block: Block) -> Tensor:
-            problems = block.problems.stop - block.problems.start
-            return generator.uniform((problems, block.replicates, *tail))
-
-        return self._join(draw).clamp_(min=_SMALLEST_UNIFORM)
+        drawn = self._join(lambda generator, block: generator.uniform((*block.shape, *tail)))
+        return drawn.clamp_(min=_SMALLEST_UNIFORM)
 
     def exponential(self, *tail: int) -> Tensor:
         return self.uniform(*tail).log_().neg_()
@@ -94,13 +95,9 @@ class Noise:
 
     def sample_with(self, sampler: Callable[..., Tensor], *parameters: Tensor) -> Tensor:
         """Call a torch sampler, such as `torch.poisson`, on [B, replicates, ...] parameters."""
-        sizes = [
-            block.replicates if self._joining_axis else block.problems.stop - block.problems.start
-            for block in self._blocks
-        ]
-        parts = iter(
-            zip(*(p.cpu().split(sizes, self._joining_axis) for p in parameters), strict=True)
-        )
+        axis = self._joining_axis
+        sizes = [block.shape[axis] for block in self._blocks]
+        parts = zip(*(each.cpu().split(sizes, axis) for each in parameters), strict=True)
         return self._join(
             lambda generator, _: sampler(
                 *(part.contiguous() for part in next(parts)), generator=generator.for_torch
@@ -110,12 +107,8 @@ class Noise:
     def block_numbers(self) -> Tensor:
         """[B, replicates]: each replicate's block, counted from the chunk's first. What is shared
         within a block depends on neither the chunk's size nor the requests fused with it."""
-
-        def number(generator: Generator, block: Block) -> Tensor:
-            shape = (block.problems.stop - block.problems.start, block.replicates)
-            return torch.full(shape, self._generators.index(generator))
-
-        return self._join(number)
+        numbers = itertools.count()
+        return self._join(lambda _, block: torch.full(block.shape, next(numbers)))
 
     def _join(self, draw: Callable[[Generator, Block], Tensor]) -> Tensor:
         # Each block leaves at once, so the host never holds the noise of a GPU's whole chunk.

@@ -58,7 +58,7 @@ def _rollouts_reply(rollouts: Rollouts, device: torch.device) -> Pieces[dict[str
         advantages = normalized(_checked(rollouts, advantages, inner, "advantage"), counts)
     if counts is not None and len(rollouts.shape) == 1:
         counts = counts != 0
-    variance = moments_of(advantages, counts).variance
+    _, variance = moments_of(advantages, counts)
     truncated = len(episodes.unfinished) or (rollouts.ends and rollouts.ends.truncated is not None)
     biased = rollouts.normalize or rollouts.dropped or left_alone or (weights and weights.capped)
     plain = rollouts.baseline in ("none", "rloo") and rollouts.gamma == 1

@@ -1,7 +1,6 @@
 """The mean and variance of advantages over their live steps, and normalising by those."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +9,9 @@ from gradmill_engine.rollouts.scan import tiles_of
 from gradmill_protocol.wire.tensors import Array
 
 
-class Moments(NamedTuple):
-    mean: float
-    variance: float
-    """The sample variance. NaN with fewer than two steps."""
-
-
-def moments_of(values: Array, counts: Array | None) -> Moments:
-    """`counts` says how many live steps each of `values` [N, T] stands for: by default 1."""
+def moments_of(values: Array, counts: Array | None) -> tuple[float, float]:
+    """The mean and the sample variance, which is NaN with fewer than two steps. `counts` says how
+    many live steps each of `values` [N, T] stands for: by default 1."""
     total = values.size
     if counts is not None:
         total = int(np.count_nonzero(counts) if counts.dtype == bool else counts.sum())
@@ -28,7 +22,7 @@ def moments_of(values: Array, counts: Array | None) -> Moments:
         deviations = np.subtract(values[tile], mean, dtype=np.float64)
         counted = deviations if counts is None else deviations * counts[tile]
         squares += float(np.einsum("ij,ij->", deviations, counted))
-    return Moments(mean, squares / (total - 1) if total > 1 else math.nan)
+    return mean, squares / (total - 1) if total > 1 else math.nan
 
 
 def normalized(values: Array, counts: Array | None) -> Array:

@@ -43,7 +43,7 @@ def as_choices(distribution: Distribution, samples: Tensor) -> tuple[Choices, Te
     if layout.family.is_bit:
         choices = Bernoulli(torch.cat([part.logits for part, _ in parts], 1), layout)
     else:
-        tables = (part.as_categorical().logits for part, _ in parts)
+        tables = (part.categorical.logits for part, _ in parts)
         padded = [pad(t, (0, layout.categories - t.shape[2]), value=-torch.inf) for t in tables]
         choices = Categorical(torch.cat(padded, 1), layout)
     return choices, torch.cat([choices.as_samples(values) for _, values in parts], 2)

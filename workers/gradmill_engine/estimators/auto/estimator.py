@@ -165,7 +165,7 @@ def enumerate_where_complete(
     if isinstance(policy, Subset):
         outcomes = policy.count
     else:
-        outcomes = policy.as_categorical().allowed.sum(2).double().prod(1)
+        outcomes = policy.categorical.allowed.sum(2).double().prod(1)
     summary.exact = exact = draws.effective_draws.isinf() & (outcomes <= rewards.shape[1])
     centred = draws.exact_mass * (rewards - rewards[:, :1])
     enumerated = policy.weighted_score(policy.as_samples(draws.samples), centred)

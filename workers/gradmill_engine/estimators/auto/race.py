@@ -130,7 +130,7 @@ def _first_arrivals(policy: Choices | Subset, noise: Noise, wanted: int) -> Arri
 def _search(policy: Choices | Subset, noise: Noise, wanted: int) -> tuple[Tensor, Tensor]:
     if isinstance(policy, Subset):
         return race_subsets(policy, noise, wanted)
-    rest = run_race(policy.as_categorical().log_probs, noise, wanted)
+    rest = run_race(policy.categorical.log_probs, noise, wanted)
     log_times = torch.where(rest.log_probs > -torch.inf, rest.log_times, torch.inf)
     samples = rest.samples[:, 0]
     return samples.byte() if isinstance(policy, Bernoulli) else samples, log_times[:, 0]

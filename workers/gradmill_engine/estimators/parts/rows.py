@@ -13,6 +13,14 @@ def draw_groups(context: Context, noise: Noise) -> Rows:
     return Rows(context.distribution.sample(noise, plan.rows), 1 / (plan.rows * plan.replicates))
 
 
+def draw_corners(context: Context, noise: Noise) -> Rows:
+    """Independent draws, as points at which the reward's gradient is due."""
+    rows = draw_groups(context, noise)
+    assert rows.samples is not None
+    rows.points = context.choices.corners(rows.samples)
+    return rows
+
+
 def by_replicate(context: Context, rows: Tensor | None) -> Tensor:
     """[B, N, ...] as [B, R, rows of a replicate, ...]."""
     assert rows is not None
