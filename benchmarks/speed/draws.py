@@ -23,7 +23,7 @@ from benchmarks.speed.timing import heading, interleave, ratio, report
 from benchmarks.speed.workloads import Shape
 from gradmill_cli.serve import serve
 from gradmill_engine.distributions import inverse_cdf
-from gradmill_engine.randomness.generators import Generator
+from gradmill_engine.randomness import Generator
 from testbed.processes import free_port
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradmill_engine.backend import choice
+from gradmill_engine.backend import arrays
 from gradmill_engine.estimation import schedule
 from tests.engine.conformance.problems import PROBLEMS
 from tests.support.engine import from_function, from_tables
@@ -32,7 +32,7 @@ def test_bookkeeping_in_torch_gives_the_same_reply(
         return [reply | reply["diagnostics"] for reply in replies]
 
     in_numpy = figures()
-    monkeypatch.setattr(choice, "CPU_BACKEND", replace(choice.CPU_BACKEND, xp=torch))
+    monkeypatch.setattr(arrays, "CPU_BACKEND", replace(arrays.CPU_BACKEND, xp=torch))
     for found, expected in zip(figures(), in_numpy, strict=True):
         assert found["status"] == expected["status"]
         for key in ("gradient", "expected_reward", "evaluations", "variance"):
@@ -46,7 +46,7 @@ def test_bookkeeping_in_torch_gives_the_same_reply(
 def test_a_fit_in_torch_gives_the_same_reply(deterministic, problem, monkeypatch):
     request = problem.with_function(3, deterministic, estimator="auto", samples=12, seed=0)
     expected = from_function(request, problem.answer)
-    monkeypatch.setattr(choice, "CPU_BACKEND", replace(choice.CPU_BACKEND, xp=torch))
+    monkeypatch.setattr(arrays, "CPU_BACKEND", replace(arrays.CPU_BACKEND, xp=torch))
     found = from_function(request, problem.answer)
     # It is in float32.
     np.testing.assert_allclose(found["gradient"], expected["gradient"], rtol=1e-4, atol=1e-5)

@@ -7,12 +7,12 @@ import pytest
 import torch
 from scipy import stats
 
+from gradmill_engine import randomness
 from gradmill_engine.distributions import Bernoulli, Categorical, Distribution
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
 from gradmill_engine.estimation import tables
 from gradmill_engine.estimation.tables import TableReward
-from gradmill_engine.randomness import generators
-from gradmill_engine.reductions.covariance import Covariance
+from gradmill_engine.reductions import Covariance
 from gradmill_protocol.work.layout import Layout
 from tests.support.engine import from_tables, validated
 
@@ -89,9 +89,9 @@ def test_the_ends_of_the_cdf_fall_on_allowed_categories(categories):
 
 @pytest.mark.parametrize("few_bits_from", [0, np.inf], ids=["few_bits", "float64"])
 def test_both_kinds_of_draw_give_categories_at_their_rates(few_bits_from, monkeypatch):
-    monkeypatch.setattr(generators, "_WORTH_COARSE_DRAWS", few_bits_from)
+    monkeypatch.setattr(randomness, "_WORTH_COARSE_DRAWS", few_bits_from)
     edges = torch.tensor([[[0.0, 0.2, 0.2, 0.7, 1.0]]], dtype=torch.float64)
-    drawn = generators.Generator(0, 0, 0).count_edges_passed(edges, 10**6)
+    drawn = randomness.Generator(0, 0, 0).count_edges_passed(edges, 10**6)
     counts = np.bincount(drawn.flatten().numpy(), minlength=6)
     assert not counts[[0, 2, 5]].any()
     assert stats.chisquare(counts[[1, 3, 4]], [2e5, 5e5, 3e5]).pvalue > 1e-6

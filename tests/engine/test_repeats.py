@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradmill_engine.backend.choice import CPU_BACKEND
+from gradmill_engine.backend.arrays import CPU_BACKEND
 from gradmill_engine.backend.hashing import first_occurrences, hash_rows
 from gradmill_engine.estimation import questions
 from tests.support.engine import from_function

@@ -7,7 +7,7 @@ import torch
 from benchmarks.real import Task
 from benchmarks.studies import measuring, ours
 from gradmill_engine import Search
-from gradmill_engine.search import cliffs, restarts
+from gradmill_engine.search import evidence as selection
 from gradmill_engine.search.choice import choose
 from gradmill_engine.search.evidence import of_failures, of_rewards
 from gradmill_engine.search.kernel import Kernel
@@ -161,7 +161,7 @@ def test_a_stuck_search_starts_afresh(monkeypatch):
         return study.rows.highest().reward
 
     assert highest() == 24
-    monkeypatch.setattr(restarts, "_LEAST_PATIENCE", 10**6)
+    monkeypatch.setattr(selection, "_LEAST_PATIENCE", 10**6)
     assert highest() == 12
 
 
@@ -170,7 +170,7 @@ def test_thousands_of_logged_rows_lead_to_better_ones(deterministic, rng):
     samples, slopes = rng.integers(2, size=(5000, 40)), rng.normal(size=40)
     rewards = samples @ slopes
     study = study_of([2] * 40, deterministic=deterministic, samples=samples, rewards=rewards)
-    assert restarts.since_last_restart(study.rows).all()
+    assert selection.since_last_restart(study.rows).all()
     suggested = Search(study.definition).suggest(study.rows, study.pending(0), 4, rng)
     assert (suggested @ slopes).max() > rewards.max()
 
@@ -294,8 +294,8 @@ def test_an_outlier_is_cut_short_only_once_it_has_always_come_back(repeats, to_r
     samples = [[0]] + [[1], [2], [3], [4]] * 3 + [[0]] * len(repeats)
     rewards = [-1000] + [2, 3, 4, 5] * 3
     rows = study_of([5], deterministic=False, samples=samples, rewards=rewards + repeats).rows
-    assert cliffs.to_repeat(rows).tolist() == to_repeat
-    assert cliffs.clipped(rows).rewards.min() == lowest
+    assert selection.to_repeat(rows).tolist() == to_repeat
+    assert selection.clipped(rows).rewards.min() == lowest
 
 
 def test_the_last_row_of_a_search_is_chosen_for_its_reward(rng):

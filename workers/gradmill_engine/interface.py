@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradmill_engine.backend.arrays import map_arrays
 from gradmill_engine.distributions import Bernoulli, Categorical, Counts, Distribution
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate, StudyUse

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradmill_engine.backend.choice import CPU_BACKEND
+from gradmill_engine.backend.arrays import CPU_BACKEND
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.surrogates.blend import GroupSmoother, KernelSmoother
 from gradmill_engine.surrogates.cholesky import PanelCholesky, inverse_cholesky, panels_of

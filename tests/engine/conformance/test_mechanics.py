@@ -6,19 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from gradmill_engine import estimate_from_tables, fuse_key
+from gradmill_engine import estimate_from_tables, fuse_key, randomness
 from gradmill_engine.estimation import schedule
 from gradmill_engine.estimators import registry
-from gradmill_engine.randomness import generators
 from gradmill_protocol.catalog.estimators import CATALOG
 from tests.engine.conformance.checks import assert_same_reply, assert_unbiased
-from tests.engine.conformance.pairs import (
-    budget,
-    choice,
-    every_pair,
-    every_table_pair,
-    for_pairs,
-)
+from tests.engine.conformance.pairs import budget, choice, every_pair, every_table_pair, for_pairs
 from tests.engine.conformance.problems import TableProblem
 from tests.support.engine import DEVICE, from_function, from_tables, questions_of, validated
 
@@ -101,7 +94,7 @@ def test_finite_with_noise_at_the_ends_of_its_range(name, problem, monkeypatch):
         def uniform(self, shape, ends=ends):
             return torch.tensor(rng.choice(ends, shape))
 
-        monkeypatch.setattr(generators.Generator, "uniform", uniform)
+        monkeypatch.setattr(randomness.Generator, "uniform", uniform)
         assert_finite(from_function(request, problem.answer))
         if problem.name in ("ragged", "subset", "most_items"):
             assert_nothing_forbidden_is_asked(request, problem)

@@ -14,7 +14,7 @@ from gradmill_engine.distributions import open_distribution
 from gradmill_engine.estimation.contexts import Learning
 from gradmill_engine.estimators.registry import choose_estimator
 from gradmill_engine.interface import Context, Feedback, Summary
-from gradmill_engine.randomness.noise import Block, Chunk, Noise
+from gradmill_engine.randomness import Block, Chunk, Noise
 from gradmill_protocol.validation import read_ask
 from testbed.wire import on_the_wire
 from tests.engine.conformance.pairs import for_pairs

@@ -1,6 +1,6 @@
 import torch
 
-from gradmill_engine.randomness.noise import Block, Chunk, Noise
+from gradmill_engine.randomness import Block, Chunk, Noise
 
 
 def noise_for(replicates):

@@ -6,7 +6,7 @@ import torch
 from torch.distributions import Bernoulli, Categorical, kl_divergence
 
 from gradmill_engine.distributions import open_distribution
-from gradmill_engine.randomness.noise import Block, Chunk, Noise
+from gradmill_engine.randomness import Block, Chunk, Noise
 from gradmill_protocol.validation import read_ask
 from gradmill_protocol.work.families import FAMILIES
 from testbed.wire import on_the_wire

@@ -9,10 +9,9 @@ import torch
 from scipy import stats
 
 from gradmill_engine.distributions import Categorical
-from gradmill_engine.distributions.gamma_slope import log_gamma_slope
-from gradmill_engine.estimators.parts.beam import Beam
-from gradmill_engine.estimators.parts.race import run_race
-from gradmill_engine.estimators.parts.set_weights import SetIntegral
+from gradmill_engine.distributions.reals import log_gamma_slope
+from gradmill_engine.estimators.parts.race import SetIntegral, run_race
+from gradmill_engine.estimators.without_replacement import Beam
 from gradmill_protocol.work.layout import Layout
 from tests.engine.conformance.checks import assert_unbiased
 from tests.engine.estimators.support import noise_for

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 
 from gradmill_engine import Answer, start_estimation
-from gradmill_engine.estimation import analysis, offload
+from gradmill_engine.estimation import analysis, pieces
 from gradmill_protocol.validation import read_ask
 from gradmill_worker.allocator import keep_freed_memory
 from testbed.wire import on_the_wire
@@ -76,10 +76,10 @@ def _host_seconds(route, estimate, device):
 def main(sizes):
     def tell_pretending(gpu, *arguments):
         if gpu is None:
-            return offload.tell_on(gpu, *arguments)
+            return pieces.tell_on(gpu, *arguments)
         start = time.process_time()
         with pretend.on_this_thread():
-            findings = offload.tell_on(gpu, *arguments)
+            findings = pieces.tell_on(gpu, *arguments)
         COUNTS["pretend seconds"] += time.process_time() - start
         return findings
 

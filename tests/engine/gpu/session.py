@@ -17,7 +17,7 @@ import torch
 import gradmill
 from gradmill_cli.serve import serve
 from gradmill_engine import Devices, estimate_from_function, estimate_from_tables, warm_up
-from gradmill_engine.estimation import offload, schedule
+from gradmill_engine.estimation import pieces, schedule
 from gradmill_protocol.validation import read_ask
 from testbed.wire import on_the_wire
 from tests.engine.conformance.pairs import budget, every_pair
@@ -151,7 +151,7 @@ def through_the_server(port):
             signal.raise_signal(signal.SIGTERM)
 
     threading.Thread(target=call_all, daemon=True).start()
-    whatever_its_size = patch.object(offload, "LEAST_ELEMENTS", 0)
+    whatever_its_size = patch.object(pieces, "LEAST_ELEMENTS", 0)
     with patch.object(Devices, "choose", choose), whatever_its_size, pretend.on_every_new_thread():
         serve("127.0.0.1", port)
     return findings

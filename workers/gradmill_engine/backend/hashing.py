@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import Backend, BackendArray, as_tensor
 
 
 def hash_rows(samples: Tensor, backend: Backend, *, bits: bool = False) -> BackendArray:

@@ -7,6 +7,8 @@ their number. The allowance is the square of what such an outcome could add: a r
 the mean as any that was seen, times the score of a rare draw. docs/error-bars.md has the figures.
 """
 
+import math
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -114,3 +116,57 @@ def error_length(variance: Array, concentration: Array) -> Array:
     """
     spread = np.fmin(2 * concentration, 1) * (2 / 9)
     return np.sqrt(variance * (1 - spread + _NORMAL_90_PERCENT * np.sqrt(spread)) ** 3)  # type: ignore[no-any-return]
+
+
+# The chance that true scopes are called false, in a whole request.
+_FALSE_ALARM = 1e-3
+# An entry this many standard deviations out proves nothing, but its interval allows for it.
+_SUSPICIOUS = 2.5
+# The same for all of a problem's entries together, which show many small omissions sooner.
+_SUSPICIOUS_TOGETHER = 1.0
+
+
+def checked(summary: Summary, problems: int) -> tuple[Summary, Tensor | None]:
+    """Hold a gradient that was credited by terms against what its scopes left out.
+
+    If the scopes are true, that is noise about 0. Adding it back always gives an unbiased gradient
+    of the whole reward. Returns the summary to report, for a request of this many problems, and the
+    entries whose interval must also cover the gradient of the whole reward.
+    """
+    if (left_out := summary.left_out) is None:
+        return summary, None
+    squares, null = left_out.change.square(), left_out.null_variance
+    # Bounds on the tails of sums whose terms are not normal. The two tests share the false alarms.
+    rarity, entries = math.log(2 * problems / _FALSE_ALARM), squares[0].numel()
+    contradicted = (squares > 2 * (rarity + math.log(2 * entries)) * null).flatten(1).any(1)
+    # Two categories of a variable may give the same entry, so only half of the entries count.
+    live = (null > 0).flatten(1).sum(1)
+    mean_square, degrees = (squares / null).nan_to_num(0, 0).flatten(1).sum(1) / live, live / 2
+    excess = (mean_square - 1) * (degrees / 2).sqrt()
+    # Laurent and Massart's bound on a chi-square, in standard deviations.
+    together = excess > math.sqrt(2 * rarity) + rarity * (2 / degrees).sqrt()
+    contradicted |= together & ~left_out.doubted
+    restored, variance = per_entry(contradicted, squares), summary.variance
+    summary = replace(
+        summary,
+        gradient=summary.gradient + left_out.change * restored,
+        variance=None
+        if variance is None
+        else torch.where(restored, left_out.whole_variance, variance),
+        biased=contradicted | left_out.doubted | summary.biased,
+    )
+    suspect = left_out.doubted | (excess > _SUSPICIOUS_TOGETHER)
+    doubts = per_entry(suspect, squares) | (squares > _SUSPICIOUS**2 * null)
+    return summary, doubts & ~restored
+
+
+def covering_the_whole(
+    summary: Summary, doubts: Tensor, allowed: Tensor, quantile: float
+) -> Tensor:
+    """`allowed` is the variance behind each interval. Where there are doubts, widen it to hold the
+    interval of the whole reward's gradient."""
+    assert summary.left_out is not None and summary.variance is not None
+    allowance = (allowed - summary.variance).clamp_(min=0)
+    whole = (summary.left_out.whole_variance + allowance).sqrt_()
+    hull = (whole + summary.left_out.change.abs() / quantile).square_()
+    return torch.where(doubts, torch.maximum(hull, allowed), allowed)

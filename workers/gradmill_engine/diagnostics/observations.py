@@ -7,11 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor, sort_rows
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import Backend, BackendArray, as_tensor, dot_rows, sort_rows
 from gradmill_engine.backend.hashing import hash_rows
 from gradmill_engine.interface import Context, Feedback, Rows
-from gradmill_engine.reductions.weighted_mean import WeightedMean
 
 ENOUGH_DISTINCT = 8
 
@@ -19,6 +17,55 @@ _NO_SAMPLE = torch.iinfo(torch.int64).max
 # Hashing this many rows usually finds enough distinct ones, and spares hashing the rest.
 _LEADING_ROWS = 2 * ENOUGH_DISTINCT
 _MANY_VALUES = 4096
+
+
+@dataclass(slots=True)
+class WeightedMean:
+    """The weighted sum of rewards that estimates the expected reward. Arrays are [B]."""
+
+    value: BackendArray
+    weight: BackendArray | float
+    """The sum of the rows' weights: 1, once all chunks are merged."""
+    squares: BackendArray
+    """The weighted sum of squared deviations of the rewards, which ends as their variance."""
+    rows: int
+    group_squares: BackendArray
+    """The sum of squared deviations of the groups' terms in `value`."""
+    groups: int
+
+    @classmethod
+    def of(
+        cls, rewards: BackendArray, weights: BackendArray | float, group: int, shared_rows: int
+    ) -> Self:
+        """After any shared rows, each `group` rows in turn are independent of the others."""
+        problems, rows = rewards.shape
+        value = (rewards * weights).sum(1)
+        weight = weights * rows if isinstance(weights, float | int) else weights.sum(1)
+        centred = rewards - (value / weight)[:, None]
+        weighted = centred * weights
+        terms = weighted[:, shared_rows:]
+        if group > 1:
+            terms = terms.reshape(problems, -1, group).sum(2)
+        squares, group_squares = dot_rows(weighted, centred), dot_rows(terms, terms)
+        return cls(value, weight, squares, rows - shared_rows, group_squares, terms.shape[1])
+
+    def merge(self, later: Self) -> Self:
+        weight, groups = self.weight + later.weight, self.groups + later.groups
+        row_gap = later.value / later.weight - self.value / self.weight
+        group_gap = later.value / later.groups - self.value / self.groups
+        between_rows = row_gap * row_gap * (self.weight * later.weight / weight)
+        between_groups = group_gap * group_gap * (self.groups * later.groups / groups)
+        return type(self)(
+            self.value + later.value,
+            weight,
+            self.squares + later.squares + between_rows,
+            self.rows + later.rows,
+            self.group_squares + later.group_squares + between_groups,
+            groups,
+        )
+
+    def variance(self) -> BackendArray:
+        return self.group_squares * (self.groups / max(self.groups - 1, 1))
 
 
 @dataclass(slots=True)

@@ -1,29 +1,39 @@
-"""Collecting finished problems on the device, and working out their figures on the host."""
+"""Collecting finished problems on the device, and working out their figures on the host.
+
+A figure that the reply's floats cannot hold must never reach a caller looking like a result.
+"""
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, add_at, as_numpy, as_tensor, dot_rows
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import (
+    Backend,
+    BackendArray,
+    add_at,
+    as_numpy,
+    as_tensor,
+    dot_rows,
+)
 from gradmill_engine.backend.devices import to_host
-from gradmill_engine.diagnostics import float_range
 from gradmill_engine.diagnostics.intervals import (
     NORMAL_QUANTILE,
+    checked,
+    covering_the_whole,
     error_length,
     student_quantile,
     variances_of,
 )
-from gradmill_engine.diagnostics.left_out import checked, covering_the_whole
 from gradmill_engine.diagnostics.observations import ENOUGH_DISTINCT, Observations
 from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.interface import Summary
+from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.estimates import Estimate, Tables
 from gradmill_protocol.work.layout import Policy
 
 _STATUSES = np.array(["ok", "unresolved", "exact"])
@@ -32,6 +42,11 @@ _STATUSES = np.array(["ok", "unresolved", "exact"])
 _QUANTILE_BY_DISTINCT = np.array(
     [math.nan] * 3 + [student_quantile(n - 1) for n in range(3, ENOUGH_DISTINCT)]
 )
+_LARGEST = {4: float(np.finfo(np.float32).max), 8: float(np.finfo(np.float64).max)}
+# Error bars are often a millionth of the rewards. Below these sizes they would underflow: in
+# float32 when the reply is written, and in float64 as soon as they are squared.
+_SMALLEST_REWARD = {4: 1e-32, 8: 1e-148}
+_SMALLEST_FLOAT32 = float(np.finfo(np.float32).tiny)
 
 
 class Finished(NamedTuple):
@@ -113,7 +128,7 @@ class Results:
         variance, allowed, concentration, of_reward, written = as_numpy(self._error_figures)
         exact, sizes = np.greater(solved, doubtful), np.maximum(highest, -lowest)
         quantile = self._allow_for_few_distinct(written, distinct)
-        resolved = (highest > lowest) & (sizes >= float_range.SMALLEST_REWARD[dtype.itemsize])
+        resolved = (highest > lowest) & (sizes >= _SMALLEST_REWARD[dtype.itemsize])
         # An interval of 0 is true only where there is a single outcome.
         resolved &= (quantile > 0) & ((allowed > 0) | ((allowed == 0) & (distinct == 1)))
         unresolved = ~(exact | resolved) | doubtful
@@ -124,14 +139,14 @@ class Results:
         variance = where_ok(variance)
         implied = where_ok(allowed * (quantile / NORMAL_QUANTILE) ** 2)
         snr = np.where(implied > 0, np.maximum(length - variance, 0) / implied, np.nan)
-        variance, largest = variance * scale * scale, float_range.LARGEST[dtype.itemsize]
+        variance, largest = variance * scale * scale, _LARGEST[dtype.itemsize]
         # A NaN in the length spreads, and fails the comparison; in the variance it is `unresolved`.
         biggest = np.maximum(
             np.sqrt(np.maximum(length, np.fmax(implied, 0))) * scale,
             np.fmax(np.abs(expected), variance),
         ).max()
         if not biggest <= largest:
-            raise float_range.too_large(dtype.name)
+            raise too_large(dtype.name)
         # A problem may have no rows, and then has no range.
         expected = np.where(lowest <= highest, np.clip(expected, lowest, highest), expected)
         columns = {
@@ -140,7 +155,7 @@ class Results:
             "expected_reward_interval": where_ok(quantile * np.sqrt(of_reward)).astype(dtype),
             "evaluations": as_numpy(self._evaluations).astype(np.int64),
             "biased": biased > 0,
-            "variance": float_range.narrow_variance(variance, dtype),
+            "variance": _narrow_variance(variance, dtype),
             "snr": np.minimum(snr, largest).astype(dtype),
             "largest_reward": sizes,
             "reward_range": highest - lowest,
@@ -212,3 +227,33 @@ def _relative(error: Array, gradient: Array, variance: Array) -> Array:
     true_squared = np.maximum(squared_length - variance, squared_length / 4)
     shares: Array = np.minimum(error / np.sqrt(true_squared), np.finfo(np.float32).max)
     return np.where(error == 0, 0.0, shares)
+
+
+def too_large(floats: str) -> InvalidRequest:
+    wider = "" if floats == "float64" else ", or send the logits as float64"
+    return InvalidRequest(
+        f"The gradient or its variance is too large for {floats}. Scale the rewards down, or "
+        f"raise `temperature`{wider}.",
+        code="overflow",
+    )
+
+
+def refuse_tiny_rewards(estimate: Estimate, largest_reward: float) -> None:
+    dtype = estimate.policy.logits.dtype
+    smallest = _SMALLEST_REWARD[dtype.itemsize]
+    if largest_reward < smallest and isinstance(estimate.reward, Tables):
+        # A closed form shows only the expected reward, which may be tiny for an ordinary table.
+        largest_reward = max(float(np.abs(each.tables).max()) for each in estimate.reward.groups)
+    if 0 < largest_reward < smallest:
+        wider = "" if dtype.itemsize == 8 else ", or send the logits as float64"
+        raise InvalidRequest(
+            f"No reward is larger than {largest_reward:.1g}, which is too small for a gradient "
+            f"and its error in {dtype.name}. Scale the rewards up{wider}.",
+            code="underflow",
+        )
+
+
+def _narrow_variance(variance: Array, dtype: np.dtype[Any]) -> Array:
+    """A square can underflow where the gradient does not. It then stays in float64."""
+    lost = dtype.itemsize == 4 and np.count_nonzero((variance > 0) & (variance < _SMALLEST_FLOAT32))
+    return variance if lost else variance.astype(dtype)

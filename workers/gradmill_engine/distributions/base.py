@@ -9,9 +9,8 @@ from typing import NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
-from gradmill_engine.backend.choice import backend_for
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.backend.arrays import BackendArray, as_tensor, backend_for, dot_rows
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.work.layout import Layout
 
 _Values = TypeVar("_Values", Tensor, BackendArray)

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 from gradmill_engine.backend.arrays import as_tensor
 from gradmill_engine.distributions.base import Distribution, PowerSums, Quantity, per_row
 from gradmill_engine.distributions.categorical import AsCategorical, Categorical
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 
 _CACHED_VALUES = 2**16
 

@@ -14,9 +14,14 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from gradmill_engine.distributions.base import Quantity, for_each_draw, per_row
-from gradmill_engine.distributions.gamma_slope import DEPTH, legendre_rule
-from gradmill_engine.distributions.reals import Normal, Reals, draw_standard_gamma
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.distributions.reals import (
+    DEPTH,
+    Normal,
+    Reals,
+    draw_standard_gamma,
+    legendre_rule,
+)
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.layout import Layout
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradmill_engine.backend.arrays import add_at, as_tensor
 from gradmill_engine.distributions.base import Distribution, Outcomes, PowerSums, Quantity, per_row
 from gradmill_engine.distributions.inverse_cdf import draw_categories
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.work.layout import NEGLIGIBLE_GAP
 
 _LOG2_E = math.log2(math.e)

@@ -19,7 +19,7 @@ from gradmill_engine.distributions.base import (
 from gradmill_engine.distributions.bernoulli import kl_of_trials
 from gradmill_engine.distributions.categorical import AsCategorical, Categorical
 from gradmill_engine.distributions.reals import draw_standard_gamma
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 
 
 class Counts(Distribution):

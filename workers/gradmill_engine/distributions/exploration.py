@@ -3,14 +3,13 @@
 import math
 
 import numpy as np
-import torch
 
+from gradmill_engine.backend.devices import CPU
 from gradmill_engine.distributions import open_distribution
-from gradmill_engine.randomness.noise import Block, Chunk, Noise
+from gradmill_engine.randomness import Block, Chunk, Noise
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.layout import NEGLIGIBLE_GAP, Policy
 
-_CPU = torch.device("cpu")
 # A larger batch is judged by evenly spaced problems, which hold about this many numbers.
 _MOST_VALUES = 2**16
 _MOST_DRAWS = 512
@@ -55,12 +54,12 @@ def _of_others(policy: Policy) -> tuple[float, float]:
     """Without a closed form, the entropy is measured on fixed draws. An unbounded variable has no
     most, and is measured against one bit."""
     layout, problems = policy.layout, slice(0, policy.problems)
-    distribution = open_distribution(policy, problems, _CPU)
+    distribution = open_distribution(policy, problems, CPU)
     if layout.has_entropy:
         entropy = distribution.entropy().value
     else:
         draws = min(_MOST_DRAWS, 1 + _MOST_VALUES // policy.logits.size)
-        noise = Noise(Chunk(problems, 0, 1, [Block(0, 0, problems, 1)]), 0, _CPU)
+        noise = Noise(Chunk(problems, 0, 1, [Block(0, 0, problems, 1)]), 0, CPU)
         entropy = -distribution.log_prob(distribution.sample(noise, draws))
     most = np.log(np.nan_to_num(policy.allowed_counts(), posinf=2)).sum(1)
     if layout.family.is_subset:

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.choice import backend_for
+from gradmill_engine.backend.arrays import backend_for
 from gradmill_engine.backend.devices import to_host
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.wire.tensors import Array
 
 # Up to here, comparing each draw with every edge is faster than a binary search.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.distributions.base import Distribution, Outcomes, PowerSums, Quantity
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.work.layout import Layout
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gradmill_engine.distributions.base import TAIL_DRAWS, Distribution, Outcomes, per_row
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.work.layout import NEGLIGIBLE_GAP
 
 # No gap wider than this changes a float64 probability.

@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,11 @@ from gradmill_engine.distributions.base import (
     per_row,
     tail_score,
 )
-from gradmill_engine.distributions.gamma_slope import log_gamma_slope
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
+from gradmill_protocol.catalog.costs import GAMMA_NODES
+
+# The integral stops where the integrand has fallen by e^-30.
+DEPTH = 30.0
 
 
 def draw_standard_gamma(concentrations: Tensor, noise: Noise) -> Tensor:
@@ -171,3 +175,33 @@ class Gamma(Reals):
     def _log_standard(self, samples: Tensor) -> Tensor:
         """The log of each sample at a rate of 1. The product itself could underflow."""
         return samples.log() + self._parameters(self.logits, samples)[1]
+
+
+def log_gamma_slope(concentration: Tensor, log_x: Tensor) -> Tensor:
+    """How a gamma sample moves with its concentration α while its quantile is held.
+
+    For x of rate 1, d log x / dα = -(∂CDF/∂α) / (x pdf). Integrating over the tail that lies away
+    from the mean of log x, with t = x e^(±s), leaves a positive integrand:
+
+        ∫ exp(±α s - x (e^(±s) - 1)) (|log x - ψ(α)| + s) ds,  over s > 0.
+
+    torch's own derivative is a fitted approximation, whose error would be a bias.
+    """
+    x, above_mean = log_x.exp(), log_x - concentration.digamma()
+    # Chernoff bounds on the two tails say how far that is.
+    bulk = torch.maximum(x, concentration)
+    upwards = (bulk + (2 * DEPTH * bulk).sqrt() + DEPTH).log() - log_x
+    ratio = DEPTH / concentration
+    downwards = (ratio + (ratio * (ratio + 8)).sqrt()) / 2
+    end = torch.where(above_mean > 0, upwards, -downwards)[..., None]
+    nodes, weights = legendre_rule(log_x.device)
+    steps = end * nodes
+    density = (concentration[..., None] * steps).sub_(steps.expm1().mul_(x[..., None])).exp_()
+    return density.mul_(steps.add_(above_mean[..., None])) @ weights * end[..., 0]
+
+
+@cache
+def legendre_rule(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Nodes and weights on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(GAMMA_NODES)
+    return torch.tensor((nodes + 1) / 2, device=device), torch.tensor(weights / 2, device=device)

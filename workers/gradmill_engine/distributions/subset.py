@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 
 from gradmill_engine.distributions.base import Outcomes, Quantity, per_row
 from gradmill_engine.distributions.bernoulli import Bits
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.work.layout import NEGLIGIBLE_GAP
 
 # No item further than this from the boundary changes a float64 probability.

@@ -21,8 +21,13 @@ from gradmill_engine.diagnostics.results import Finished
 from gradmill_engine.distributions import open_distribution
 from gradmill_engine.estimation.contexts import Contexts, add_lessons
 from gradmill_engine.estimation.dropping import Group, without_missing
-from gradmill_engine.estimation.offload import Offload, summary_of, tell_on
-from gradmill_engine.estimation.pieces import Piece, problems_in_a_block
+from gradmill_engine.estimation.pieces import (
+    Offload,
+    Piece,
+    problems_in_a_block,
+    summary_of,
+    tell_on,
+)
 from gradmill_engine.interface import Context, Estimator, Feedback, Moments, Rows, Summary, Tensors
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from gradmill_engine.diagnostics.float_range import too_large
+from gradmill_engine.diagnostics.results import too_large
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.requests.common import LARGEST_SEED
 from gradmill_protocol.wire.tensors import Array

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from gradmill_engine.backend.arrays import selected
-from gradmill_engine.backend.choice import backend_for
+from gradmill_engine.backend.arrays import backend_for, selected
 from gradmill_engine.backend.devices import to_device, to_host
 from gradmill_engine.distributions import open_distribution
 from gradmill_engine.distributions.base import Distribution
 from gradmill_engine.estimation.fusing import fuse
 from gradmill_engine.estimation.schedule import side_by_side
 from gradmill_engine.interface import Context, Estimator, Learner, Plan, Tensors
-from gradmill_engine.randomness.noise import Chunk, Noise
+from gradmill_engine.randomness import Chunk, Noise
 from gradmill_protocol.wire.tensors import LARGEST_VALUE, Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.state import MAX_STATE_CHARACTERS, damaged_state, write_state

@@ -16,8 +16,7 @@ from gradmill_engine.diagnostics.results import Finished
 from gradmill_engine.estimation.analysis import Accumulator, GroupEstimate, analyse
 from gradmill_engine.estimation.contexts import Contexts
 from gradmill_engine.estimation.dropping import Group
-from gradmill_engine.estimation.offload import Offload
-from gradmill_engine.estimation.pieces import Piece, batches, kind_of
+from gradmill_engine.estimation.pieces import Offload, Piece, batches, kind_of
 from gradmill_engine.estimation.questions import Answer, Draw, Question, earnings_of, pose, recall
 from gradmill_engine.estimation.report import Report
 from gradmill_engine.estimation.schedule import Schedule, blocks_that_fit, fused_chunks

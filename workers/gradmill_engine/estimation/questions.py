@@ -9,13 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import as_numpy
-from gradmill_engine.backend.choice import CPU_BACKEND
+from gradmill_engine.backend.arrays import CPU_BACKEND, as_numpy
 from gradmill_engine.backend.devices import to_host
 from gradmill_engine.backend.hashing import hash_rows
 from gradmill_engine.distributions.bounded import as_values
 from gradmill_engine.interface import Context, Estimator, Feedback, Rows
-from gradmill_engine.randomness.noise import Chunk
+from gradmill_engine.randomness import Chunk
 from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array

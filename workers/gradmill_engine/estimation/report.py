@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gradmill_engine.backend.choice import Backend
-from gradmill_engine.diagnostics.float_range import refuse_tiny_rewards
-from gradmill_engine.diagnostics.results import Results
+from gradmill_engine.backend.arrays import Backend
+from gradmill_engine.diagnostics.results import Results, refuse_tiny_rewards
 from gradmill_engine.estimation.questions import Earnings
 from gradmill_engine.estimators import pathwise
 from gradmill_engine.interface import Estimator

@@ -22,7 +22,7 @@ from gradmill_engine.estimation.pieces import Piece, batches, kind_of
 from gradmill_engine.estimation.questions import Draw, Question, merges_repeats
 from gradmill_engine.estimation.schedule import choose_block
 from gradmill_engine.interface import Estimator, Feedback, Rows, Tensors
-from gradmill_engine.randomness.noise import Block, Chunk
+from gradmill_engine.randomness import Block, Chunk
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS, Round, RoundChunk
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import torch
 
-from gradmill_engine.backend.choice import backend_for
+from gradmill_engine.backend.arrays import backend_for
 from gradmill_engine.backend.devices import free_bytes
-from gradmill_engine.randomness.noise import Block, Chunk
+from gradmill_engine.randomness import Block, Chunk
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS, BlockShape, EstimationPlan, Plan
 

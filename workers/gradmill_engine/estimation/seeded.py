@@ -22,7 +22,7 @@ from gradmill_engine.estimation.estimation import Estimation
 from gradmill_engine.estimation.questions import Draw, Question
 from gradmill_engine.estimation.report import Report
 from gradmill_engine.interface import LeftOut, Tensors
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.reductions import SampleMean
 from gradmill_protocol.catalog.seeds import as_groups, seeds_of
 from gradmill_protocol.wire.tensors import Array
 

@@ -10,8 +10,8 @@ from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
 from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
-from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.randomness import Noise
+from gradmill_engine.reductions import SampleMean
 
 
 def ask_arm(context: Context, noise: Noise) -> Rows:

@@ -52,8 +52,8 @@ from gradmill_engine.interface import (
     Summary,
     Tensors,
 )
-from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.randomness import Noise
+from gradmill_engine.reductions import SampleMean
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.plans import Plan

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Plan, Rows, Summary
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.catalog.workload import answers_in_closed_form, row_cost
 from gradmill_protocol.work.estimates import Estimate
 

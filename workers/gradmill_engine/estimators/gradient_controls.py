@@ -9,8 +9,8 @@ from torch import Tensor
 from gradmill_engine.estimators.parts.rows import by_replicate, draw_corners, leave_one_out
 from gradmill_engine.estimators.parts.training import apply_gains, learner
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows, Summary, Tensors
-from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.covariance import Covariance
+from gradmill_engine.randomness import Noise
+from gradmill_engine.reductions import Covariance
 
 _FUNCTIONS = 4
 

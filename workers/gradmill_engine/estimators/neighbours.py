@@ -10,8 +10,8 @@ from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.estimators import pathwise
 from gradmill_engine.estimators.parts.rows import by_replicate, weigh_first_row
 from gradmill_engine.interface import Context, Estimator, Family, Feedback, Findings, Rows
-from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.randomness import Noise
+from gradmill_engine.reductions import SampleMean
 from gradmill_protocol.work.estimates import Estimate
 
 # A category is rare below 1/32 of the likeliest, which keeps |w| under 32.

@@ -18,8 +18,8 @@ import torch
 
 from gradmill_engine.distributions import Reals
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
-from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.randomness import Noise
+from gradmill_engine.reductions import SampleMean
 
 # A kink, such as a penalty's edge, changes a slope by more than a smooth tail does.
 UNSEEN_STEEPNESS = 2

@@ -8,8 +8,8 @@ from torch import Tensor
 from gradmill_engine.distributions import Counts
 from gradmill_engine.estimators.parts.rows import draw_corners
 from gradmill_engine.interface import Context, Estimator, Family, Feedback, Findings, Rows
-from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.randomness import Noise
+from gradmill_engine.reductions import SampleMean
 from gradmill_protocol.catalog.costs import count_window
 from gradmill_protocol.work.estimates import Estimate
 

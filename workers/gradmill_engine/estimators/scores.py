@@ -8,9 +8,8 @@ from torch.nn.functional import pad
 from gradmill_engine.estimators.parts.rows import by_replicate, draw_groups
 from gradmill_engine.estimators.parts.training import LEAST_STEP
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Learner, Rows, Tensors
-from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.covariance import Covariance
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.randomness import Noise
+from gradmill_engine.reductions import Covariance, SampleMean
 from gradmill_protocol.work.estimates import Estimate
 
 

@@ -15,7 +15,7 @@ from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.estimators.parts.rows import by_replicate, draw_groups, weigh_first_row
 from gradmill_engine.estimators.parts.training import apply_control, learner, temperature
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 from gradmill_protocol.catalog.costs import HIDDEN_UNITS
 from gradmill_protocol.work.layout import Layout
 

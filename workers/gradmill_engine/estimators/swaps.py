@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 
 from gradmill_engine.estimators.parts.rows import by_replicate
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
-from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.randomness import Noise
+from gradmill_engine.reductions import SampleMean
 
 
 class _Ranks:

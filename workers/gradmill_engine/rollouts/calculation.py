@@ -6,9 +6,14 @@ import numpy as np
 import torch
 
 from gradmill_engine.backend.devices import to_host
-from gradmill_engine.rollouts.advantages import find_advantages, on_live_steps
+from gradmill_engine.rollouts.advantages import (
+    defined,
+    find_advantages,
+    moments_of,
+    normalized,
+    on_live_steps,
+)
 from gradmill_engine.rollouts.episodes import Episodes, Weights
-from gradmill_engine.rollouts.moments import defined, moments_of, normalized
 from gradmill_engine.rollouts.policies import checked, chunks_of, gradient_as_sent
 from gradmill_engine.rollouts.ppo import ppo_reply
 from gradmill_engine.rollouts.scan import Pieces

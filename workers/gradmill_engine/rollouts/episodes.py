@@ -7,9 +7,8 @@ import numpy as np
 
 from gradmill_engine.diagnostics.intervals import student_quantile
 from gradmill_engine.rollouts import scan
-from gradmill_engine.rollouts.advantages import weigh
+from gradmill_engine.rollouts.advantages import defined, weigh
 from gradmill_engine.rollouts.groups import Groups
-from gradmill_engine.rollouts.moments import defined
 from gradmill_engine.rollouts.scan import Pieces, is_time_major, running_sums
 from gradmill_protocol.validation.steps import cleared
 from gradmill_protocol.wire.tensors import Array

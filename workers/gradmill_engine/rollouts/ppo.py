@@ -9,8 +9,7 @@ import torch
 
 from gradmill_engine.backend.devices import to_host
 from gradmill_engine.distributions import open_distribution
-from gradmill_engine.rollouts.advantages import weigh
-from gradmill_engine.rollouts.moments import defined, normalized
+from gradmill_engine.rollouts.advantages import defined, normalized, weigh
 from gradmill_engine.rollouts.policies import StepChunk, checked, chunks_of, gradient_as_sent
 from gradmill_engine.rollouts.scan import Pieces
 from gradmill_protocol.validation.ppo import name_step

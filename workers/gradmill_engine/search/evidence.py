@@ -1,5 +1,6 @@
 """Which of a study's outcomes a model is fitted to. Its time grows as the cube of their number."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,21 @@ _NEAR_PER_BEST = 4
 # In units of the best reward's lead over the median.
 _LONGEST_TAIL = 3.0
 _EXCESS_FAILURE_RATE = 0.2
+
+_LEAST_PATIENCE = 100
+# Suggestions without a better reward, for each row that differs from the best in one variable.
+_PATIENCE_PER_NEIGHBOUR = 4
+# A lucky draw hides real progress for a long time.
+_NOISY_PATIENCE = 8
+_ORDERED_NEIGHBOURS = 8
+
+# Under the median outcome, in units of the best one's lead over it: where outliers begin, and
+# where a cliff is clipped.
+_OUTLIER_DEPTH, _CLIFF_DEPTH = 8.0, 2.0
+# Luck that strikes a fifth of the time passes this many repeats once in 125 times.
+_REPEATS = 3
+# Among fewer rows, the lead is often small by chance.
+_LEAST_ROWS = 12
 
 
 class Evidence(NamedTuple):
@@ -110,3 +126,77 @@ def _ranks(values: Array) -> Array:
     ranks = np.empty(len(values), np.int64)
     ranks[len(values) - 1 - np.argsort(values[::-1], kind="stable")] = np.arange(len(values))
     return ranks
+
+
+def since_last_restart(rows: StudyRows) -> Array:
+    """[rows]: whether each came after the last time that the search stopped improving, and started
+    afresh somewhere else. Nothing is kept between suggestions, so that is worked out from the rows.
+
+    Only suggested rows use up patience: a log of other rows says nothing about being stuck.
+    """
+    definition = rows.definition
+    others = np.array(definition.sizes) - 1
+    neighbours = np.where(definition.ordered, np.minimum(others, _ORDERED_NEIGHBOURS), others).sum()
+    patience = max(_LEAST_PATIENCE, _PATIENCE_PER_NEIGHBOUR * int(neighbours))
+    patience *= 1 if definition.deterministic else _NOISY_PATIENCE
+    suggested = rows.suggested_at >= 0
+    spent, rewards = np.cumsum(suggested), np.nan_to_num(rows.rewards, nan=-np.inf)
+    start = incumbent = 0
+    while incumbent < len(rows):
+        end = int(np.searchsorted(spent, spent[incumbent] + patience)) + 1
+        # Rows that were still pending at a restart would lead straight back.
+        late = suggested[incumbent:end] & (rows.suggested_at[incumbent:end] < start)
+        best = incumbent + int(np.where(late, -np.inf, rewards[incumbent:end]).argmax())
+        if best > incumbent:
+            incumbent = best
+        elif end > len(rows):
+            break
+        else:
+            start = incumbent = end
+    return np.asarray(np.where(suggested, rows.suggested_at, np.arange(len(rows))) >= start)
+
+
+class _Outliers(NamedTuple):
+    """Outcomes of a noisy study that have earned only rewards far below all others.
+
+    A cliff, such as the penalty for a forbidden row, strikes the same rows every time. Its depth
+    drowns the differences among good rows and says nothing about them, so it is clipped. Bad luck
+    may strike the best row too, so it must count in full. Only repeats can tell the two apart.
+    """
+
+    outcomes: Array
+    repeats: Array
+    floor: float
+
+
+def to_repeat(rows: StudyRows) -> Array:
+    """Samples whose evaluation would help to tell a cliff from bad luck, the most useful first."""
+    outliers = _outliers(rows)
+    if outliers is None or outliers.repeats.sum() >= _REPEATS:
+        return rows.outcomes[:0]
+    order = np.argsort(outliers.repeats[:_REPEATS], kind="stable")
+    return np.asarray(rows.outcomes[outliers.outcomes[order]])
+
+
+def clipped(rows: StudyRows) -> StudyRows:
+    """Clip the rewards of cliffs, once repeats have shown that they are not bad luck."""
+    outliers = _outliers(rows)
+    if outliers is None or outliers.repeats.sum() < _REPEATS:
+        return rows
+    # A good outcome keeps its low draws, or its mean would rise.
+    low = (rows.totals.means < outliers.floor)[rows.outcome_of] & ~np.isnan(rows.rewards)
+    return replace(rows, rewards=np.where(low, outliers.floor, rows.rewards))
+
+
+def _outliers(rows: StudyRows) -> _Outliers | None:
+    """None if there is no outlier, or if one outcome has earned an outlier and a usual reward."""
+    if rows.definition.deterministic or rows.totals.counts.sum() < _LEAST_ROWS:
+        return None
+    median, lead = median_and_lead(rows.totals.means[rows.totals.counts > 0])
+    if not lead:
+        return None
+    outcomes = np.unique(rows.outcome_of[rows.rewards < median - _OUTLIER_DEPTH * lead])
+    floor = median - _CLIFF_DEPTH * lead
+    if not len(outcomes) or np.isin(rows.outcome_of[rows.rewards > floor], outcomes).any():
+        return None
+    return _Outliers(outcomes, rows.tries[outcomes] - 1, floor)

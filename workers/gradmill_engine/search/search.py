@@ -6,18 +6,12 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
-from gradmill_engine.search import cliffs, evidence
+from gradmill_engine.search import evidence
 from gradmill_engine.search.candidates import Candidates
 from gradmill_engine.search.choice import choose
-from gradmill_engine.search.evidence import Evidence
+from gradmill_engine.search.evidence import Evidence, since_last_restart
 from gradmill_engine.search.kernel import Kernel
-from gradmill_engine.search.model import (
-    NOISE,
-    Model,
-    fit_variances,
-    prior_variances,
-)
-from gradmill_engine.search.restarts import since_last_restart
+from gradmill_engine.search.model import NOISE, Model, fit_variances, prior_variances
 from gradmill_protocol.studies.rows import Best, Definition, StudyRows
 from gradmill_protocol.wire.tensors import Array
 
@@ -62,7 +56,7 @@ class Search:
             # Equal rewards leave only the risk of failing to go by, which a repeat always wins.
             candidates.take(rows.outcomes)
         finals = _final_rows(rows, len(pending), count, remaining)
-        outliers = cliffs.to_repeat(rows)
+        outliers = evidence.to_repeat(rows)
         while wanted := count - len(chosen):
             if known is None:
                 group = candidates.fresh(wanted)
@@ -88,7 +82,7 @@ class Search:
         if rows.definition.deterministic or not len(rewarded):
             return rows.highest()
         rewarded = evidence.reliable(rows, rewarded)
-        variances, cut = self._fitted(rows).variances, cliffs.clipped(rows)
+        variances, cut = self._fitted(rows).variances, evidence.clipped(rows)
         known = _near_best(self._kernel, variances, cut, rewarded, _NOISY_OUTCOMES[-1])
         model = Model(self._kernel, variances, known, known.samples[:0])
         incumbent = model.incumbent()
@@ -116,7 +110,7 @@ class Search:
         most = _MODEL_OUTCOMES
         if not rows.definition.deterministic:
             most = int(np.interp(len(rows), _NOISY_ROWS, _NOISY_OUTCOMES))
-        return _near_best(self._kernel, variances, cliffs.clipped(rows), rewarded, most)
+        return _near_best(self._kernel, variances, evidence.clipped(rows), rewarded, most)
 
     def _models(
         self, rows: StudyRows, known: Evidence, pending: Array
@@ -137,7 +131,7 @@ class Search:
         fit = self._fit
         replaced = len(rows.replaced[rows.replaced < count])
         if fit is None or (len(fit.rows), len(fit.rows.replaced)) != (count, replaced):
-            fit = self._fit = _Hyperparameters(self._kernel, cliffs.clipped(rows.first(count)))
+            fit = self._fit = _Hyperparameters(self._kernel, evidence.clipped(rows.first(count)))
         return fit
 
 

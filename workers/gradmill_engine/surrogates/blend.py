@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import TINY, BackendArray, as_tensor
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import TINY, Backend, BackendArray, as_tensor
 
 # Bayes' rule would have 2. No candidate is the true model, so softer weights have less error.
 TEMPERATURE = 4.0

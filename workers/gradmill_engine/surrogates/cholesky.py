@@ -12,8 +12,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import Backend, BackendArray
 from gradmill_engine.surrogates.designs.base import Design
 from gradmill_engine.surrogates.kernels import Distances
 

@@ -18,9 +18,8 @@ from gradmill_engine.surrogates.cholesky import panels_of
 from gradmill_engine.surrogates.designs.base import Design
 from gradmill_engine.surrogates.designs.bits import BitDesign
 from gradmill_engine.surrogates.designs.categories import CategoryDesign
-from gradmill_engine.surrogates.fixed import FixedFits
 from gradmill_engine.surrogates.past import USUAL_VARIANCES, Past, Posterior
-from gradmill_engine.surrogates.priors import Stages
+from gradmill_engine.surrogates.priors import FixedFits, Stages
 
 # Rows that are only scored are compared with the fitted ones this many pairs at a time.
 _PAIRS_AT_ONCE = 2**19

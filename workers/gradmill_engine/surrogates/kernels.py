@@ -22,8 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import Backend, BackendArray, as_tensor, dot_rows
 
 PARTS = ("singles", "pairs", "triples", "neighbours", "balance")
 
@@ -47,6 +46,10 @@ def interactions(
     of_triples = (one * (of_pairs - two) + three) / 3
     total = (singles * one + pairs * of_pairs + triples * of_triples).sum(1)
     return total, singles + pairs * one + triples * of_pairs, -(pairs + triples * one), triples
+
+
+def balance_deviation(variables: int, categories: int) -> float:
+    return math.sqrt(max(math.comb(variables, 2), 1) * (categories - 1)) / categories
 
 
 @lru_cache(maxsize=32)

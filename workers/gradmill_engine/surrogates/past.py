@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradmill_engine.backend.arrays import TINY, BackendArray, as_tensor, dot_rows
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import TINY, Backend, BackendArray, as_tensor, dot_rows
 from gradmill_engine.surrogates.blend import Candidates, KernelSmoother
 from gradmill_engine.surrogates.cholesky import PanelCholesky, inverse_cholesky
 from gradmill_engine.surrogates.kernels import Distances, centred_grams, quadratic_forms

@@ -18,7 +18,7 @@ from gradmill_engine.distributions import Bernoulli, Categorical, Distribution, 
 from gradmill_engine.distributions.mixed import join
 from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample
 from gradmill_engine.interface import Summary
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.reductions import SampleMean
 from gradmill_engine.surrogates.fit import Fit
 from gradmill_protocol.catalog.auto_costs import fitted_layout
 

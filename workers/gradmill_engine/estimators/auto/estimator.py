@@ -15,16 +15,20 @@ from torch import Tensor
 from gradmill_engine.diagnostics.observations import ENOUGH_DISTINCT
 from gradmill_engine.distributions import Mixed, Subset
 from gradmill_engine.estimators.auto import compound, history
-from gradmill_engine.estimators.auto.error_bars import summarise
-from gradmill_engine.estimators.auto.from_study import stored_past
+from gradmill_engine.estimators.auto.history import stored_past
 from gradmill_engine.estimators.auto.race import continue_race, race, raced_in
 from gradmill_engine.estimators.auto.recipes import Recipe
 from gradmill_engine.estimators.auto.tilted import continue_tilted, tilted
-from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample, as_rows
+from gradmill_engine.estimators.auto.weighted_sample import (
+    Choices,
+    WeightedSample,
+    as_rows,
+    summarise,
+)
 from gradmill_engine.estimators.parts.rows import draw_groups
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Pooling, Rows, Summary
-from gradmill_engine.randomness.noise import Noise
-from gradmill_engine.reductions.moments import MeanOfSummaries
+from gradmill_engine.randomness import Noise
+from gradmill_engine.reductions import MeanOfSummaries
 from gradmill_engine.surrogates.fit import fit_surrogate
 from gradmill_protocol.catalog.auto_costs import fitted_layout
 from gradmill_protocol.work.estimates import Estimate

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from gradmill_engine.backend.arrays import TINY, BackendArray, as_numpy, as_tensor
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import TINY, Backend, BackendArray, as_numpy, as_tensor
 from gradmill_engine.backend.hashing import first_occurrences, hash_rows
 from gradmill_engine.distributions import Bernoulli, Subset
 from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample
 from gradmill_engine.estimators.parts.race import race_subsets, run_race
 from gradmill_engine.interface import Context
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 
 # A beam search costs about as much as this many plain draws for each row and category.
 _DRAWS_PER_BEAM_ENTRY = 6

@@ -17,7 +17,7 @@ from gradmill_engine.backend.arrays import TINY, BackendArray, as_tensor, dot_ro
 from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
 from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 
 # The share of q that is p itself. No weight exceeds its inverse.
 _PLAIN_SHARE = 0.2

@@ -17,14 +17,13 @@ from torch import Tensor
 
 from gradmill_engine.backend.devices import to_device
 from gradmill_engine.estimators.auto import estimator as of_the_sum
-from gradmill_engine.estimators.auto.error_bars import MOST_DEGREES
 from gradmill_engine.estimators.auto.recipes import Recipe, choose_recipe
-from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
+from gradmill_engine.estimators.auto.weighted_sample import MOST_DEGREES, WeightedSample
 from gradmill_engine.estimators.credit.fits import fit_columns
 from gradmill_engine.estimators.credit.learning import Learned, learner
 from gradmill_engine.estimators.credit.scopes import Declared, Scopes
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, LeftOut, Rows, Summary
-from gradmill_engine.reductions.moments import MeanOfSummaries
+from gradmill_engine.reductions import MeanOfSummaries
 from gradmill_protocol.catalog import auto_costs, credit_costs
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work import plans

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.interface import Context, Rows
-from gradmill_engine.randomness.noise import Noise
+from gradmill_engine.randomness import Noise
 
 
 def draw_groups(context: Context, noise: Noise) -> Rows:

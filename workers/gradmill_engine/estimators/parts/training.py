@@ -19,7 +19,7 @@ from torch import Tensor
 from gradmill_engine.backend.arrays import TINY
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.interface import Context, Findings, Learner, Tensors
-from gradmill_engine.reductions.moments import SampleMean
+from gradmill_engine.reductions import SampleMean
 from gradmill_protocol.catalog.options import LARGEST_TAU, SMALLEST_TAU
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout

@@ -6,8 +6,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import Backend, BackendArray
 from gradmill_engine.surrogates.kernels import Distances
 
 

@@ -1,6 +1,5 @@
 """Rows of bits. Every sum over rows or variables is a matrix product."""
 
-import math
 from collections.abc import Iterator
 from copy import copy
 from typing import Self
@@ -12,7 +11,7 @@ from torch.nn.functional import pad
 from gradmill_engine.backend.arrays import TINY, BackendArray, as_tensor, dot_rows
 from gradmill_engine.distributions import Bernoulli
 from gradmill_engine.surrogates.designs.base import Design, Events
-from gradmill_engine.surrogates.kernels import Distances, interactions
+from gradmill_engine.surrogates.kernels import Distances, balance_deviation, interactions
 
 
 class BitDesign(Design):
@@ -88,7 +87,7 @@ class BitDesign(Design):
             terms = by_left * means[:, :-1] + alone[:, 1:] * means[:, 1:]
             value += share * terms.sum(1) + duals[:, 3].sum(1) / 4
 
-        strength = dot_rows(duals[:, 4], self._balance) / _balance_deviation(variables)
+        strength = dot_rows(duals[:, 4], self._balance) / (2 * balance_deviation(variables, 2))
         net = dot_rows(sign, means)
         value += strength * (net * net - two[:, 0]) / 2
         slopes += means * (linear.sum(1) - strength)[:, None]
@@ -133,9 +132,5 @@ class BitDesign(Design):
         tables[:, 1], tables[:, 2], tables[:, 3] = self._rare, 1 - self._means * self._squares, sign
         sums = backend.astype(backend.view(as_tensor(tables) @ flips.mT), "float64").swapaxes(0, 1)
         net = sign.sum(1)[:, None] - 2 * sums[3]
-        sums[3] = (net * net - variables) / (2 * _balance_deviation(variables))
+        sums[3] = (net * net - variables) / (4 * balance_deviation(variables, 2))
         return sums
-
-
-def _balance_deviation(variables: int) -> float:
-    return math.sqrt(max(math.comb(variables, 2), 1))

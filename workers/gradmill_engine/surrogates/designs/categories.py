@@ -9,11 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import BackendArray, as_tensor, dot_rows
-from gradmill_engine.backend.choice import Backend
+from gradmill_engine.backend.arrays import Backend, BackendArray, as_tensor, dot_rows
 from gradmill_engine.distributions import Categorical
 from gradmill_engine.surrogates.designs.base import Design, Events
-from gradmill_engine.surrogates.kernels import Distances, interactions
+from gradmill_engine.surrogates.kernels import Distances, balance_deviation, interactions
 
 # The most logits that are worked on at once.
 _LOGITS = 2**20
@@ -68,7 +67,7 @@ class CategoryDesign(Design):
             by_row[:, 1:] += linked[:, :-1]
             by_row[:, :-1] += linked[:, 1:]
 
-        strength = dot_rows(duals[:, 4], self._balance) / _balance_deviation(variables, categories)
+        strength = dot_rows(duals[:, 4], self._balance) / balance_deviation(variables, categories)
         # In place from here on: a table of logits may take hundreds of megabytes.
         slopes = probs.sum(1)[:, None] - probs
         value += strength * (dot_rows(slopes, probs) / 2 - math.comb(variables, 2) / categories)
@@ -125,11 +124,7 @@ def _balance(policy: Categorical, drawn: Tensor) -> BackendArray:
     else:
         ordered = drawn.mT.contiguous().sort(dim=2).values
         equal = pairs - backend.view(torch.searchsorted(ordered, ordered).sum(2).double())
-    return (equal - pairs / categories) / _balance_deviation(variables, categories)
-
-
-def _balance_deviation(variables: int, categories: int) -> float:
-    return math.sqrt(max(math.comb(variables, 2), 1) * (categories - 1)) / categories
+    return (equal - pairs / categories) / balance_deviation(variables, categories)
 
 
 def count_differences(mine: Tensor, theirs: Tensor, neighbours: bool, backend: Backend) -> Tensor:

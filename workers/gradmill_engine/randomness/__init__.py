@@ -1,1 +1,0 @@
-"""Seeded random draws, in blocks that do not depend on the device."""

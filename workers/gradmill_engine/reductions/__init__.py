@@ -1,1 +1,0 @@
-"""Means and variances of gradients, in forms that merge across chunks."""
