@@ -13,7 +13,7 @@ from playwright.sync_api import Page
 
 from benchmarks.speed.timing import heading, interleave, ratio, report, timed
 from gradmill import Client, RunState
-from gradmill_protocol.runs.records import Filing, OlderSteps, Run, merged
+from gradmill_protocol.runs import Filing, OlderSteps, Run, merged
 from gradmill_queue import QueueSettings, formats, open_queue
 from gradmill_queue.records import Key, Put
 from testbed.browser import open_browser

@@ -14,9 +14,9 @@ from benchmarks.real import policy_problem
 from benchmarks.studies.ours import empty_study
 from benchmarks.studies.tasks import Task
 from gradmill_engine import Answer, Question, estimate_from_function
-from gradmill_protocol.studies.gradients import use_of
-from gradmill_protocol.studies.records import Added
+from gradmill_protocol.studies.study import Added
 from gradmill_protocol.validation import read_ask
+from gradmill_protocol.validation.study_use import use_of
 from gradmill_protocol.wire.limits import Limits
 
 # The fewest samples at which `auto` uses a study, and the Adam that suits RLOO best at that number.

@@ -10,9 +10,8 @@ from numpy.random import Generator
 
 from benchmarks.studies.tasks import Task
 from gradmill_engine.search.search import Search
-from gradmill_protocol.studies.records import Added, Head, Suggested
 from gradmill_protocol.studies.rows import Definition
-from gradmill_protocol.studies.study import Study
+from gradmill_protocol.studies.study import Added, Head, Study, Suggested
 
 # Each N has an ending of its own. They are run at values of N that are this share apart, and the
 # scores between are interpolated.

@@ -7,7 +7,7 @@ from pathlib import Path
 from gradmill import Client, GradmillError, Job
 from gradmill_cli.documents import aligned, as_json, connect, read_request
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.requests.estimates import CompareRequest
+from gradmill_protocol.requests import CompareRequest
 from gradmill_protocol.validation import read_compare
 from gradmill_protocol.wire.errors import Failure
 from gradmill_protocol.wire.limits import NO_LIMITS
@@ -56,7 +56,8 @@ def compare(
             [result, *(other for other in reply.smaller if _label(other) == label)]
             for result, label in zip(reply.results, labels, strict=True)
         ]
-        plots.draw(curves, labels, plot, f"{Path(file).name}, {work.repeats:,} repeats a point")
+        subtitle = f"{Path(file).name}, {work.repeats:,} repeats a point"
+        plots.draw_comparison(curves, labels, plot, subtitle)
 
 
 def _wait(client: Client, job: Job) -> CompareReply:

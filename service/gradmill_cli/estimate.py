@@ -1,7 +1,7 @@
 """`gradmill estimate`."""
 
 from gradmill_cli.documents import as_json, connect, read_request
-from gradmill_protocol.requests.estimates import EstimateRequest
+from gradmill_protocol.requests import EstimateRequest
 
 
 def estimate(file: str, url: str | None) -> None:

@@ -3,7 +3,7 @@
 from gradmill import RunSummary
 from gradmill_cli.documents import aligned, as_json, connect, separator_of, write_text
 from gradmill_protocol.wire.errors import Failure
-from gradmill_protocol.wire.run_replies import RunStep
+from gradmill_protocol.wire.replies import RunStep
 
 _SHOWN = ("status", "steps", "evaluations", "expected_reward", "entropy", "signal", "name")
 

@@ -9,7 +9,7 @@ from gradmill import Client, GradmillError, Study
 from gradmill_cli import documents
 from gradmill_cli.documents import aligned, as_json, connect, separator_of, write_text
 from gradmill_cli.study_tables import read_table, write_table
-from gradmill_protocol.requests.studies import StudyRowsRequest
+from gradmill_protocol.requests import StudyRowsRequest
 from gradmill_protocol.studies.variables import Variable, variable_of
 from gradmill_protocol.wire.errors import Failure
 from gradmill_protocol.wire.study_replies import BestRow, StudyReply
@@ -37,7 +37,7 @@ def study(
         handover.hand_over()
         return
     if plot:
-        from gradmill_cli import plots, study_plots
+        from gradmill_cli import plots
 
         plots.check_destination(plot)
     with connect(url) as client:
@@ -51,7 +51,7 @@ def study(
         if export:
             _export(opened, export)
         if plot:
-            study_plots.draw(found, _variables_of(opened), *opened.rows(), plot)
+            plots.draw_study(found, _variables_of(opened), *opened.rows(), plot)
     if export != "-":
         print(as_json(found.model_dump(mode="json")) if json else _description(found))
 

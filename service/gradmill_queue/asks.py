@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from gradmill_protocol.wire.answers import Expected
-from gradmill_protocol.wire.times import rfc3339
+from gradmill_protocol.wire.encoding import rfc3339
 from gradmill_queue import formats, refusals
 from gradmill_queue.jobs import Job, Reply, Told, is_id
 from gradmill_queue.records import Append, Key, Page, Put, Record, RecordStore, Write

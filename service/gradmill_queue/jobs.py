@@ -12,9 +12,8 @@ from gradmill_protocol.catalog.prices import LONG_SECONDS, Price, price_of
 from gradmill_protocol.wire.errors import GradmillError
 from gradmill_protocol.wire.flat import Form
 from gradmill_protocol.work import upgrades
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate, OnMissing, Tell
-from gradmill_protocol.work.kinds import Work
+from gradmill_protocol.work.kinds import Compare, Work
 from gradmill_protocol.work.stored import Upgrades
 from gradmill_queue.quotas import Quota, Usage
 

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from gradmill_protocol.runs.records import RECENT_STEPS, Filing, OlderSteps, Run, Step, merged
+from gradmill_protocol.runs import RECENT_STEPS, Filing, OlderSteps, Run, Step, merged
 from gradmill_protocol.wire.errors import Conflict, GradmillError, NotFound, quoted
 from gradmill_protocol.work.estimates import RunUse
 from gradmill_queue import formats

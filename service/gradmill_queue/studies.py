@@ -15,9 +15,8 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from gradmill_protocol.studies.records import Added, Entry, Head, Reserved
 from gradmill_protocol.studies.rows import Definition
-from gradmill_protocol.studies.study import Study
+from gradmill_protocol.studies.study import Added, Entry, Head, Reserved, Study
 from gradmill_protocol.wire.errors import Forbidden, NotFound, quoted
 from gradmill_protocol.work import stored
 from gradmill_queue.records import ABSENT, Append, Key, Page, Put, RecordStore

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, Field, create_model
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from gradmill_protocol.requests.estimates import Answer
+from gradmill_protocol.requests import Answer
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, PROBLEM
 from gradmill_protocol.wire.replies import Problem, RewardCall
 from gradmill_protocol.wire.schemas import COMPONENT, Schema, hidden

@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from gradmill_protocol.studies.gradients import use_of
-from gradmill_protocol.studies.records import Ended, Entry, Head, Reserved
-from gradmill_protocol.studies.study import Study
+from gradmill_protocol.studies.study import Ended, Entry, Head, Reserved, Study
 from gradmill_protocol.validation import study_use as validation
 from gradmill_protocol.validation.studies import check_room
+from gradmill_protocol.validation.study_use import use_of
 from gradmill_protocol.wire.errors import InvalidRequest, LimitExceeded, NotFound
 from gradmill_protocol.work.estimates import Ask, Estimate
 from gradmill_protocol.work.kinds import Work

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from gradmill_cli import check
-from gradmill_cli.check_problems import PROBLEMS
+from gradmill_cli.check import PROBLEMS
 from gradmill_cli.main import main
 from gradmill_engine.distributions import counts
 from gradmill_protocol.catalog.estimators import CATALOG

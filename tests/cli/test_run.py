@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from gradmill_protocol.runs.records import Filing
+from gradmill_protocol.runs import Filing
 from gradmill_protocol.work.estimates import RunUse
 from gradmill_queue import QueueSettings, open_queue
 from gradmill_service.access import owner_of_key

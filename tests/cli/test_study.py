@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gradmill import Client
-from gradmill_cli.study_plots import value_effects, variable_effects
+from gradmill_cli.plots import value_effects, variable_effects
 from gradmill_protocol.studies.rows import Definition
 from gradmill_protocol.studies.variables import Variable
 from gradmill_queue import QueueSettings, open_queue

@@ -12,8 +12,8 @@ from gradmill_engine.search.choice import choose
 from gradmill_engine.search.evidence import of_failures, of_rewards
 from gradmill_engine.search.kernel import Kernel
 from gradmill_engine.search.model import NOISE, PRIOR_VARIANCES, fit_variances
-from gradmill_protocol.studies.records import Suggested
 from gradmill_protocol.studies.rows import Definition
+from gradmill_protocol.studies.study import Suggested
 from tests.support.studies import add, search, study_of
 
 torch.set_num_threads(1)

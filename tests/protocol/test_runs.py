@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from gradmill_protocol.runs.records import MOST_OLDER_STEPS, Filing, OlderSteps, Run, merged
-from gradmill_protocol.runs.summary import summary_of
+from gradmill_protocol.runs import MOST_OLDER_STEPS, Filing, OlderSteps, Run, merged, summary_of
 
 
 def statuses(rewards):

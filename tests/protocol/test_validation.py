@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradmill_protocol.requests.estimates import CompareRequest, Reward
-from gradmill_protocol.requests.rollouts import RolloutsRequest
+from gradmill_protocol.requests import CompareRequest, Reward, RolloutsRequest
 from gradmill_protocol.validation import read_compare, read_estimate, read_rollouts
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.work import stored

@@ -11,7 +11,7 @@ from redis import Redis
 
 from gradmill_engine import estimate_from_tables
 from gradmill_protocol.wire.answers import Expected
-from gradmill_protocol.work.studies import FindBest, Suggest
+from gradmill_protocol.work.kinds import FindBest, Suggest
 from gradmill_queue import Job, formats
 from gradmill_queue.jobs import Outcome, Told
 from gradmill_worker.jobs.asks import StoredAsk

@@ -13,7 +13,7 @@ import pytest
 import gradmill
 from gradmill import AsyncClient, Client, RunState, serve_reward
 from gradmill.fields import RewardSource, RewardTraits
-from gradmill_protocol.requests import estimates
+from gradmill_protocol import requests
 from tests.service.wire import metric
 
 LOGITS, TABLE = [0, 1, 0.5], np.array([1.0, 2.0, 3.0])
@@ -55,9 +55,9 @@ def test_both_clients_have_the_same_methods():
 
 
 def test_the_keywords_of_a_reward_are_the_servers():
-    assert RewardTraits.__annotations__.keys() == estimates.RewardTraits.model_fields.keys()
+    assert RewardTraits.__annotations__.keys() == requests.RewardTraits.model_fields.keys()
     keywords = RewardTraits.__annotations__ | RewardSource.__annotations__
-    assert keywords.keys() == estimates.Reward.model_fields.keys()
+    assert keywords.keys() == requests.Reward.model_fields.keys()
 
 
 def test_a_table(either):

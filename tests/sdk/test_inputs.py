@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gradmill import InvalidRequest
-from gradmill.tensors import as_array
+from gradmill.documents import as_array
 from gradmill_protocol.wire.limits import Limits
 from gradmill_protocol.wire.tensors import read_tensor
 from tests.sdk.scripted import Scripted

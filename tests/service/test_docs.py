@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradmill_cli.logs import LogSettings
+from gradmill_cli.environment import LogSettings
 from gradmill_protocol.wire.limits import Limits
 from gradmill_queue.settings import QueueSettings
 from gradmill_service.openapi import build_document

@@ -15,7 +15,7 @@ from scipy.special import softmax
 
 import gradmill.torch
 from gradmill import Client, Conflict, NotFound, RunState
-from gradmill_protocol.runs.records import Run
+from gradmill_protocol.runs import Run
 from gradmill_queue import QueueSettings, formats, open_queue
 from gradmill_queue.records import Key, Put
 from testbed.callbacks import CallbackServer

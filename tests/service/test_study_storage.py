@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 from redis import Redis
 
-from gradmill_protocol.studies.records import Added, Entry, Head
-from gradmill_protocol.studies.study import Study
+from gradmill_protocol.studies.study import Added, Entry, Head, Study
 from gradmill_protocol.wire.errors import Conflict, UnknownFormat
 from gradmill_protocol.work import stored
 from testbed.processes import Api, RedisServer, wait_until
@@ -83,7 +82,8 @@ def test_a_study_of_version_1_opens():
         "failed": 1,
         "pending": 0,
     }
-    assert study.rows.highest().document() == {"sample": [0, 299], "reward": 2.5, "interval": 0}
+    best = study.rows.document_of(study.rows.highest())
+    assert best == {"sample": [0, 299], "reward": 2.5, "interval": 0}
     assert study.pending(now=1.7e9).tolist() == [[1, 7]]
     assert study.rows.suggested_at.tolist() == [-1, -1, -1, 3, -1]
     with pytest.raises(Conflict):

@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from gradmill_engine import Search
-from gradmill_protocol.studies.records import Added, Head, Suggested
 from gradmill_protocol.studies.rows import Definition
-from gradmill_protocol.studies.study import Study
+from gradmill_protocol.studies.study import Added, Head, Study, Suggested
 
 
 def study_of(sizes, *, deterministic=True, ordered=False, samples=None, rewards=None):

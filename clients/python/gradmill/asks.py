@@ -6,12 +6,11 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from gradmill.documents import sampling_document
+from gradmill.documents import plain, sampling_document
 from gradmill.errors import InvalidRequest
 from gradmill.fields import AskFields, OnMissing, RewardSource, Tensor
 from gradmill.session import Session, path_of
 from gradmill.state import Ask, TellProgress, advance, follow, state_of
-from gradmill.tensors import plain
 from gradmill_protocol.wire.replies import AskSummary, EstimateReply
 
 # Open asks take the server's room, so a loop that catches errors must not leave them all behind.

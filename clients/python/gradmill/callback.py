@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from cachetools import LRUCache, cached
 
+from gradmill.documents import plain
 from gradmill.fields import RewardFunction
 from gradmill.functions import answer_from, arguments_for, require_gradients, with_seeds
-from gradmill.tensors import plain
 from gradmill_protocol.wire.encoding import JSON, MSGPACK, decode, encode
 from gradmill_protocol.wire.errors import UnreadableBody
 from gradmill_protocol.wire.limits import Limits

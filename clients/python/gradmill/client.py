@@ -6,7 +6,6 @@ import httpx
 
 from gradmill import asks as ask_calls
 from gradmill import calls
-from gradmill import jobs as job_calls
 from gradmill.fields import StudyFields
 from gradmill.local import LocalSession
 from gradmill.methods import Call
@@ -50,14 +49,14 @@ class _BaseClient(Generic[Transport]):
     callback_secret = Call(calls.callback_secret)
     ready = Call(calls.ready)
     send = Call(calls.send)
-    submit = Call(job_calls.submit)
-    job = Call(job_calls.look)
-    wait = Call(job_calls.wait)
-    cancel = Call(job_calls.cancel)
-    resume = Call(job_calls.resume)
-    submit_compare = Call(job_calls.submit_compare)
-    wait_compare = Call(job_calls.wait_compare)
-    jobs = Call(job_calls.list_jobs)
+    submit = Call(calls.submit)
+    job = Call(calls.look)
+    wait = Call(calls.wait)
+    cancel = Call(calls.cancel)
+    resume = Call(calls.resume)
+    submit_compare = Call(calls.submit_compare)
+    wait_compare = Call(calls.wait_compare)
+    jobs = Call(calls.list_jobs)
     studies = Call(calls.studies)
     runs = Call(calls.runs)
     run = Call(calls.run)

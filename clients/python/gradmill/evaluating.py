@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gradmill import asks
+from gradmill.documents import whole_number
 from gradmill.errors import GradmillError, InvalidRequest, NotFound
 from gradmill.fields import RewardFunction
 from gradmill.functions import (
@@ -25,7 +26,6 @@ from gradmill.functions import (
 from gradmill.session import Session
 from gradmill.state import Ask, TellProgress
 from gradmill.tasks import TaskPool
-from gradmill.tensors import whole_number
 from gradmill_protocol.wire.replies import EstimateReply
 
 TellFields = dict[str, Any]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from gradmill.documents import as_array
 from gradmill.errors import InvalidRequest
 from gradmill.fields import RewardFunction
-from gradmill.tensors import as_array
 from gradmill_protocol.wire.replies import RewardCall
 from gradmill_protocol.wire.tensors import Array
 

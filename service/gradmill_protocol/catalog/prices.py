@@ -14,13 +14,11 @@ from gradmill_protocol.catalog.costs import MINIBATCH_GROUPS
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.catalog.seeds import as_groups, choose_seed_groups
 from gradmill_protocol.catalog.workload import Workload, workload_of
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import DEFAULT_MAX_ROWS, Ask, Callback, Estimate, Tell
-from gradmill_protocol.work.kinds import Work
+from gradmill_protocol.work.kinds import Compare, FindBest, Suggest, Work
 from gradmill_protocol.work.layout import Layout, Policy
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
-from gradmill_protocol.work.studies import FindBest, Suggest
 from gradmill_protocol.work.terms import Terms
 
 # Work up to this long runs on the event loop: the trip to a thread would be a good part of it.

@@ -85,9 +85,6 @@ class Best(NamedTuple):
     reward: float
     interval: float | None
 
-    def document(self) -> dict[str, Any]:
-        return {"sample": self.sample.tolist(), "reward": self.reward, "interval": self.interval}
-
 
 @dataclass(frozen=True)
 class StudyRows:
@@ -136,7 +133,8 @@ class StudyRows:
         """The best row as a reply shows it."""
         if best is None:
             return None
-        document = best.document() | {"reward": self.definition.sign * best.reward}
+        document = best._asdict()
+        document |= {"sample": best.sample.tolist(), "reward": self.definition.sign * best.reward}
         if self.definition.variables:
             # Several settings may share the best point of the grid.
             rows = np.flatnonzero(self.outcome_of == self.find(best.sample[None]))

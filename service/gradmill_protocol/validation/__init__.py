@@ -8,6 +8,6 @@ from gradmill_protocol.validation.compare import read_compare as read_compare
 from gradmill_protocol.validation.estimate import read_ask as read_ask
 from gradmill_protocol.validation.estimate import read_estimate as read_estimate
 from gradmill_protocol.validation.ppo import read_ppo as read_ppo
-from gradmill_protocol.validation.rollouts.request import read_rollouts as read_rollouts
+from gradmill_protocol.validation.rollouts import read_rollouts as read_rollouts
 from gradmill_protocol.validation.tell import parse_tell as parse_tell
 from gradmill_protocol.validation.tell import read_tell as read_tell

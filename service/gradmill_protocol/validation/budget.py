@@ -17,9 +17,8 @@ from gradmill_protocol.catalog.workload import (
 from gradmill_protocol.wire.encoding import MSGPACK
 from gradmill_protocol.wire.errors import InvalidRequest, LimitExceeded
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate, ExternalReward, Tell
-from gradmill_protocol.work.kinds import Work
+from gradmill_protocol.work.kinds import Compare, Work
 
 _ERROR_BAR_REPLICATES = 8
 # A deterministic reward's subsets are drawn all at once, so that every repeat is found.

@@ -5,15 +5,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.requests.estimates import CompareRequest
+from gradmill_protocol.requests import CompareRequest
 from gradmill_protocol.validation.budget import settle_samples
 from gradmill_protocol.validation.estimate import build_estimate, read_estimator, read_problems
 from gradmill_protocol.validation.rewards import read_reward
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse
 from gradmill_protocol.wire.limits import Limits
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import AnyReward, BlackBox, Tables
+from gradmill_protocol.work.kinds import Compare
 
 
 def read_compare(document: object, limits: Limits, *, background: bool = False) -> Compare:

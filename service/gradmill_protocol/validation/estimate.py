@@ -3,13 +3,17 @@
 import secrets
 from typing import Any
 
+from gradmill_protocol import requests
 from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
-from gradmill_protocol.requests.common import LARGEST_SEED, PolicyFields
-from gradmill_protocol.requests.estimates import AskRequest, EstimateRequest, SamplingFields
+from gradmill_protocol.requests import LARGEST_SEED, PolicyFields, SamplingFields
 from gradmill_protocol.validation.budget import check_kept_rows, settle_samples
 from gradmill_protocol.validation.labels import read_labels
-from gradmill_protocol.validation.policy import FORBID_HINT, SIZES_HINT, read_policy
-from gradmill_protocol.validation.ranges import check_samples_fit
+from gradmill_protocol.validation.policy import (
+    FORBID_HINT,
+    SIZES_HINT,
+    check_samples_fit,
+    read_policy,
+)
 from gradmill_protocol.validation.rewards import check_learned_terms, read_reward, read_traits
 from gradmill_protocol.validation.studies import read_name
 from gradmill_protocol.validation.study_use import check_study
@@ -45,13 +49,13 @@ _CONFLICTS = {
 def read_estimate(document: object, limits: Limits, *, background: bool = False) -> Estimate:
     if isinstance(document, dict) and document.get("study") and document.get("reward") is None:
         document = document | {"reward": {}}
-    request = parse(EstimateRequest, document)
+    request = parse(requests.EstimateRequest, document)
     policy = read_problems(request, limits)
     return build_estimate(request, policy, read_reward(request, policy, limits), limits, background)
 
 
 def read_ask(document: object, limits: Limits) -> Ask:
-    request = parse(AskRequest, document)
+    request = parse(requests.AskRequest, document)
     policy = read_problems(request, limits)
     reward = read_traits(request.reward, policy, limits)
     estimate = build_estimate(request, policy, reward, limits, background=False)

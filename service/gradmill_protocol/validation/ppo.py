@@ -1,9 +1,8 @@
 """Requests to /v1/ppo."""
 
-from gradmill_protocol.requests.rollouts import PpoRequest
+from gradmill_protocol.requests import PpoRequest
 from gradmill_protocol.validation import steps
 from gradmill_protocol.validation.estimate import read_deadline, read_run
-from gradmill_protocol.validation.played import read_played
 from gradmill_protocol.validation.policy import SIZES_HINT, read_policy
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse
@@ -28,7 +27,7 @@ def read_ppo(document: object, limits: Limits) -> Ppo:
         raise InvalidRequest("logits is one number, but needs an axis of steps.")
     sent = {field: steps.shaped(sent[field], shape, field, _ONE_FOR_EACH_STEP) for field in sent}
     live = steps.as_flags(sent["mask"], None, "mask") if "mask" in sent else None
-    played = read_played(request, logits, shape, live, name_step, limits)
+    played = steps.read_played(request, logits, shape, live, name_step, limits)
     layout, reference = played.policy.layout, None
     _check_closed_forms(request, layout)
     if (old_log_probs := sent.get("old_log_probs")) is not None:

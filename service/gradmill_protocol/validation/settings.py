@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradmill_protocol.requests.studies import VariableRequest
+from gradmill_protocol.requests import VariableRequest
 from gradmill_protocol.studies.variables import GRID_STEPS, Value, Variable, identity, variable_of
 from gradmill_protocol.wire.errors import InvalidRequest, quoted
 from gradmill_protocol.wire.suggestions import misspelling_of

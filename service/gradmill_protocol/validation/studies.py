@@ -8,18 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from gradmill_protocol.requests import studies as requests
-from gradmill_protocol.requests.common import LARGEST_SEED
-from gradmill_protocol.studies.records import Added
+from gradmill_protocol import requests
 from gradmill_protocol.studies.rows import Definition
-from gradmill_protocol.studies.study import Study
+from gradmill_protocol.studies.study import Added, Study
 from gradmill_protocol.studies.variables import Variable, nearest_samples
 from gradmill_protocol.validation.settings import read_settings, read_variables
 from gradmill_protocol.wire.errors import Conflict, InvalidRequest, quoted
 from gradmill_protocol.wire.fields import parse
 from gradmill_protocol.wire.limits import DEFAULT_DEADLINE_S, Limits
 from gradmill_protocol.wire.tensors import Array, is_empty, read_tensor, refuse_any, require_finite
-from gradmill_protocol.work.studies import FindBest, Suggest
+from gradmill_protocol.work.kinds import FindBest, Suggest
 
 
 def read_name(text: str, noun: str = "study", *, new: bool = False) -> str:
@@ -147,7 +145,7 @@ def read_suggest(document: object, study: Study, limits: Limits) -> Suggest:
     request = parse(requests.SuggestRequest, document)
     size = request.count * study.definition.row_bytes
     limits.check("max_json_bytes", size, "Bytes of the suggested rows", "Ask for fewer.")
-    seed = secrets.randbelow(LARGEST_SEED + 1) if request.seed is None else request.seed
+    seed = secrets.randbelow(requests.LARGEST_SEED + 1) if request.seed is None else request.seed
     return Suggest(
         *_about(study), request.count, seed, request.remaining, request.total, request.patience_s
     )

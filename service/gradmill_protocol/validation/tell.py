@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from gradmill_protocol.requests.estimates import TellRequest
+from gradmill_protocol.requests import TellRequest
 from gradmill_protocol.wire.answers import Expected, read_answer
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse

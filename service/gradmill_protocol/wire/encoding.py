@@ -1,7 +1,8 @@
-"""Request and reply bodies, as JSON or msgpack."""
+"""Request and reply bodies, as JSON or msgpack, and the times in them."""
 
 import codecs
 import re
+import time
 from typing import Any
 
 import jiter
@@ -101,3 +102,7 @@ def _for_msgpack(value: object) -> object:
 
 
 _msgpack_encoder = msgspec.msgpack.Encoder(enc_hook=_for_msgpack)
+
+
+def rfc3339(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(timestamp))

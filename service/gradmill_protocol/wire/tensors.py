@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from functools import cache
 from itertools import chain
 from types import NoneType
 from typing import Any, TypeAlias
@@ -63,13 +62,7 @@ def naming(noun: str, fields: Container[str], numbers: Array | None = None) -> I
 
 def pack_tensor(array: Array) -> dict[str, Any]:
     data = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data
-    return {"dtype": _name_of(array.dtype), "shape": array.shape, "data": data}
-
-
-@cache
-def _name_of(dtype: np.dtype[Any]) -> str:
-    """numpy works it out in Python each time, which takes longer than packing a small tensor."""
-    return dtype.name
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": data}
 
 
 def unpack_reply_tensor(packed: dict[str, Any]) -> Array:

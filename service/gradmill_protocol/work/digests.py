@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import fields, replace
 
 from gradmill_protocol.work import stored
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Callback, Estimate
+from gradmill_protocol.work.kinds import Compare
 
 # The fields with defaults that the first release had. It counted them whatever their value.
 _ALWAYS_COUNTED = frozenset(

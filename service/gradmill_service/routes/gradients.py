@@ -2,9 +2,7 @@
 
 from functools import partial
 
-from gradmill_protocol import validation
-from gradmill_protocol.requests import estimates
-from gradmill_protocol.requests.rollouts import PpoRequest, RolloutsRequest
+from gradmill_protocol import requests, validation
 from gradmill_protocol.wire import replies
 from gradmill_service.backend import Backend, Routes
 from gradmill_service.exchange import Exchange
@@ -14,7 +12,7 @@ from gradmill_service.study_use import job_with_study, read_with_study
 routes = Routes()
 
 
-@routes.add("POST /v1/estimate", replies.EstimateReply, estimates.EstimateRequest, (409, 502, 504))
+@routes.add("POST /v1/estimate", replies.EstimateReply, requests.EstimateRequest, (409, 502, 504))
 async def estimate(api: Backend, exchange: Exchange) -> None:
     """Estimate a gradient. The gradient of the expected reward with respect to the logits, with its
     error bars. The reward is a table, a sum of tables, or a callback. Hanging up stops the work."""
@@ -23,7 +21,7 @@ async def estimate(api: Backend, exchange: Exchange) -> None:
     await api.serve(exchange, await job_with_study(api, exchange, work))
 
 
-@routes.add("POST /v1/ask", replies.AskReply, estimates.AskRequest, (409, 504))
+@routes.add("POST /v1/ask", replies.AskReply, requests.AskRequest, (409, 504))
 async def ask(api: Backend, exchange: Exchange) -> None:
     """Get the rows that need a reward. The first half of an estimate, for a caller that cannot host
     a callback. Compute one reward for each row, and send them to `/v1/tell`."""
@@ -34,7 +32,7 @@ async def ask(api: Backend, exchange: Exchange) -> None:
 @routes.add(
     "POST /v1/tell",
     replies.EstimateReply,
-    estimates.TellRequest,
+    requests.TellRequest,
     (404, 409, 504),
     unfinished=replies.TellProgress,
 )
@@ -63,7 +61,7 @@ async def delete_ask(api: Backend, exchange: Exchange) -> None:
     await exchange.no_content()
 
 
-@routes.add("POST /v1/rollouts", replies.RolloutsReply, RolloutsRequest, (504,))
+@routes.add("POST /v1/rollouts", replies.RolloutsReply, requests.RolloutsRequest, (504,))
 async def rollouts(api: Backend, exchange: Exchange) -> None:
     """Get advantages for played episodes. With `logits` and `actions`, the reply also holds the
     policy gradient of each step."""
@@ -71,14 +69,14 @@ async def rollouts(api: Backend, exchange: Exchange) -> None:
     await api.serve(exchange, work)
 
 
-@routes.add("POST /v1/ppo", replies.PpoReply, PpoRequest, (504,))
+@routes.add("POST /v1/ppo", replies.PpoReply, requests.PpoRequest, (504,))
 async def ppo(api: Backend, exchange: Exchange) -> None:
     """Get the PPO gradient of a minibatch. The clipped objective, with an exact entropy bonus and
     KL penalty."""
     await api.serve(exchange, await exchange.read(partial(validation.read_ppo, limits=api.limits)))
 
 
-@routes.add("POST /v1/compare", replies.CompareReply, estimates.CompareRequest, (502, 504))
+@routes.add("POST /v1/compare", replies.CompareReply, requests.CompareRequest, (502, 504))
 async def compare(api: Backend, exchange: Exchange) -> None:
     """Rank estimators on a request. Runs each estimator `repeats` times at equal `samples`, and
     lists the best first."""

@@ -7,17 +7,16 @@ from functools import partial
 from typing import Any
 
 from gradmill_protocol import validation
-from gradmill_protocol.requests.estimates import CompareRequest, EstimateRequest
+from gradmill_protocol.requests import CompareRequest, EstimateRequest
 from gradmill_protocol.validation.study_use import as_deterministic, study_named_in
+from gradmill_protocol.wire.encoding import rfc3339
 from gradmill_protocol.wire.errors import GradmillError
 from gradmill_protocol.wire.flat import Form
 from gradmill_protocol.wire.limits import DEFAULT_JOB_DEADLINE_S
 from gradmill_protocol.wire.replies import JobReply, JobsPage
-from gradmill_protocol.wire.times import rfc3339
 from gradmill_protocol.work import digests
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Estimate
-from gradmill_protocol.work.kinds import Work
+from gradmill_protocol.work.kinds import Compare, Work
 from gradmill_queue import refusals
 from gradmill_queue.jobs import Idempotency, JobView, weigh
 from gradmill_service.backend import Backend, Routes

@@ -1,7 +1,7 @@
 """The routes under /v1/runs."""
 
-from gradmill_protocol.runs.summary import signal_of, summary_of
-from gradmill_protocol.wire.run_replies import RunReply, RunsPage, RunStep, RunStepsPage
+from gradmill_protocol.runs import signal_of, summary_of
+from gradmill_protocol.wire.replies import RunReply, RunsPage, RunStep, RunStepsPage
 from gradmill_protocol.work.state import open_state
 from gradmill_protocol.work.terms import learned_scopes
 from gradmill_service.backend import Backend, Routes

@@ -4,8 +4,7 @@ import time
 from functools import partial
 
 from gradmill_protocol.requests import studies as requests
-from gradmill_protocol.studies.records import Added
-from gradmill_protocol.studies.study import Study
+from gradmill_protocol.studies.study import Added, Study
 from gradmill_protocol.validation import studies as validation
 from gradmill_protocol.wire import study_replies as replies
 from gradmill_queue.studies import Address

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from gradmill_engine import start_estimation
-from gradmill_protocol.studies.gradients import sizes_of, use_of
+from gradmill_protocol.validation.study_use import sizes_of, use_of
 from tests.engine.conformance.checks import LIMIT, ROUNDING, assert_unbiased, standard_errors_off
 from tests.engine.conformance.pairs import ALL_PROBLEMS, assert_honest_variance, with_noise
 from tests.support.engine import DEVICE, asked_by, questions_of, reply_from

@@ -8,7 +8,7 @@ from torch.distributions import Bernoulli, Categorical, kl_divergence
 from gradmill_engine.distributions import open_distribution
 from gradmill_engine.randomness import Block, Chunk, Noise
 from gradmill_protocol.validation import read_ask
-from gradmill_protocol.work.families import FAMILIES
+from gradmill_protocol.work.layout import FAMILIES
 from testbed.wire import on_the_wire
 from tests.engine.conformance.compounds import all_subsets, subset_log_probs
 from tests.engine.conformance.families import torch_law

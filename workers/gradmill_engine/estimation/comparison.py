@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from gradmill_engine.diagnostics.results import too_large
 from gradmill_protocol.catalog.estimators import CATALOG
-from gradmill_protocol.requests.common import LARGEST_SEED
+from gradmill_protocol.requests import LARGEST_SEED
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Estimate
+from gradmill_protocol.work.kinds import Compare
 from gradmill_protocol.work.state import read_state
 
 

@@ -17,7 +17,7 @@ from gradmill_engine.rollouts.episodes import Episodes, Weights
 from gradmill_engine.rollouts.policies import checked, chunks_of, gradient_as_sent
 from gradmill_engine.rollouts.ppo import ppo_reply
 from gradmill_engine.rollouts.scan import Pieces
-from gradmill_protocol.validation.rollouts.grid import Grid
+from gradmill_protocol.validation.buffers import Grid
 from gradmill_protocol.validation.steps import cleared
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.rollouts import GROUP_BASELINES, Played, Ppo, Rollouts

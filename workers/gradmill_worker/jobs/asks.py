@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from gradmill_engine import Answer, Question
 from gradmill_protocol.catalog.prices import Price, price_of
+from gradmill_protocol.wire.encoding import rfc3339
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.wire.times import rfc3339
 from gradmill_protocol.work import upgrades
 from gradmill_protocol.work.estimates import Ask, Estimate
 from gradmill_protocol.work.plans import EstimationPlan

@@ -19,8 +19,8 @@ import torch
 from gradmill_engine import Answer, Question, fuse_key, may_fuse, start_estimation
 from gradmill_engine.backend.devices import CPU
 from gradmill_protocol.catalog.prices import Price
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Estimate
+from gradmill_protocol.work.kinds import Compare
 from gradmill_protocol.work.plans import EstimationPlan
 from gradmill_queue.jobs import Reply
 from gradmill_worker import metrics

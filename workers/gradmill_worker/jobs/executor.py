@@ -10,10 +10,9 @@ import torch
 from gradmill_engine import Calculation, Comparison, is_out_of_memory
 from gradmill_protocol.catalog.prices import price_of
 from gradmill_protocol.wire.errors import GradmillError, LimitExceeded
-from gradmill_protocol.work.compare import Compare
 from gradmill_protocol.work.estimates import Ask, Callback, Estimate, Tell
+from gradmill_protocol.work.kinds import Compare, FindBest, Suggest
 from gradmill_protocol.work.rollouts import Ppo, Rollouts
-from gradmill_protocol.work.studies import FindBest, Suggest
 from gradmill_queue import refusals
 from gradmill_queue.jobs import Outcome, Reply
 from gradmill_queue.queue import Queue

@@ -12,8 +12,7 @@ import numpy as np
 import structlog
 
 from gradmill_engine.distributions.exploration import exploration_of
-from gradmill_protocol.runs.records import MOST_TERMS, Filing, Run, Step
-from gradmill_protocol.runs.summary import summary_of
+from gradmill_protocol.runs import MOST_TERMS, Filing, Run, Step, summary_of
 from gradmill_protocol.wire.errors import GradmillError
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate

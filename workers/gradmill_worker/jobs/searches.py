@@ -9,10 +9,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gradmill_engine import Search
-from gradmill_protocol.studies.records import Suggested
-from gradmill_protocol.studies.study import Study
+from gradmill_protocol.studies.study import Study, Suggested
 from gradmill_protocol.wire.tensors import Array
-from gradmill_protocol.work.studies import FindBest, Suggest
+from gradmill_protocol.work.kinds import FindBest, Suggest
 from gradmill_queue.jobs import Reply
 from gradmill_queue.studies import Address, Studies
 from gradmill_worker.jobs.compute import Compute

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 from msgspec import Struct
 
-from gradmill_protocol.studies.records import Added
 from gradmill_protocol.studies.rows import StudyRows
+from gradmill_protocol.studies.study import Added
 from gradmill_protocol.wire.errors import NotFound
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate

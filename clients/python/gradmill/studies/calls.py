@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gradmill.documents import as_array
 from gradmill.errors import InvalidRequest
 from gradmill.fields import StudyFields, Tensor
 from gradmill.session import Runtime, Session, path_of
-from gradmill.tensors import as_array
 from gradmill_protocol.wire.study_replies import (
     BestRow,
     StudyCounts,

@@ -13,6 +13,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 from tqdm import tqdm
 
+from gradmill.documents import plain, whole_number
 from gradmill.errors import Conflict, GradmillError, InvalidRequest
 from gradmill.runtimes import Blocking
 from gradmill.studies import calls
@@ -20,7 +21,6 @@ from gradmill.studies.calls import StudySession
 from gradmill.studies.interrupts import Interrupts
 from gradmill.studies.trials import AwaitingOnLoop, Objective, Trial, evaluate
 from gradmill.tasks import TaskPool
-from gradmill.tensors import plain, whole_number
 from gradmill_protocol.studies.variables import same_reward
 from gradmill_protocol.wire.limits import MOST_SUGGESTIONS
 from gradmill_protocol.wire.study_replies import BestRow, StudyReply

@@ -1,15 +1,15 @@
-"""A whole request to /v1/rollouts: its shape first, then each tensor against that shape."""
+"""Requests to /v1/rollouts, in the layouts that RL libraries hold their buffers in.
+
+The shape is read first, and then each tensor against that shape.
+"""
 
 import numpy as np
 
 from gradmill_protocol.catalog.options import BASELINE_OPTIONS, GaeOptions
-from gradmill_protocol.requests.rollouts import RolloutsRequest
+from gradmill_protocol.requests import RolloutsRequest
+from gradmill_protocol.validation import buffers, steps
+from gradmill_protocol.validation.buffers import Grid
 from gradmill_protocol.validation.estimate import read_deadline, read_run
-from gradmill_protocol.validation.played import read_played
-from gradmill_protocol.validation.rollouts import episodes
-from gradmill_protocol.validation.rollouts.critic import check_not_one_trajectory, read_critic
-from gradmill_protocol.validation.rollouts.grid import Grid, check_lengths, read_lengths
-from gradmill_protocol.validation.steps import as_flags, check_log_probs, fits, read_steps, shaped
 from gradmill_protocol.wire.errors import InvalidRequest
 from gradmill_protocol.wire.fields import parse, parse_named
 from gradmill_protocol.wire.limits import Limits
@@ -40,12 +40,12 @@ class _Buffer:
         _check_fields(given, self.baseline)
         self.several = not given.isdisjoint(_ENDS)
         with naming("step" if request.time_major else "row" if self.several else "episode", _NAMED):
-            self.sent = read_steps(request, _TENSORS, limits, _RAGGED_HINT)
+            self.sent = steps.read_steps(request, _TENSORS, limits, _RAGGED_HINT)
             if self.gae:
-                self.sent |= read_steps(self.gae, _CRITIC, limits, _RAGGED_HINT, "baseline.")
+                self.sent |= steps.read_steps(self.gae, _CRITIC, limits, _RAGGED_HINT, "baseline.")
         self.mask = self._with_few_axes("mask") if "mask" in given else None
         self.rewards = self._with_few_axes("rewards")
-        self.lengths = read_lengths(request.lengths, limits) if "lengths" in given else None
+        self.lengths = buffers.read_lengths(request.lengths, limits) if "lengths" in given else None
         if self._is_column_of_episode_rewards():
             self.rewards = self.rewards[:, 0]
         self.whole = self.rewards.ndim == 1 and not self.several
@@ -57,7 +57,7 @@ class _Buffer:
             )
         limits.check("max_problems", self.grid.rows, "Episodes", "Split the request by group.")
         if self.lengths is not None:
-            self.lengths = check_lengths(self.lengths, self.grid)
+            self.lengths = buffers.check_lengths(self.lengths, self.grid)
 
     def read(self) -> Rollouts:
         request, grid = self.request, self.grid
@@ -72,22 +72,22 @@ class _Buffer:
             rewards, live, lengths, missing = self._settle_episode_rewards(live, lengths)
             rewards = self._paid_at_last_step(rewards, live) if discounted else rewards
         else:
-            rewards, live, missing = episodes.settle_missing(
+            rewards, live, missing = buffers.settle_missing(
                 self.rewards, live, grid, ends, request.on_missing
             )
             rewards = grid.by_row(rewards)
         drops = request.on_missing == "drop"
         if drops and missing and live is not None:
             lengths = np.count_nonzero(grid.by_row(live), axis=1)
-            ends = ends and episodes.ends_within(ends, grid.by_row(live))
+            ends = ends and buffers.ends_within(ends, grid.by_row(live))
         critic = None
         if self.gae:
-            critic = read_critic(self.sent, self.gae.decay, grid, live, self.lengths, ends)
+            critic = buffers.read_critic(self.sent, self.gae.decay, grid, live, self.lengths, ends)
             if self.whole and self.sent["values"].ndim == 1 and grid.one_axis and grid.rows > 1:
-                check_not_one_trajectory(critic, request.gamma)
+                buffers.check_not_one_trajectory(critic, request.gamma)
         played = self._read_played(live)
         k, epsilon = vars(self.options).get("k", 1), vars(self.options).get("epsilon", 0.0)
-        groups = episodes.read_groups(request.groups, self.baseline, k, self.limits, empty | drops)
+        groups = buffers.read_groups(request.groups, self.baseline, k, self.limits, empty | drops)
         return Rollouts(
             rewards=rewards,
             shape=grid.shape if per_step else (grid.rows,),
@@ -134,8 +134,8 @@ class _Buffer:
     def _find_grid(self) -> Grid:
         rewards, time_major = self.rewards, self.request.time_major
         if rewards.ndim == 2:
-            rows, steps = rewards.shape[::-1] if time_major else rewards.shape
-            return Grid(rows, steps, time_major, self.several)
+            rows, length = rewards.shape[::-1] if time_major else rewards.shape
+            return Grid(rows, length, time_major, self.several)
         if self.several:
             return Grid(1, len(rewards), False, True, one_axis=True)
         if self.lengths is None and (self.mask is None or self.mask.ndim == 1):
@@ -158,12 +158,12 @@ class _Buffer:
         self.limits.check("max_elements", grid.rows * grid.steps, "Episodes x steps", hint)
         live = unpadded = None if self.lengths is None else grid.first_steps(self.lengths)
         if self.mask is not None:
-            mask = as_flags(grid.per_step(self.mask, "mask"), unpadded, "mask")
+            mask = steps.as_flags(grid.per_step(self.mask, "mask"), unpadded, "mask")
             live = mask if unpadded is None else mask & unpadded
             if not self.whole:
                 masked = ~mask if unpadded is None else ~mask & unpadded
-                episodes.check_nothing_is_lost(self.rewards, masked, live, grid)
-        return live, episodes.read_ends(self.sent, grid, live, unpadded) if self.several else None
+                buffers.check_nothing_is_lost(self.rewards, masked, live, grid)
+        return live, buffers.read_ends(self.sent, grid, live, unpadded) if self.several else None
 
     def _settle_episode_rewards(
         self, live: Array | None, lengths: Array | None
@@ -172,7 +172,7 @@ class _Buffer:
         whole = Grid(grid.rows, 1, False, False, one_axis=True)
         played = None if lengths is None else lengths > 0
         with naming("episode", _NAMED):
-            rewards, kept, missing = episodes.settle_missing(
+            rewards, kept, missing = buffers.settle_missing(
                 self.rewards, played, whole, None, self.request.on_missing
             )
         if kept is not played and kept is not None:
@@ -198,21 +198,23 @@ class _Buffer:
                 f"logits has shape {list(logits.shape)}, but must begin with the "
                 f"{grid.first_noun + 's' if grid.one_axis else axes}: {list(grid.shape)}."
             )
-        return read_played(self.request, logits, grid.shape, live, grid.name_step, self.limits)
+        return steps.read_played(
+            self.request, logits, grid.shape, live, grid.name_step, self.limits
+        )
 
     def _read_behavior(self, played: Played, live: Array | None) -> Array | None:
         grid, layout, field = self.grid, played.policy.layout, "behavior_log_probs"
         if (log_probs := self.sent.get(field)) is None:
             return None
-        summed = log_probs.shape == (grid.rows,) and not fits(log_probs, grid.shape)
+        summed = log_probs.shape == (grid.rows,) and not steps.fits(log_probs, grid.shape)
         if summed and self.whole and self.baseline != "vtrace":
             # With one reward for each episode, only the sum over its steps matters.
             kept = None if live is None else np.asarray(grid.by_row(live).any(1))
             with naming("episode", _NAMED):
-                return check_log_probs(log_probs, kept, layout, field)
+                return steps.check_log_probs(log_probs, kept, layout, field)
         reason = "one for each step, summed over its variables"
-        log_probs = shaped(log_probs, grid.shape, field, reason)
-        return grid.by_row(check_log_probs(log_probs, live, layout, field))
+        log_probs = steps.shaped(log_probs, grid.shape, field, reason)
+        return grid.by_row(steps.check_log_probs(log_probs, live, layout, field))
 
 
 def _check_fields(given: set[str], baseline: str) -> None:

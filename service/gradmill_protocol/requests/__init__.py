@@ -1,1 +1,0 @@
-"""Request bodies as callers write them. `validation` turns these into work."""

@@ -1,1 +1,0 @@
-"""Requests to /v1/rollouts, in the layouts that RL libraries hold their buffers in."""
