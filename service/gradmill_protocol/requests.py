@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from gradmill_protocol.catalog.estimators import ESTIMATOR_OPTIONS
 from gradmill_protocol.catalog.options import BASELINE_OPTIONS, DISTRIBUTION_OPTIONS
@@ -25,7 +25,8 @@ LONGEST_NAME = 128
 Count = Annotated[int, Field(ge=1, le=LARGEST_SEED), Numeric]
 Index = Annotated[int, Field(ge=0, le=LARGEST_SEED), Numeric]
 Positive = Annotated[float, Field(gt=0), Numeric]
-EstimatorChoice = Annotated[Any, schemas.named_schema(ESTIMATOR_OPTIONS, "Estimator")]
+_Distribution = Annotated[Any, schemas.named_schema(DISTRIBUTION_OPTIONS, "Distribution")]
+_Estimator = Annotated[Any, schemas.named_schema(ESTIMATOR_OPTIONS, "Estimator")]
 _Coefficient = Annotated[float, Field(ge=0, le=LARGEST_VALUE), Numeric]
 _Number = Annotated[float, Field(ge=-LARGEST_VALUE, le=LARGEST_VALUE), Numeric]
 
@@ -43,9 +44,7 @@ OnMissingField = Annotated[OnMissing, PlainValidator(_read_on_missing), schemas.
 
 
 class PolicyFields(Model):
-    distribution: Annotated[Any, schemas.named_schema(DISTRIBUTION_OPTIONS, "Distribution")] = (
-        "categorical"
-    )
+    distribution: _Distribution = "categorical"
     action_mask: WireMask = Field(
         default=None, description="Shaped like `logits`; true is allowed."
     )
@@ -71,9 +70,7 @@ class Factor(Model):
 
 
 # pydantic would take far longer over thousands of factors than the engine does.
-_UnreadFactor = Annotated[
-    Any, WithJsonSchema({schemas.COMPONENT: "Factor"} | Factor.model_json_schema())
-]
+_UnreadFactor = Annotated[Any, schemas.component(Factor, "Factor")]
 # The strict form is read without a call to Python for each number.
 _Variable = Annotated[int, Field(strict=True, ge=0, lt=2**53)] | Index
 
@@ -97,7 +94,7 @@ def _count_as_object(terms: object) -> object:
     return terms if isinstance(terms, dict) else {"count": terms}
 
 
-_TERMS_SCHEMA = schemas.model_or_count(TermsFields, "Terms")
+_TERMS_SCHEMA = schemas.component(TermsFields, "Terms", {"type": "integer"})
 _Terms = Annotated[TermsFields | None, BeforeValidator(_count_as_object), _TERMS_SCHEMA]
 
 
@@ -158,7 +155,7 @@ class Reward(RewardTraits):
 class SamplingFields(PolicyFields):
     logits: WireTensor = Field(description="The parameters of one problem, or of a batch.")
     batched: bool = Field(default=False, description="The first axis counts independent problems.")
-    estimator: EstimatorChoice = "auto"
+    estimator: _Estimator = "auto"
     samples: Index | None = Field(
         default=None,
         description="The most reward evaluations for each problem; usually 256. With `study`, "
@@ -193,7 +190,7 @@ class EstimateRequest(SamplingFields):
 
 
 class CompareRequest(EstimateRequest):
-    estimators: Annotated[list[EstimatorChoice], Field(min_length=1, max_length=64)] | None = Field(
+    estimators: Annotated[list[_Estimator], Field(min_length=1, max_length=64)] | None = Field(
         default=None, description="By default, every estimator that suits the request."
     )
     repeats: Annotated[int, Field(ge=2, le=10_000), Numeric] = Field(

@@ -173,6 +173,21 @@ def test_an_executor_that_breaks_leaves_the_rewards_of_its_begun_tasks(client):
     assert client.tell(raised.value.ask, [], rows=[]).missing == 15
 
 
+def test_ctrl_c_during_a_task_waits_for_no_other(client):
+    def reward(samples):
+        if next(calls):
+            raise KeyboardInterrupt
+        finished.append(released.wait(10))
+        return TABLE[samples]
+
+    calls, released, finished = iter(range(99)), threading.Event(), []
+    with ThreadPoolExecutor(2) as executor:
+        with pytest.raises(KeyboardInterrupt):
+            client.estimate(LOGITS, reward, executor=executor, **SEEDED)
+        assert not finished
+        released.set()
+
+
 def test_a_refused_row_does_not_stop_the_other_tasks(client, threads):
     table = np.array([1, np.nan, 3])
     with pytest.raises(gradmill.InvalidRequest, match="on_missing") as raised:

@@ -95,6 +95,9 @@ class Evaluation:
             while running and time.monotonic() < end:
                 await running.wait(end - time.monotonic())
                 self._collect(running)
+                if stops := [each for each in self._failures if not isinstance(each, Exception)]:
+                    # Ctrl-C waits for no task, and no earlier failure may hide it.
+                    raise stops[0]
                 if telling and (running or self._failures) and (new := _joined(self._parts[told:])):
                     told = len(self._parts)
                     try:

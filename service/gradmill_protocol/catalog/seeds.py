@@ -37,7 +37,7 @@ def choose_seed_groups(estimate: Estimate) -> SeedGroups:
     # Given its seed the reward is deterministic, so `auto` need not pay for a row twice. But a row
     # that stands for several cannot be dropped.
     deterministic = estimate.estimator == "auto" and estimate.reward.on_missing != "drop"
-    if deterministic and (outcomes := policy.largest_support()) <= samples // count:
+    if deterministic and (outcomes := policy.largest_support) <= samples // count:
         count = min(samples // int(outcomes), most)
     return SeedGroups(count, samples // count, deterministic)
 

@@ -47,7 +47,7 @@ def workload_of(estimate: Estimate) -> Workload:
 def enumerable_support(estimate: Estimate) -> float:
     """The budget from which its estimator lists every outcome; infinite if it never does."""
     enumerates = CATALOG[estimate.estimator].enumerates and estimate.reward.deterministic
-    return estimate.policy.largest_support() if enumerates else math.inf
+    return estimate.policy.largest_support if enumerates else math.inf
 
 
 def sends_points(estimate: Estimate) -> bool:

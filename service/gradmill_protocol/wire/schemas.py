@@ -96,9 +96,10 @@ SETTINGS_OF_ROWS = WithJsonSchema(
 )
 
 
-def model_or_count(model: type[BaseModel], name: str) -> WithJsonSchema:
-    """For an object that a bare count may stand for."""
-    return _typed_as({COMPONENT: name} | model.model_json_schema(), {"type": "integer"})
+def component(model: type[BaseModel], name: str, *others: Schema) -> WithJsonSchema:
+    """A model's schema under that name, and any other forms that may stand for the model."""
+    schema = {COMPONENT: name} | model.model_json_schema()
+    return _typed_as(schema, *others) if others else WithJsonSchema(schema)
 
 
 def named_schema(models: Mapping[str, type[BaseModel]], name: str) -> WithJsonSchema:

@@ -32,7 +32,7 @@ class Compare(Struct, tag="compare"):
         estimate = self.estimate
         return estimate.reward.tables is not None or (
             estimate.reward.deterministic
-            and estimate.policy.largest_support() <= estimate.samples * self.repeats
+            and estimate.policy.largest_support <= estimate.samples * self.repeats
         )
 
     def most_evaluations(self) -> int:
@@ -42,7 +42,7 @@ class Compare(Struct, tag="compare"):
         sampled = sum(samples for index, samples in trials if self.contenders[index][0] != "exact")
         # A table's reference is in closed form, however many outcomes there are.
         enumerated = self.has_reference and estimate.reward.tables is None
-        reference = int(estimate.policy.largest_support()) if enumerated else 0
+        reference = int(estimate.policy.largest_support) if enumerated else 0
         return estimate.policy.problems * (sampled * self.repeats + reference)
 
 

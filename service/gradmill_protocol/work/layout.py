@@ -291,11 +291,8 @@ class Policy(Struct, dict=True):
         supports: Array = factors.prod(-1)
         return supports
 
-    def largest_support(self) -> float:
-        return self._largest_support
-
     @cached_property
-    def _largest_support(self) -> float:
+    def largest_support(self) -> float:
         return float(self.supports().max())
 
     @np.errstate(invalid="ignore", over="ignore")

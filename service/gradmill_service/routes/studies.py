@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from gradmill_protocol.requests import studies as requests
+from gradmill_protocol import requests
 from gradmill_protocol.studies.study import Added, Study
 from gradmill_protocol.validation import studies as validation
 from gradmill_protocol.wire import study_replies as replies

@@ -66,7 +66,7 @@ def budget(name, problem, samples, replicates=1):
     """`samples`, or as many more as that many replicates take."""
     policy = policy_of(problem)
     if name == "exact":
-        return int(policy.largest_support())
+        return int(policy.largest_support)
     cost = CATALOG[name].cost(policy, dict(CATALOG[name].options()))
     return max(samples, cost.least_samples, cost.shared_rows + cost.rows * replicates)
 

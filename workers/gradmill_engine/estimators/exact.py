@@ -27,13 +27,13 @@ from gradmill_protocol.work.estimates import Estimate
 
 
 def covers_support(estimate: Estimate) -> bool:
-    return estimate.reward.deterministic and estimate.policy.largest_support() <= estimate.samples
+    return estimate.reward.deterministic and estimate.policy.largest_support <= estimate.samples
 
 
 def plan(estimate: Estimate) -> Plan:
     if answers_in_closed_form(estimate.estimator, estimate.reward):
         return Plan(1, 0, row_cost(estimate.reward, with_gradients=True))
-    return Plan(int(estimate.policy.largest_support()), 1, estimate.policy.layout.row_size)
+    return Plan(int(estimate.policy.largest_support), 1, estimate.policy.layout.row_size)
 
 
 def ask(context: Context, noise: Noise) -> Rows:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,7 +33,8 @@ class AwaitingOnLoop:
     def __call__(self, sample: Any) -> Any:
         if not inspect.isawaitable(result := self._function(sample)):
             return result
-        awaited = asyncio.run_coroutine_threadsafe(_as_coroutine(result), self._loop)
+        # `wait_for` makes a coroutine of any awaitable.
+        awaited = asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), self._loop)
         self._awaited.add(awaited)
         awaited.add_done_callback(self._awaited.discard)
         return awaited.result()
@@ -41,10 +42,6 @@ class AwaitingOnLoop:
     def cancel(self) -> None:
         for awaited in list(self._awaited):
             awaited.cancel()
-
-
-async def _as_coroutine(result: Awaitable[Any]) -> Any:
-    return await result
 
 
 def evaluate(function: Objective, sample: Any) -> Trial:
