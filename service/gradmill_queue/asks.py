@@ -1,14 +1,10 @@
 """Asks as records. The head says what a tell must hold. The body is the ask, and then its reply."""
 
-from typing import TypeVar
-
 from gradmill_protocol.wire.answers import Expected
 from gradmill_protocol.wire.encoding import rfc3339
 from gradmill_queue import formats, refusals
 from gradmill_queue.jobs import Job, Reply, Told, is_id
 from gradmill_queue.records import Append, Key, Page, Put, Record, RecordStore, Write
-
-T = TypeVar("T")
 
 
 class AlreadyTold(Exception):
@@ -32,7 +28,7 @@ class Asks:
         """
         key, head = Key("ask", job.owner, job.id), formats.pack(shape)
         # Nobody can have told an ask whose job is delivered again: its id was never sent.
-        put = Put("asks", head, formats.pack(body), job.shared, self._ttl_s)
+        put = Put("asks", head, formats.pack(body), job.shared, ttl_s=self._ttl_s)
         expires_at = await self._records.put(key, put)
         assert expires_at is not None
         if durable:
@@ -43,43 +39,34 @@ class Asks:
         """What a tell for this ask must hold, without loading the ask."""
         return formats.unpack((await self._get(ask_id, owner, body=False)).head, Expected)
 
-    async def load(self, ask_id: str, owner: str, body_type: type[T]) -> T | Told:
-        """The body that was stored, or a `Told` once the ask has been answered."""
+    async def told(self, ask_id: str, owner: str) -> Told | None:
+        """None while the ask is open."""
         record = await self._get(ask_id, owner)
-        if record.quota == "repeats":
-            return formats.unpack(record.body, Told)
-        return formats.unpack(record.body, body_type)
+        return formats.unpack(record.body, Told) if record.quota == "repeats" else None
 
     async def settle(
         self,
-        ask_id: str,
-        owner: str,
+        ask: Record,
+        job: Job,
         told: Told,
-        *,
-        shared: bool = False,
-        known: Record | None = None,
-    ) -> Told:
-        """Replace an ask with its answer. The first answer wins, and is the one returned.
-
-        `known` is the ask as last read, which saves reading it again.
-        """
-        ask = known or await self._get(ask_id, owner, body=False)
-        while ask.quota != "repeats":
-            if await self.try_to_settle(ask, owner, told, shared):
-                return told
-            ask = await self._get(ask_id, owner, body=False)
-        return await self.load(ask_id, owner, Told)
-
-    async def try_to_settle(
-        self, ask: Record, owner: str, told: Told, shared: bool, if_written: Write | None = None
+        final: bool = False,
+        if_written: Write | None = None,
     ) -> bool:
-        """False if the ask has changed since it was read, or the other write has not been made."""
-        put = Put("repeats", ask.head, formats.pack(told), shared, None, ask.version, if_written)
-        return await self._records.put(Key("ask", owner, ask.id), put) is not None
+        """Replace an ask with its answer, unless another answer was first. A `final` one also gives
+        way to rows that have come since the ask was read."""
+        key, count = Key("ask", job.owner, ask.id), ask.count if final else None
+        put = Put("repeats", ask.head, formats.pack(told), job.shared, if_written, if_count=count)
+        # After a failover in Redis, the same ask has another version.
+        while put.if_version != ask.version and ask.quota != "repeats":
+            put.if_version = ask.version
+            if await self._records.put(key, put):
+                return True
+            ask = await self._get(ask.id, job.owner, body=False)
+        return False
 
     async def append(self, ask: Record, owner: str, entry: formats.Packed) -> bool:
         """Add a partial tell and renew the ask, unless it has changed since it was read."""
-        append = Append(entry, ask.version, ask.count, self._ttl_s)
+        append = Append(entry, if_version=ask.version, if_count=ask.count, ttl_s=self._ttl_s)
         return await self._records.append(Key("ask", owner, ask.id), append) is not None
 
     async def list(self, owner: str, limit: int, before: int | None = None) -> Page[Reply]:
@@ -107,7 +94,7 @@ class Asks:
         record = await self._get(ask_id, owner, body=body, entries_from=entries_from)
         if record.quota != "repeats":
             return record
-        raise AlreadyTold(await self.load(ask_id, owner, Told))
+        raise AlreadyTold(formats.unpack((await self._get(ask_id, owner)).body, Told))
 
     async def _get(
         self, ask_id: str, owner: str, *, body: bool = True, entries_from: int | None = None

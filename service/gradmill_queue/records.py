@@ -43,17 +43,26 @@ class Record(msgspec.Struct, kw_only=True):
     entries: list[bytes] = []
 
 
-class Put(msgspec.Struct, frozen=True):
-    """A record's new contents, with no entries, and the terms on which they are written."""
+class Terms(msgspec.Struct, kw_only=True):
+    """Of a change to a record. It is made only at the version and the count that are given."""
+
+    if_version: str | None = None
+    if_count: int | None = None
+    ttl_s: float | None = None
+    """Without it a record keeps its expiry, and a new one has none."""
+
+    def hold_for(self, version: str, count: int) -> bool:
+        return self.if_version in (None, version) and self.if_count in (None, count)
+
+
+class Put(Terms):
+    """A record's new contents, with no entries."""
 
     quota: Quota
     head: Packed
     body: Packed = b""
     shared: bool = False
     """Whether the owner must leave room for others."""
-    ttl_s: float | None = None
-    """Without it a record keeps its expiry, and a new one has none."""
-    if_version: str | None = None
     if_written: "Write | None" = None
     """Sent just before this one, so that Redis syncs once for both. No other store takes it."""
     id: str = msgspec.field(default_factory=new_id)
@@ -66,23 +75,14 @@ class Put(msgspec.Struct, frozen=True):
 Write = tuple[Key, Put]
 
 
-class Append(NamedTuple):
-    """An entry for a record's log, and the terms on which it is added."""
-
+class Append(Terms):
     entry: Packed
-    if_version: str | None = None
-    if_count: int | None = None
-    ttl_s: float | None = None
-    """Renews the record."""
     spare: int = 0
     """There must be room for this many more bytes too."""
 
     @property
     def room(self) -> int:
         return len(self.entry) + self.spare
-
-    def applies_to(self, version: str, count: int) -> bool:
-        return self.if_version in (None, version) and self.if_count in (None, count)
 
 
 class Page(NamedTuple, Generic[T]):
@@ -101,7 +101,7 @@ class RecordStore(ABC):
 
     @abstractmethod
     async def put(self, key: Key, put: Put) -> float | None:
-        """Create or replace a record, and return its expiry, or None if a condition does not hold.
+        """Create or replace a record, and return its expiry, or None if its terms do not hold.
 
         Raises 429 without room in its quota, or 413 if it could never fit.
         """
@@ -110,7 +110,7 @@ class RecordStore(ABC):
     async def append(self, key: Key, append: Append) -> int | None:
         """Add an entry, and return the new count once it is on disk. Raises 429 without room.
 
-        Returns None if there is no such record, or if a condition does not hold.
+        Returns None if there is no such record, or if its terms do not hold.
         """
 
     async def flush(self, key: Key) -> None:  # noqa: B027

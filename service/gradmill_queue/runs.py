@@ -207,13 +207,13 @@ class Runs:
             return
         kept, version = await self._older(owner, run)
         body = formats.pack(OlderSteps(merged(kept.followed_by(run.recent[:-RECENT_STEPS]))))
-        put = Put("run_steps", b"", body, run.shared, TTL_S + DAY_S, version)
+        put = Put("run_steps", b"", body, run.shared, ttl_s=TTL_S + DAY_S, if_version=version)
         if await self._records.put(_older_key(owner, run), put):
             run.recent, run.archived_at = run.recent[-RECENT_STEPS:], run.updated_at
 
 
 def _put_of(run: Run, state: formats.Packed, if_version: str) -> Put:
-    return Put("runs", formats.pack(run), state, run.shared, TTL_S, if_version)
+    return Put("runs", formats.pack(run), state, run.shared, ttl_s=TTL_S, if_version=if_version)
 
 
 def _key(owner: str, name: str) -> Key:

@@ -83,7 +83,9 @@ class Studies:
                     return study
                 # Rows must not be paid for unless the store has room for them.
                 spare = study.definition.bytes_of(entry.rows) if isinstance(entry, Reserved) else 0
-                append = Append(stored.pack(entry), version, study.entries, spare=spare)
+                append = Append(
+                    stored.pack(entry), spare, if_version=version, if_count=study.entries
+                )
                 if await self._records.append(address.key, append):
                     self._cache.pop(address.key, None)
                     await _sized(rows, partial(study.apply, entry))

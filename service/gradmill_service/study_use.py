@@ -21,7 +21,6 @@ from gradmill_protocol.wire.errors import InvalidRequest, LimitExceeded, NotFoun
 from gradmill_protocol.work.estimates import Ask, Estimate
 from gradmill_protocol.work.kinds import Work
 from gradmill_queue import Job, Queue
-from gradmill_queue.jobs import Told
 from gradmill_queue.records import Key
 from gradmill_queue.studies import Address
 from gradmill_service.backend import Backend
@@ -128,7 +127,7 @@ async def _may_add_rows(queue: Queue, owner: str, request_id: str) -> bool:
     if ask is None or ask.quota != "repeats":
         return ask is not None
     with suppress(NotFound):
-        told = await queue.asks.load(request_id, owner, Told)
         # With `precision`, the next round goes on under the first one's reservation.
-        return "ask" in told.reply and await _may_add_rows(queue, owner, told.reply["id"])
+        if (told := await queue.asks.told(request_id, owner)) and "ask" in told.reply:
+            return await _may_add_rows(queue, owner, told.reply["id"])
     return False

@@ -23,6 +23,14 @@ def job_of(megabytes, **fields):
     return make_job({"logits": packed, "reward": {"table": packed}}, **fields)
 
 
+async def body_of(queue, ask_id, owner, kind=dict):
+    return formats.unpack((await queue.asks.read(ask_id, owner)).body, kind)
+
+
+async def settle(queue, ask_id, told):
+    return await queue.asks.settle(await queue.asks.read(ask_id, ""), make_job(), told)
+
+
 async def take_one(feed, lane="short"):
     (delivery,) = await eventually(lambda: feed.take(lane, 1, wait=False))
     return delivery
@@ -171,11 +179,12 @@ async def test_only_the_owner_sees_a_job_or_an_ask(open_ends):
             with refused(404):
                 await call(name, owner)
     with refused(404):
-        await queue.asks.load(job.id, "bb", dict)
+        await body_of(queue, job.id, "bb")
+    ask = await queue.asks.read(job.id, "aa")
     with refused(404):
-        await queue.asks.settle(job.id, "bb", Told("x", REPLY))
+        await queue.asks.settle(ask, make_job(owner="bb"), Told("x", REPLY))
     assert (await queue.look(job.id, "aa")).status == "queued"
-    assert await queue.asks.load(job.id, "aa", dict) == REPLY
+    assert await body_of(queue, job.id, "aa") == REPLY
 
 
 @pytest.mark.parametrize("megabytes", [0.001, 0.5])
@@ -270,10 +279,10 @@ async def test_repeats_make_way_in_order_of_delivery_not_of_expiry(open_ends):
     first, second = make_job(), make_job()
     for job in (first, second):
         await queue.asks.store(job, SHAPE, REPLY)
-    await queue.asks.settle(first.id, "", Told("x", REPLY))
+    await settle(queue, first.id, Told("x", REPLY))
     job_id = await complete(queue, feed)
     await queue.look(job_id, "")
-    await queue.asks.settle(second.id, "", Told("x", REPLY))
+    await settle(queue, second.id, Told("x", REPLY))
     assert (await queue.look(job_id, "")).outcome.reply == REPLY
     with refused(404):
         await queue.asks.shape(first.id, "")
@@ -295,10 +304,13 @@ async def test_the_first_answer_to_an_ask_wins(open_ends, numbers):
     await queue.asks.store(job, SHAPE, body)
     await queue.asks.store(job, SHAPE, body)
     assert await entries(queue, "asks") == 1
-    assert np.array_equal((await queue.asks.load(job.id, "", dict))["memo"], body["memo"])
+    assert np.array_equal((await body_of(queue, job.id, ""))["memo"], body["memo"])
+    ask = await queue.asks.read(job.id, "")
+    assert await queue.asks.told(job.id, "") is None
     for digest in ("first", "second"):
-        assert (await queue.asks.settle(job.id, "", Told(digest, body))).digest == "first"
-    told = await queue.asks.load(job.id, "", dict)
+        assert await queue.asks.settle(ask, job, Told(digest, body)) == (digest == "first")
+    told = await queue.asks.told(job.id, "")
+    assert told.digest == "first"
     assert np.array_equal(told.reply["memo"], body["memo"])
     assert await queue.asks.shape(job.id, "") == SHAPE
     assert await entries(queue, "asks") == 0
@@ -314,7 +326,7 @@ async def test_open_asks_are_bounded_and_answered_ones_free_their_room(open_ends
         await queue.run(make_job({"logits": [0, 1]}, read=read_ask))
     with refused(429, "open asks"):
         await queue.asks.store(make_job(), SHAPE, REPLY)
-    await queue.asks.settle(job.id, "", Told("x", REPLY))
+    await settle(queue, job.id, Told("x", REPLY))
     await queue.asks.store(make_job(), SHAPE, REPLY)
 
 

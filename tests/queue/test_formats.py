@@ -16,7 +16,7 @@ from gradmill_queue import Job, formats
 from gradmill_queue.jobs import Outcome, Told
 from gradmill_worker.jobs.asks import StoredAsk
 from testbed.jobs import eventually, make_job, refused
-from tests.queue.test_contract import REPLY, take_one
+from tests.queue.test_contract import REPLY, body_of, take_one
 from tests.support.engine import reply_from
 
 CPU = torch.device("cpu")
@@ -116,7 +116,7 @@ async def test_a_later_result_or_ask_is_refused_and_kept(ends, open_redis, redis
     with Redis.from_url(redis_server.url) as client:
         for kind, name, read in [
             ("job", "result", lambda: queue.look(job.id, "")),
-            ("ask", "ask", lambda: queue.asks.load(job.id, "", StoredAsk)),
+            ("ask", "ask", lambda: body_of(queue, job.id, "", StoredAsk)),
         ]:
             key, record = f"{open_redis.prefix}:{kind}:{job.id}", from_the_future(fixture(name))
             client.hset(key, "body", record)

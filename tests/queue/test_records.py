@@ -8,7 +8,16 @@ from gradmill_protocol.wire.errors import CallbackFailed
 from gradmill_queue.jobs import Idempotency, Outcome, Told, new_id
 from gradmill_queue.records import ABSENT, NEVER, Append, Key, Put
 from testbed.jobs import calling, eventually, make_job, refused
-from tests.queue.test_contract import REPLY, SHAPE, complete, entries, is_empty, job_of, take_one
+from tests.queue.test_contract import (
+    REPLY,
+    SHAPE,
+    complete,
+    entries,
+    is_empty,
+    job_of,
+    settle,
+    take_one,
+)
 
 STUDY = Key("study", "aa", "a name: é */%20\n")
 FAILURE = Outcome(error=CallbackFailed("Row 3 is null."))
@@ -127,7 +136,7 @@ async def test_open_asks_are_listed_newest_first_and_can_be_deleted(open_ends):
     for job in (*jobs, make_job(owner="bb")):
         await queue.asks.store(job, SHAPE, REPLY)
     ids = [job.id for job in jobs]
-    await queue.asks.settle(ids[1], "", Told("x", REPLY))
+    await settle(queue, ids[1], Told("x", REPLY))
     await queue.asks.delete(ids[3], "")
     assert await pages(queue.asks.list) == [[ids[5], ids[4]], [ids[2], ids[0]]]
     assert (await queue.asks.list("", 1)).items[0]["rows"] == SHAPE.rows

@@ -18,7 +18,7 @@ from gradmill_queue.redis.client import Client
 from gradmill_queue.refusals import UnfitRedis
 from testbed.jobs import eventually, make_job, refused
 from testbed.processes import RedisServer, free_port
-from tests.queue.test_contract import REPLY, SHAPE, complete, job_of, take_one
+from tests.queue.test_contract import REPLY, SHAPE, complete, job_of, settle, take_one
 from tests.queue.test_records import FAILURE, key_of
 
 
@@ -268,11 +268,11 @@ async def test_in_a_full_redis_accepted_work_ends_in_every_way(open_both):
         await feed.finish(first, Outcome(reply=large))
         await feed.finish(second, FAILURE)
         await feed.finish(fourth, Outcome(reply=large))
-        await queue.asks.settle(ask.id, "", Told("x", large))
+        await settle(queue, ask.id, Told("x", large))
         assert (await queue.look(succeeds, "")).outcome.reply == (await waiting).reply == large
         assert (await queue.look(fails, "")).outcome.error.status == 502
         assert (await queue.cancel(cancelled, "")).status == "cancelled"
-        assert (await queue.asks.load(ask.id, "", dict)).reply == large
+        assert (await queue.asks.told(ask.id, "")).reply == large
         with refused(429, "maxmemory"):
             await queue.asks.store(make_job(), SHAPE, REPLY)
 

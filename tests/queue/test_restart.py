@@ -18,7 +18,7 @@ from gradmill_queue import QueueSettings, open_queue
 from gradmill_queue.jobs import Idempotency, Outcome, Told
 from gradmill_queue.records import Append, Key, Put
 from testbed.jobs import calling, eventually, make_job, refused
-from tests.queue.test_contract import REPLY, SHAPE, complete, take_one
+from tests.queue.test_contract import REPLY, SHAPE, body_of, complete, settle, take_one
 from tests.queue.test_records import FAILURE, STUDY, key_of
 
 SECRET = "a-token-for-the-reward-server"
@@ -60,7 +60,7 @@ async def test_jobs_results_asks_and_keys_outlive_their_server(folder):
         assert queue.durable
         assert (await queue.look(done, "")).outcome.reply == REPLY
         assert (await queue.submit(make_job(), key)).id == job.id
-        assert await feed.asks.load(job.id, "", dict) == REPLY
+        assert await body_of(feed, job.id, "") == REPLY
         assert (await take_one(feed)).count == 1
 
 
@@ -175,21 +175,21 @@ async def test_a_job_that_gets_answers_between_crashes_goes_on(folder):
 
 async def tell(feed, reply=REPLY):
     await feed.asks.store(job := make_job(), SHAPE, REPLY)
-    await feed.asks.settle(job.id, "", Told("x", reply))
+    await settle(feed, job.id, Told("x", reply))
     return job.id
 
 
 async def test_the_reply_to_a_tell_is_on_disk_once_it_is_sent(folder):
     async with server(folder) as (_, feed):
         await feed.asks.store(slow := make_job(), SHAPE, REPLY, durable=True)
-        await feed.asks.settle(slow.id, "", Told("x", REPLY))
+        await settle(feed, slow.id, Told("x", REPLY))
         deleted, *told = [await tell(feed) for _ in range(100)]
         await feed.asks.delete(deleted, "")
         image = crash_image(folder)
     for _ in range(2):
         async with server(image) as (queue, feed):
             for ask_id in (slow.id, *told):
-                assert await feed.asks.load(ask_id, "", dict) == Told("x", REPLY)
+                assert await feed.asks.told(ask_id, "") == Told("x", REPLY)
             assert (await queue.asks.list("", 9)).items == []
             with refused(404):
                 await feed.asks.read(deleted, "")
@@ -201,7 +201,7 @@ async def test_a_long_loop_leaves_only_its_newest_replies_on_disk(folder):
         told = [await tell(feed, large) for _ in range(70)]
     assert sum(file.stat().st_size for file in folder.iterdir()) < 34 * 2**20
     async with server(folder) as (_, feed):
-        assert (await feed.asks.load(told[-16], "", dict)).reply == large
+        assert (await feed.asks.told(told[-16], "")).reply == large
 
 
 @pytest.mark.parametrize("ending", [b"", bytes(9), bytes(99)], ids=["cut", "zeroed", "padded"])
@@ -214,7 +214,7 @@ async def test_a_reply_that_was_half_written_is_left_out_and_hides_no_other(fold
         last = await tell(feed)
     async with server(folder) as (_, feed):
         for ask_id in (first, last):
-            assert await feed.asks.load(ask_id, "", dict) == Told("x", REPLY)
+            assert await feed.asks.told(ask_id, "") == Told("x", REPLY)
         with refused(404):
             await feed.asks.read(torn, "")
 

@@ -13,7 +13,6 @@ from gradmill_protocol.work.estimates import Tell
 from gradmill_queue import Job, formats
 from gradmill_queue.asks import Asks
 from gradmill_queue.jobs import Told, is_large_fit
-from gradmill_worker.jobs.batching import Batcher
 from testbed.jobs import SMALL, eventually, make_job, metric, reply_to
 
 QUESTION = {"logits": SMALL["logits"], "estimator": "rloo", "seed": 1}
@@ -103,17 +102,17 @@ async def test_a_row_that_comes_while_an_ask_is_being_finished_is_refused(any_qu
     assert "without a reward for row 9" in late[0].error.detail
 
 
-async def test_a_row_that_comes_in_for_want_of_a_lock_is_used(queue, monkeypatch):
-    ask = await reply_to(queue, QUESTION, read=read_ask)
+async def test_a_row_that_comes_in_for_want_of_a_lock_is_used(any_queue, monkeypatch):
+    queue, ask = any_queue, await reply_to(any_queue, QUESTION, read=read_ask)
     await tell_rows(queue, ask, [0, 1])
 
-    async def compute_after_a_late_row(batcher, order):
+    async def settle_after_a_late_row(asks, *arguments):
         monkeypatch.undo()
         assert (await tell_rows(queue, ask, [9])).reply["missing"] == 253
-        return await batcher.run(order)
+        return await asks.settle(*arguments)
 
     monkeypatch.setattr(Asks, "append", AsyncMock(side_effect=QueueFull("No room.")))
-    monkeypatch.setattr(Batcher, "run", compute_after_a_late_row)
+    monkeypatch.setattr(Asks, "settle", settle_after_a_late_row)
     finished = await tell_rows(queue, ask, [], on_missing="drop", final=True)
     assert finished.reply["diagnostics"]["missing"] == 253
 

@@ -71,7 +71,7 @@ class SharedStore(RecordStore):
     async def put(self, key: Key, put: Put) -> float | None:
         def write(connection: sqlite3.Connection) -> float | None:
             old, now = _find(connection, key), time.time()
-            if put.if_version not in (None, old["version"] if old else ABSENT):
+            if not (put.hold_for(old["version"], old["count"]) if old else put.hold_for(ABSENT, 0)):
                 return None
             more = Usage(0, put.size - old["size"]) if old else Usage(1, put.size)
             self._require_room(connection, put.quota, key.owner, put.shared, more)
@@ -91,7 +91,7 @@ class SharedStore(RecordStore):
     async def append(self, key: Key, append: Append) -> int | None:
         def write(connection: sqlite3.Connection) -> int | None:
             row, entry = _find(connection, key), append.entry
-            if not (row and append.applies_to(row["version"], row["count"])):
+            if not (row and append.hold_for(row["version"], row["count"])):
                 return None
             count: int = row["count"]
             more = Usage(0, append.room)

@@ -76,7 +76,7 @@ class EmbeddedStore(RecordStore):
         if _is_shared(key.kind):
             return await self.shared.put(key, put)
         old = self.slots.by_key.get(key)
-        if put.if_version not in (None, old.version if old else ABSENT):
+        if not (put.hold_for(old.version, len(old.entries)) if old else put.hold_for(ABSENT, 0)):
             return None
         stays = old and old.quota == put.quota
         more = Usage(0, put.size - old.size) if old and stays else Usage(1, put.size)
@@ -97,7 +97,7 @@ class EmbeddedStore(RecordStore):
             # An entry stays in memory if its write fails. Retries must not add it again and again.
             await self.flush(key)
         slot = self.slots.by_key.get(key)
-        if not (slot and append.applies_to(slot.version, count := len(slot.entries))):
+        if not (slot and append.hold_for(slot.version, count := len(slot.entries))):
             return None
         self.slots.require_room(slot.quota, key.owner, slot.shared, Usage(0, append.room))
         slot.entries.append(bytes(append.entry))

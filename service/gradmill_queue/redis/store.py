@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 from urllib.parse import quote, unquote
 
-from gradmill_queue.records import Append, Key, Page, Put, Record, RecordStore
+from gradmill_queue.records import Append, Key, Page, Put, Record, RecordStore, Terms
 from gradmill_queue.redis.client import Client, to_ms
 
 
@@ -17,19 +17,18 @@ class RedisStore(RecordStore):
         return self._client.durable
 
     async def put(self, key: Key, put: Put) -> float | None:
-        version = "*" if put.if_version is None else put.if_version
         other = (_place(put.if_written[0])[0], put.if_written[1].id) if put.if_written else ("", "")
-        terms = (version, put.id, put.quota, int(put.shared), _ms(put.ttl_s), *other)
-        arguments, owed = (*_place(key), *terms, bytes(put.head), put.size), put.quota == "repeats"
-        answer = await self._client.run_with(put.body, "put", *arguments, owed=owed)
+        contents = (put.quota, put.id, int(put.shared), bytes(put.head), put.size)
+        arguments = (*_place(key), *_terms(put), *other, *contents)
+        answer = await self._client.run_with(
+            put.body, "put", *arguments, owed=put.quota == "repeats"
+        )
         self._client.require_room(answer, put.size)
         return answer[1] / 1000 if answer[0] == b"accepted" else None
 
     async def append(self, key: Key, append: Append) -> int | None:
-        version = "*" if append.if_version is None else append.if_version
-        terms = (version, -1 if append.if_count is None else append.if_count, _ms(append.ttl_s))
-        entry = bytes(append.entry)
-        answer = await self._client.run("append", *_place(key), *terms, append.room, entry)
+        arguments = (*_place(key), *_terms(append), append.room, bytes(append.entry))
+        answer = await self._client.run("append", *arguments)
         self._client.require_room(answer, append.room)
         return int(answer[1]) if answer[0] == b"accepted" else None
 
@@ -69,8 +68,10 @@ def _place(key: Key) -> tuple[str, str]:
     return f"{scope}:{quote(key.id, safe='')}", key.owner
 
 
-def _ms(ttl_s: float | None) -> int | str:
-    return "" if ttl_s is None else to_ms(ttl_s)
+def _terms(terms: Terms) -> tuple[str, int, int | str]:
+    version = "*" if terms.if_version is None else terms.if_version
+    count = -1 if terms.if_count is None else terms.if_count
+    return version, count, "" if terms.ttl_s is None else to_ms(terms.ttl_s)
 
 
 def _record(key: Key, found: Any, body: bytes) -> Record:

@@ -68,9 +68,6 @@ async def _complete(work: Tell, queue: Queue, batcher: Batcher, handle: JobHandl
     )
     order = Order(estimate, price, handle, stored.plan, answers.answered, work.final)
     computed = await batcher.run(order)
-    if work.final and (await asks.read(work.id, job.owner, body=False)).count > record.count:
-        # The lock could not be stored, or this job was given up. Either let more rows in.
-        return await _complete(work, queue, batcher, handle)
 
     await _feed_study(work.id, stored, answers.entries, queue, job.owner)
     handle.form = stored.estimate.form
@@ -81,29 +78,28 @@ async def _complete(work: Tell, queue: Queue, batcher: Batcher, handle: JobHandl
         digest, {}, listed.rewards, on_missing, None if answers.whole else rows, handle.form
     )
 
-    async def settle_early(reply: Reply, if_written: Write) -> bool:
-        early = replace(told, reply=reply)
-        if settled := await asks.try_to_settle(record, job.owner, early, job.shared, if_written):
+    async def settle(reply: Reply, if_written: Write | None = None) -> bool:
+        answer = replace(told, reply=reply)
+        if settled := await asks.settle(record, job, answer, work.final, if_written):
             told.reply = reply
         return settled
 
     if computed.reply:
         metrics.count_evaluations(computed.reply)
         reply = await file_step(
-            estimate, computed.reply, work.id, queue.runs, batcher.compute, handle, settle_early
+            estimate, computed.reply, work.id, queue.runs, batcher.compute, handle, settle
         )
-        if reply is told.reply:
-            return reply
     else:
         reply = {"id": job.id, "ask": await store_ask(stored.estimate, computed, queue, job)}
-    told.reply = reply
-    first = await asks.settle(work.id, job.owner, told, shared=job.shared, known=record)
-    if first is not told:
-        if not computed.reply and first.reply.get("id") != job.id:
-            # A rival tell was first, so nobody will hear of this round.
-            await asks.delete(job.id, job.owner)
-        raise AlreadyTold(first)
-    return reply
+    if reply is told.reply or await settle(reply):
+        return reply
+    if not (first := await asks.told(work.id, job.owner)):
+        # The lock could not be stored, or this job was given up. Either let more rows in.
+        return await _complete(work, queue, batcher, handle)
+    if not computed.reply and first.reply.get("id") != job.id:
+        # A rival tell was first, so nobody will hear of this round.
+        await asks.delete(job.id, job.owner)
+    raise AlreadyTold(first)
 
 
 class AskAnswers:

@@ -26,10 +26,15 @@ function ops.get(record, owner, with_body, entries_from)
   }
 end
 
-function ops.put(record, owner, if_version, version, quota, shared, ttl, other, other_version,
-                 head, size, body, blob)
+local function terms_hold(record, if_version, if_count)
+  return (if_version == '*' or if_version == version_of(record))
+    and (if_count == '-1' or tonumber(if_count) == call('LLEN', entries_of(record)))
+end
+
+function ops.put(record, owner, if_version, if_count, ttl, other, other_version,
+                 quota, version, shared, head, size, body, blob)
   local holder, old_quota, line, old_blob = fields(record, 'owner', 'store', 'line', 'blob')
-  if (holder and holder ~= owner) or (if_version ~= '*' and if_version ~= version_of(record))
+  if (holder and holder ~= owner) or not terms_hold(record, if_version, if_count)
       or (other ~= '' and fields(other, 'version') ~= other_version) then
     return {'conflict', ''}
   end
@@ -56,10 +61,7 @@ function ops.append(record, owner, if_version, if_count, ttl, room, entry)
   -- The sweep may have ended an overdue job.
   local quota, line, lane, message = fields(record, 'store', 'line', 'lane', 'entry')
   local due = line and call('ZSCORE', prefix .. 'ledger:' .. quota, line)
-  if not due or (if_version ~= '*' and if_version ~= version_of(record))
-      or (if_count ~= '-1' and tonumber(if_count) ~= call('LLEN', entries_of(record))) then
-    return {'conflict', ''}
-  end
+  if not (due and terms_hold(record, if_version, if_count)) then return {'conflict', ''} end
   -- A job that gets answers cannot kill workers for ever, so its deliveries count from 1 again.
   local lease = quota == 'queue' and lease_of(lane, message)
   if lease and lease[4] > 1 then refund_delivery(lane, lease, lease[3], 1) end
@@ -100,6 +102,6 @@ end
 -- A full Redis stops a script only at its first write, and only if that write needs memory. So
 -- whatever keeps paid rewards, or carries accepted work to its end, begins with a write that needs
 -- none. That write also fails in a Redis that refuses all writes, which then does not look ready.
-local may_be_refused = {submit = true, put = ARGV[6] ~= 'repeats', get = true}
+local may_be_refused = {submit = true, put = ARGV[9] ~= 'repeats', get = true}
 if not may_be_refused[ARGV[1]] then call('DEL', prefix .. 'nothing') end
 return ops[ARGV[1]](unpack(ARGV, 2))
