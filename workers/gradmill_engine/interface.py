@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import map_arrays
-from gradmill_engine.distributions import Bernoulli, Categorical, Counts, Distribution
+from gradmill_engine.distributions import Bernoulli, Choices, Counts, Distribution
 from gradmill_engine.randomness import Noise
 from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
@@ -75,8 +75,8 @@ class Context:
 
     # These narrow the type of `distribution`, for an estimator that serves only one kind.
     @property
-    def choices(self) -> Categorical | Bernoulli:
-        assert isinstance(self.distribution, Categorical | Bernoulli)
+    def choices(self) -> Choices:
+        assert isinstance(self.distribution, Choices)
         return self.distribution
 
     @property
@@ -170,6 +170,9 @@ class Summary:
     details: Tensors = field(default_factory=dict)
     """[B] each, for the reply's `details`."""
 
+    def summarise(self) -> Self:
+        return self
+
 
 class Moments(Protocol):
     """What a chunk found, in a form that merges with the other chunks of its problems."""
@@ -243,5 +246,3 @@ class Estimator:
 
 Chooser: TypeAlias = Callable[[Estimate], Estimator]
 """Picks a method from the request, never from the rewards that it is about to see."""
-Family: TypeAlias = dict[str, Estimator | Chooser]
-"""By their names in the catalog."""

@@ -89,6 +89,14 @@ class Noise:
     def normal(self, *tail: int) -> Tensor:
         return torch.special.ndtri(self.uniform(*tail))  # type: ignore[no-any-return]
 
+    def gamma(self, concentrations: Tensor) -> Tensor:
+        # The public sampler is this function, but takes no generator.
+        return self.sample_with(torch._standard_gamma, concentrations)
+
+    def for_each_draw(self, parameter: Tensor, rows: int) -> Tensor:
+        """Repeat a parameter [B, ...] for each replicate and row, as torch's samplers need."""
+        return parameter[:, None, None].expand(-1, self.replicates, rows, *parameter.shape[1:])
+
     def count_edges_passed(self, edges: Tensor, rows: int) -> Tensor:
         """Invert short CDFs: for edges [B, D, under 256], integers [B, replicates x rows, D]."""
         edges = edges.cpu()

@@ -92,7 +92,7 @@ def test_the_bias_check_rejects_rloo_divided_by_n(problem, monkeypatch):
         return scores.tell_rloo(context, rows, replace(answers, rewards=rewards))
 
     monkeypatch.setitem(
-        registry.ESTIMATORS, "rloo", replace(scores.ESTIMATORS["rloo"], tell=shrunk)
+        registry.ESTIMATORS, "rloo", replace(registry.ESTIMATORS["rloo"], tell=shrunk)
     )
     request = problem.with_function(6000, estimator="rloo", samples=4, seed=1)
     gradients = from_function(request, problem.answer)["gradient"]

@@ -22,6 +22,8 @@ from gradmill_protocol.work.layout import Policy
 
 __all__ = ["Bernoulli", "Categorical", "Counts", "Distribution", "Mixed", "Reals", "Subset"]
 
+Choices = Bernoulli | Categorical
+
 DISTRIBUTIONS: dict[str, type[Distribution]] = {
     "categorical": Categorical,
     "bernoulli": Bernoulli,

@@ -58,11 +58,6 @@ def per_row(parameter: Tensor, axes: int) -> Tensor:
     return parameter[(slice(None), *(None,) * axes)]
 
 
-def for_each_draw(parameter: Tensor, noise: Noise, rows: int) -> Tensor:
-    """Repeat a parameter [B, ...] for each replicate and row, as torch's samplers need."""
-    return per_row(parameter, 2).expand(-1, noise.replicates, rows, *parameter.shape[1:])
-
-
 def per_entry(values: _Values, like: _Values) -> _Values:
     """Append axes, so that one value for each problem or row broadcasts over `like`."""
     return values.reshape(*values.shape, *(1,) * (like.ndim - values.ndim))

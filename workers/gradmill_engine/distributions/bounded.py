@@ -13,14 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from gradmill_engine.distributions.base import Quantity, for_each_draw, per_row
-from gradmill_engine.distributions.reals import (
-    DEPTH,
-    Normal,
-    Reals,
-    draw_standard_gamma,
-    legendre_rule,
-)
+from gradmill_engine.distributions.base import Quantity, per_row
+from gradmill_engine.distributions.reals import DEPTH, Normal, Reals, legendre_rule
 from gradmill_engine.randomness import Noise
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.layout import Layout
@@ -61,9 +55,9 @@ class Beta(Reals):
     """The logits are the two log concentrations, and a draw is the log odds of the value."""
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
-        concentrations = for_each_draw(self._natural, noise, rows)
+        concentrations = noise.for_each_draw(self._natural, rows)
         # Gamma(c) is Gamma(c + 1) x U^(1 / c), whose logarithm does not underflow for a small c.
-        logs = draw_standard_gamma(concentrations + 1, noise).log_()
+        logs = noise.gamma(concentrations + 1).log_()
         logs -= noise.exponential(rows, self.layout.variables, 2) / concentrations
         return (logs[..., 0] - logs[..., 1]).flatten(1, 2)
 

@@ -9,16 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from gradmill_engine.distributions.base import (
-    Distribution,
-    Quantity,
-    for_each_draw,
-    per_row,
-    tail_score,
-)
+from gradmill_engine.distributions.base import Distribution, Quantity, per_row, tail_score
 from gradmill_engine.distributions.bernoulli import kl_of_trials
 from gradmill_engine.distributions.categorical import AsCategorical, Categorical
-from gradmill_engine.distributions.reals import draw_standard_gamma
 from gradmill_engine.randomness import Noise
 
 
@@ -83,7 +76,7 @@ class Poisson(Counts):
         return 1.0
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
-        rates = for_each_draw(self.mean, noise, rows)
+        rates = noise.for_each_draw(self.mean, rows)
         return noise.sample_with(torch.poisson, rates).flatten(1, 2)
 
     def log_masses(self, counts: Tensor) -> Tensor:
@@ -118,7 +111,7 @@ class Binomial(Counts, AsCategorical):
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
         # The rarer result is counted, since a probability near 1 has lost its digits.
-        rarer = for_each_draw((-self.logits.abs()).sigmoid(), noise, rows)
+        rarer = noise.for_each_draw((-self.logits.abs()).sigmoid(), rows)
         counts = noise.sample_with(torch.binomial, torch.full_like(rarer, self.top), rarer)
         return torch.where(per_row(self.logits, 2) > 0, self.top - counts, counts).flatten(1, 2)
 
@@ -160,8 +153,8 @@ class NegativeBinomial(Counts):
         return 1 + (self._sign * self.logits).sigmoid()
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
-        odds = for_each_draw((self._sign * self.logits).exp(), noise, rows)
-        rates = draw_standard_gamma(torch.full_like(odds, self._stops), noise).mul_(odds)
+        odds = noise.for_each_draw((self._sign * self.logits).exp(), rows)
+        rates = noise.gamma(torch.full_like(odds, self._stops)).mul_(odds)
         return noise.sample_with(torch.poisson, rates).flatten(1, 2)
 
     def log_masses(self, counts: Tensor) -> Tensor:

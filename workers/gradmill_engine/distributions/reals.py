@@ -9,23 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.distributions.base import (
-    Distribution,
-    Quantity,
-    for_each_draw,
-    per_row,
-    tail_score,
-)
+from gradmill_engine.distributions.base import Distribution, Quantity, per_row, tail_score
 from gradmill_engine.randomness import Noise
 from gradmill_protocol.catalog.costs import GAMMA_NODES
 
-# The integral stops where the integrand has fallen by e^-30.
+# A tail's integral stops where the integrand has fallen by e^-30.
 DEPTH = 30.0
-
-
-def draw_standard_gamma(concentrations: Tensor, noise: Noise) -> Tensor:
-    # The public sampler is this function, but takes no generator.
-    return noise.sample_with(torch._standard_gamma, concentrations)
 
 
 class Reals(Distribution):
@@ -124,8 +113,8 @@ class Gamma(Reals):
     """The logits are the log concentration and the log rate."""
 
     def sample(self, noise: Noise, rows: int = 1) -> Tensor:
-        concentration, rate = for_each_draw(self._natural, noise, rows).unbind(-1)
-        samples = draw_standard_gamma(concentration, noise).div_(rate)
+        concentration, rate = noise.for_each_draw(self._natural, rows).unbind(-1)
+        samples = noise.gamma(concentration).div_(rate)
         return samples.clamp_(min=torch.finfo(torch.float64).tiny).flatten(1, 2)
 
     def log_prob(self, samples: Tensor) -> Tensor:

@@ -21,13 +21,7 @@ from gradmill_engine.diagnostics.results import Finished
 from gradmill_engine.distributions import open_distribution
 from gradmill_engine.estimation.contexts import Contexts, add_lessons
 from gradmill_engine.estimation.dropping import Group, without_missing
-from gradmill_engine.estimation.pieces import (
-    Offload,
-    Piece,
-    problems_in_a_block,
-    summary_of,
-    tell_on,
-)
+from gradmill_engine.estimation.pieces import Offload, Piece, problems_in_a_block, tell_on
 from gradmill_engine.interface import Context, Estimator, Feedback, Moments, Rows, Summary, Tensors
 
 
@@ -67,7 +61,7 @@ class Accumulator:
     def finish(self, context: Context) -> Finished:
         """Given the context of any chunk."""
         assert self._observed is not None
-        summary, *perturbed = map(summary_of, self._moments)
+        summary, *perturbed = (moments.summarise() for moments in self._moments)
         if perturbed and summary.variance is not None:
             summary = self._with_minibatch_error(summary, perturbed, self._observed)
         if self._observed.terms is not None:

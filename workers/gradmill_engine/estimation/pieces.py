@@ -17,7 +17,7 @@ from gradmill_engine.backend.arrays import map_arrays
 from gradmill_engine.backend.devices import CPU, is_out_of_memory
 from gradmill_engine.estimation.questions import Draw
 from gradmill_engine.estimation.schedule import blocks_that_fit, choose_block
-from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Moments, Rows, Summary
+from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS
 
 T = TypeVar("T")
@@ -129,12 +129,8 @@ def tell_on(
     context.learned = map_arrays(send, context.learned)
     findings = estimator.tell(context, rows, feedback)
     if context.whole:
-        findings.moments = summary_of(findings.moments)
+        findings.moments = findings.moments.summarise()
     return map_arrays(Tensor.cpu, findings)
-
-
-def summary_of(moments: Moments | Summary) -> Summary:
-    return moments if isinstance(moments, Summary) else moments.summarise()
 
 
 def _elements_of(context: Context) -> int:

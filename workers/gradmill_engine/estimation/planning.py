@@ -5,7 +5,7 @@ import math
 from msgspec.structs import replace
 
 from gradmill_engine.estimation.schedule import choose_block
-from gradmill_engine.estimators.auto.history import NO_DRAWS, without_draws
+from gradmill_engine.estimators.auto.from_study import NO_DRAWS, without_draws
 from gradmill_engine.estimators.registry import choose_estimator
 from gradmill_engine.interface import Estimator
 from gradmill_protocol.catalog.estimators import CATALOG

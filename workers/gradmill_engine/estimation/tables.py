@@ -10,7 +10,7 @@ from gradmill_engine.backend.arrays import as_numpy, as_tensor, map_arrays
 from gradmill_engine.backend.devices import to_device
 from gradmill_engine.diagnostics.observations import Observations
 from gradmill_engine.diagnostics.results import Finished
-from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.distributions import Bernoulli, Categorical, Choices
 from gradmill_engine.estimation.questions import Draw, pose
 from gradmill_engine.interface import Feedback, Summary
 from gradmill_protocol.catalog.workload import row_cost
@@ -58,9 +58,7 @@ class _Group:
 class TableReward:
     """The tables of one chunk's problems."""
 
-    def __init__(
-        self, reward: Tables, problems: slice, distribution: Categorical | Bernoulli
-    ) -> None:
+    def __init__(self, reward: Tables, problems: slice, distribution: Choices) -> None:
         device = distribution.device
         self._distribution, self._separable = distribution, reward.separable
         self._groups = [

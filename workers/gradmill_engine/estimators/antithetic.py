@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
 from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
-from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
+from gradmill_engine.interface import Context, Feedback, Findings, Rows
 from gradmill_engine.randomness import Noise
 from gradmill_engine.reductions import SampleMean
 
@@ -202,11 +202,3 @@ def _pair_gradients(bernoulli: Bernoulli, samples: Tensor, rewards: Tensor) -> T
     gaps = rewards[:, :, 0] - rewards[:, :, 1]
     scale = bernoulli.logits.abs().sigmoid()[:, None] / 2
     return gaps[..., None] * (samples[:, :, 0] - samples[:, :, 1]) * scale
-
-
-ESTIMATORS = {
-    "arm": Estimator(ask_arm, tell_arm),
-    "disarm": Estimator(ask_disarm, tell_disarm),
-    "arms": Estimator(ask_arms, tell_arms),
-    "ugc": Estimator(ask_ugc, tell_ugc),
-}

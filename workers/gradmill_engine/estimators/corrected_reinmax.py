@@ -38,7 +38,7 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import TINY
-from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.distributions import Bernoulli, Categorical, Choices
 from gradmill_engine.distributions.base import per_entry, per_row
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
 from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
@@ -271,7 +271,7 @@ class _CategoryFlips:
         return (probs / (probs + drawn)).mul_(drawn).mul_(1 - points)
 
 
-def _flips_of(choices: Categorical | Bernoulli) -> _BitFlips | _CategoryFlips:
+def _flips_of(choices: Choices) -> _BitFlips | _CategoryFlips:
     return _BitFlips(choices) if isinstance(choices, Bernoulli) else _CategoryFlips(choices)
 
 

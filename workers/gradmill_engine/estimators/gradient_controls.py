@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradmill_engine.estimators.parts.rows import by_replicate, draw_corners, leave_one_out
+from gradmill_engine.estimators.parts.rows import by_replicate, leave_one_out
 from gradmill_engine.estimators.parts.training import apply_gains, learner
-from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows, Summary, Tensors
+from gradmill_engine.interface import Context, Feedback, Findings, Rows, Summary, Tensors
 from gradmill_engine.randomness import Noise
 from gradmill_engine.reductions import Covariance
 
@@ -131,8 +131,5 @@ def _basis(learned: Tensors, rises: Tensor, rewards: Tensor) -> Iterator[Tensor]
     yield rises * torch.tanh(offsets / spread)
 
 
-ESTIMATORS = {
-    "muprop": Estimator(ask_muprop, tell_muprop),
-    "double_cv": Estimator(draw_corners, tell_double_cv, learner=learner([0.0])),
-    "rodeo": Estimator(draw_corners, tell_rodeo, learner=learner([0.0] * 2 * _FUNCTIONS)),
-}
+ONE_GAIN = learner([0.0])
+BASIS_GAINS = learner([0.0] * 2 * _FUNCTIONS)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.estimators import pathwise
 from gradmill_engine.estimators.parts.rows import by_replicate, weigh_first_row
-from gradmill_engine.interface import Context, Estimator, Family, Feedback, Findings, Rows
+from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
 from gradmill_engine.randomness import Noise
 from gradmill_engine.reductions import SampleMean
 from gradmill_protocol.work.estimates import Estimate
@@ -177,6 +177,3 @@ class _Chain:
         """[B]: a bound on |w| that is at least 1."""
         likeliest = self.categorical.probs.amax(2)
         return (self.beyond.amax(2) * likeliest).amax(1).clamp_(min=1)
-
-
-ESTIMATORS: Family = {"ram": Estimator(ask_ram, tell_ram), "go": choose_go}

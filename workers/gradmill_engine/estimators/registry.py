@@ -9,27 +9,20 @@ from gradmill_engine.estimators import (
     antithetic,
     corrected_reinmax,
     exact,
-    gradient_controls,
     neighbours,
     pathwise,
     relaxed,
     scores,
-    surrogate_controls,
     swaps,
     without_replacement,
 )
+from gradmill_engine.estimators import gradient_controls as controls
+from gradmill_engine.estimators import surrogate_controls as learned
 from gradmill_engine.estimators.auto.estimator import build_estimator
 from gradmill_engine.estimators.auto.recipes import Recipe, choose_recipe, gradients_pay
 from gradmill_engine.estimators.credit import estimator as credit
-from gradmill_engine.interface import (
-    Context,
-    Estimator,
-    Family,
-    Feedback,
-    Findings,
-    Rows,
-    plan_from_catalog,
-)
+from gradmill_engine.estimators.parts.rows import draw_corners, draw_groups
+from gradmill_engine.interface import Chooser, Estimator, plan_from_catalog
 from gradmill_protocol.catalog.auto_costs import gradient_estimator
 from gradmill_protocol.work import plans
 from gradmill_protocol.work.estimates import Estimate, Tables
@@ -63,14 +56,10 @@ def _follow(stored: plans.Recipe, estimate: Estimate) -> Estimator:
         return credit.follow(stored, estimate)
     # A tell may give failed rows a reward. No gradient shows that jump, but the values do.
     if stored["method"] == "pathwise" and not isinstance(estimate.reward.on_missing, str):
-        return replace(_FOR_AUTO["rloo"], ask=pathwise.ask, tell=_rloo_at_points)
+        return replace(_FOR_AUTO["rloo"], ask=pathwise.ask, tell=scores.tell_rloo_at_points)
     if "surrogate" in stored:
         return build_estimator(msgspec.convert(stored, Recipe))
     return _FOR_AUTO[str(stored["method"])]
-
-
-def _rloo_at_points(context: Context, rows: Rows, feedback: Feedback) -> Findings:
-    return scores.tell_rloo(context, replace(rows, samples=rows.points), feedback)
 
 
 def _for_auto(name: str) -> Estimator:
@@ -81,18 +70,35 @@ def _for_auto(name: str) -> Estimator:
     return replace(estimator, plan=plan, reported_as=name, label=name, recipe={"method": name})
 
 
-ESTIMATORS: Family = {
+ESTIMATORS: dict[str, Estimator | Chooser] = {
     "auto": _choose_auto,
-    "corrected_reinmax": corrected_reinmax.ESTIMATOR,
     "exact": exact.ESTIMATOR,
+    "reinforce": Estimator(draw_groups, scores.tell_reinforce, learner=scores.MOVING_BASELINE),
+    "rloo": Estimator(scores.ask_rloo, scores.tell_rloo, takes_bytes=True),
+    "vimco": Estimator(draw_groups, scores.tell_vimco),
+    "arm": Estimator(antithetic.ask_arm, antithetic.tell_arm),
+    "disarm": Estimator(antithetic.ask_disarm, antithetic.tell_disarm),
+    "arms": Estimator(antithetic.ask_arms, antithetic.tell_arms),
+    "ugc": Estimator(antithetic.ask_ugc, antithetic.tell_ugc),
+    "ar": Estimator(swaps.ask_ar, swaps.tell_ar),
+    "ars": Estimator(swaps.ask_ars, swaps.tell_ars),
+    "arsm": Estimator(swaps.ask_arsm, swaps.tell_arsm),
+    "ram": Estimator(neighbours.ask_ram, neighbours.tell_ram),
+    "go": neighbours.choose_go,
+    "sum_and_sample": without_replacement.choose_sum_and_sample,
+    "unordered_set": without_replacement.choose_unordered_set,
     "pathwise": pathwise.ESTIMATOR,
-    **antithetic.ESTIMATORS,
-    **gradient_controls.ESTIMATORS,
-    **neighbours.ESTIMATORS,
-    **relaxed.ESTIMATORS,
-    **scores.ESTIMATORS,
-    **surrogate_controls.ESTIMATORS,
-    **swaps.ESTIMATORS,
-    **without_replacement.ESTIMATORS,
+    "straight_through": Estimator(draw_corners, relaxed.tell_straight_through),
+    "reinmax": Estimator(draw_corners, relaxed.tell_reinmax),
+    "gumbel_softmax": relaxed.choose_gumbel_softmax,
+    "st_gumbel": Estimator(relaxed.ask_st_gumbel, relaxed.tell_st_gumbel),
+    "gumbel_rao": Estimator(relaxed.ask_gumbel_rao, relaxed.tell_gumbel_rao),
+    "corrected_reinmax": corrected_reinmax.ESTIMATOR,
+    "muprop": Estimator(controls.ask_muprop, controls.tell_muprop),
+    "double_cv": Estimator(draw_corners, controls.tell_double_cv, learner=controls.ONE_GAIN),
+    "rodeo": Estimator(draw_corners, controls.tell_rodeo, learner=controls.BASIS_GAINS),
+    "lax": Estimator(learned.ask_lax, learned.tell_lax, learner=learned.NETWORK),
+    "relax": Estimator(learned.ask_relax, learned.tell_relax, learner=learned.NETWORK),
+    "rebar": Estimator(learned.ask_rebar, learned.tell_rebar, learner=learned.GAIN_AND_TAU),
 }
 _FOR_AUTO = {n: _for_auto(n) for n in ("exact", "rloo", "disarm", "corrected_reinmax", "pathwise")}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradmill_engine.distributions import Counts
 from gradmill_engine.estimators.parts.rows import draw_corners
-from gradmill_engine.interface import Context, Estimator, Family, Feedback, Findings, Rows
+from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
 from gradmill_engine.randomness import Noise
 from gradmill_engine.reductions import SampleMean
 from gradmill_protocol.catalog.costs import count_window
@@ -183,12 +183,3 @@ def tell_gumbel_rao(context: Context, rows: Rows, feedback: Feedback) -> Finding
     assert feedback.gradients is not None
     slopes = context.choices.pull_back(rows.memo["soft"], feedback.gradients[:, :, None]).mean(2)
     return Findings(SampleMean.of(slopes / context.options["tau"]))
-
-
-ESTIMATORS: Family = {
-    "straight_through": Estimator(draw_corners, tell_straight_through),
-    "reinmax": Estimator(draw_corners, tell_reinmax),
-    "gumbel_softmax": choose_gumbel_softmax,
-    "st_gumbel": Estimator(ask_st_gumbel, tell_st_gumbel),
-    "gumbel_rao": Estimator(ask_gumbel_rao, tell_gumbel_rao),
-}

@@ -1,13 +1,14 @@
 """Score function estimators on independent draws. They differ in their baselines."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch.nn.functional import pad
 
-from gradmill_engine.estimators.parts.rows import by_replicate, draw_groups
+from gradmill_engine.estimators.parts.rows import by_replicate
 from gradmill_engine.estimators.parts.training import LEAST_STEP
-from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Learner, Rows, Tensors
+from gradmill_engine.interface import Context, Feedback, Findings, Learner, Rows, Tensors
 from gradmill_engine.randomness import Noise
 from gradmill_engine.reductions import Covariance, SampleMean
 from gradmill_protocol.work.estimates import Estimate
@@ -49,6 +50,9 @@ def _learn(learned: Tensors, lessons: Tensors, estimate: Estimate) -> Tensors:
     return {"baseline": learned["baseline"].lerp(reward, step)}
 
 
+MOVING_BASELINE = Learner(_initial, _learn)
+
+
 def ask_rloo(context: Context, noise: Noise) -> Rows:
     return Rows(context.distribution.sample_compactly(noise, 1), 1 / context.plan.replicates)
 
@@ -73,6 +77,10 @@ def tell_rloo(context: Context, rows: Rows, feedback: Feedback) -> Findings:
     distribution = context.distribution
     samples = rows.samples.long() if distribution.layout.family.is_index else rows.samples
     return Findings(Covariance.of(distribution, samples, feedback.rewards, whole=context.whole))
+
+
+def tell_rloo_at_points(context: Context, rows: Rows, feedback: Feedback) -> Findings:
+    return tell_rloo(context, replace(rows, samples=rows.points), feedback)
 
 
 def tell_vimco(context: Context, rows: Rows, feedback: Feedback) -> Findings:
@@ -106,10 +114,3 @@ def tell_vimco(context: Context, rows: Rows, feedback: Feedback) -> Findings:
     samples = by_replicate(context, rows.samples)
     details = {"objective": (best[..., 0] + logs.logsumexp(2)).mean(1) - math.log(k)}
     return Findings(SampleMean.of_scores(context.distribution, samples, signals, details=details))
-
-
-ESTIMATORS = {
-    "reinforce": Estimator(draw_groups, tell_reinforce, learner=Learner(_initial, _learn)),
-    "rloo": Estimator(ask_rloo, tell_rloo, takes_bytes=True),
-    "vimco": Estimator(draw_groups, tell_vimco),
-}

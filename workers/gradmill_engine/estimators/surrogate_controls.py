@@ -14,7 +14,7 @@ from gradmill_engine.distributions import Reals
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.estimators.parts.rows import by_replicate, draw_groups, weigh_first_row
 from gradmill_engine.estimators.parts.training import apply_control, learner, temperature
-from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
+from gradmill_engine.interface import Context, Feedback, Findings, Rows
 from gradmill_engine.randomness import Noise
 from gradmill_protocol.catalog.costs import HIDDEN_UNITS
 from gradmill_protocol.work.layout import Layout
@@ -213,10 +213,5 @@ def _initial_weights(layout: Layout) -> Tensor:
 
 
 # With a gain of at most 1, a surrogate that does harm is turned down while it goes on training.
-_NETWORK = learner([1.0], _initial_weights, gain_range=(0.0, 1.0))
-
-ESTIMATORS = {
-    "lax": Estimator(ask_lax, tell_lax, learner=_NETWORK),
-    "relax": Estimator(ask_relax, tell_relax, learner=_NETWORK),
-    "rebar": Estimator(ask_rebar, tell_rebar, learner=learner([1.0], lambda _: torch.zeros(0))),
-}
+NETWORK = learner([1.0], _initial_weights, gain_range=(0.0, 1.0))
+GAIN_AND_TAU = learner([1.0], lambda _: torch.zeros(0))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gradmill_engine.estimators.parts.rows import by_replicate
-from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Rows
+from gradmill_engine.interface import Context, Feedback, Findings, Rows
 from gradmill_engine.randomness import Noise
 from gradmill_engine.reductions import SampleMean
 
@@ -164,10 +164,3 @@ def _gradients(context: Context, ranks: _Ranks, terms: Tensor) -> Tensor:
     gradients = terms.new_zeros(*terms.shape[:3], ranks.categorical.allowed.shape[-1])
     gradients.scatter_(3, ranks.order.expand_as(terms), terms)
     return context.choices.from_categorical(gradients)
-
-
-ESTIMATORS = {
-    "ar": Estimator(ask_ar, tell_ar),
-    "ars": Estimator(ask_ars, tell_ars),
-    "arsm": Estimator(ask_arsm, tell_arsm),
-}

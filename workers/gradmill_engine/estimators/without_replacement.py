@@ -289,9 +289,3 @@ def _tell_both(sampling: Estimator, context: Context, rows: Rows, feedback: Feed
 def _is_covered(context: Context) -> Tensor:
     allowed = context.choices.categorical.allowed
     return allowed.sum(-1, dtype=torch.float64).prod(-1) <= context.samples
-
-
-ESTIMATORS = {
-    "sum_and_sample": choose_sum_and_sample,
-    "unordered_set": choose_unordered_set,
-}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import BackendArray, as_tensor
-from gradmill_engine.distributions import Bernoulli, Categorical
+from gradmill_engine.distributions import Bernoulli, Choices
 from gradmill_engine.distributions.base import Quantity
 from gradmill_engine.surrogates.blend import Blend
 from gradmill_engine.surrogates.cholesky import panels_of
@@ -57,7 +57,7 @@ class Fit(NamedTuple):
 # Here and below: a candidate that overflows is dropped.
 @np.errstate(all="ignore")
 def fit_surrogate(
-    policy: Bernoulli | Categorical,
+    policy: Choices,
     samples: Tensor,
     rewards: Tensor,
     omitted: Tensor,
@@ -126,7 +126,7 @@ def fit_surrogate(
 
 
 @np.errstate(all="ignore")
-def past_of(policy: Bernoulli | Categorical, samples: Tensor, rewards: Tensor) -> Past:
+def past_of(policy: Choices, samples: Tensor, rewards: Tensor) -> Past:
     """Rows [B, H, D] from any source, the most useful first, with a prior fitted to them."""
     known = torch.ones_like(rewards, dtype=torch.bool)
     variances = rewards.new_tensor(USUAL_VARIANCES).expand(len(rewards), -1)
@@ -141,7 +141,7 @@ def past_of(policy: Bernoulli | Categorical, samples: Tensor, rewards: Tensor) -
 
 
 @np.errstate(all="ignore")
-def expectation_from_past(policy: Bernoulli | Categorical, past: Past) -> Quantity:
+def expectation_from_past(policy: Choices, past: Past) -> Quantity:
     """E[h] and its gradient, for h fitted to the past alone. Nothing corrects their bias."""
     design, backend = open_design(policy, past.samples, neighbours=True), policy.backend
     panels, rewards = panels_of(design, *past.known.shape), backend.view(past.rewards)
@@ -154,7 +154,7 @@ def expectation_from_past(policy: Bernoulli | Categorical, past: Past) -> Quanti
     return Quantity(as_tensor(value + intercept), as_tensor(gradient))
 
 
-def open_design(policy: Bernoulli | Categorical, samples: Tensor, *, neighbours: bool) -> Design:
+def open_design(policy: Choices, samples: Tensor, *, neighbours: bool) -> Design:
     """`samples` [B, N, D] may be of any dtype. `neighbours` is whether a prior has that part."""
     if isinstance(policy, Bernoulli):
         return BitDesign(policy, samples, neighbours)

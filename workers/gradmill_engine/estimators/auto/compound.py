@@ -14,9 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradmill_engine.distributions import Bernoulli, Categorical, Distribution, Mixed, Subset
+from gradmill_engine.distributions import (
+    Bernoulli,
+    Categorical,
+    Choices,
+    Distribution,
+    Mixed,
+    Subset,
+)
 from gradmill_engine.distributions.mixed import join
-from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample
+from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
 from gradmill_engine.interface import Summary
 from gradmill_engine.reductions import SampleMean
 from gradmill_engine.surrogates.fit import Fit

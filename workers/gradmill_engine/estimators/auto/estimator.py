@@ -13,18 +13,13 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.diagnostics.observations import ENOUGH_DISTINCT
-from gradmill_engine.distributions import Mixed, Subset
+from gradmill_engine.distributions import Choices, Mixed, Subset
 from gradmill_engine.estimators.auto import compound, history
-from gradmill_engine.estimators.auto.history import stored_past
+from gradmill_engine.estimators.auto.from_study import stored_past
 from gradmill_engine.estimators.auto.race import continue_race, race, raced_in
 from gradmill_engine.estimators.auto.recipes import Recipe
 from gradmill_engine.estimators.auto.tilted import continue_tilted, tilted
-from gradmill_engine.estimators.auto.weighted_sample import (
-    Choices,
-    WeightedSample,
-    as_rows,
-    summarise,
-)
+from gradmill_engine.estimators.auto.weighted_sample import WeightedSample, as_rows, summarise
 from gradmill_engine.estimators.parts.rows import draw_groups
 from gradmill_engine.interface import Context, Estimator, Feedback, Findings, Pooling, Rows, Summary
 from gradmill_engine.randomness import Noise

@@ -1,7 +1,6 @@
-"""The past of `auto`'s surrogate: a study's rows, or those that a `state` holds.
+"""What `state` holds for `auto`: the newest rows of each labelled problem, and their prior.
 
-A `state` has the newest rows of each labelled problem, and their prior. For P problems, most
-recently seen first, with H rows each, newest first:
+For P problems, most recently seen first, with H rows each, newest first:
 
     labels [P]   hashes          samples [P, H, bytes]   packed bits       rewards [P, H]
     counts [P]   rows in use     variances [P, parts + 1]  noise last      gains [P]
@@ -11,35 +10,22 @@ A gain is the log of how many times smaller the squared error has been for havin
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from gradmill_engine.backend.arrays import TINY, as_tensor
-from gradmill_engine.backend.devices import to_device
 from gradmill_engine.backend.hashing import first_occurrences, hash_rows
 from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
-from gradmill_engine.interface import (
-    Context,
-    Estimator,
-    Feedback,
-    Findings,
-    Learner,
-    Rows,
-    Summary,
-    Tensors,
-)
-from gradmill_engine.randomness import Noise
-from gradmill_engine.surrogates.fit import Fit, expectation_from_past, past_of
+from gradmill_engine.interface import Context, Learner, Tensors
+from gradmill_engine.surrogates.fit import Fit
 from gradmill_engine.surrogates.past import LEAST_VARIANCE, USUAL_VARIANCES, Past
 from gradmill_protocol.catalog import auto_costs
 from gradmill_protocol.catalog.auto_costs import MOST_REMEMBERED_ROWS, state_bytes_per_row
 from gradmill_protocol.wire.tensors import LARGEST_VALUE, Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.layout import Layout
-from gradmill_protocol.work.plans import BlockShape, EstimationPlan, Plan, Recipe
 
 # With a smaller weight in the surrogate, the earlier rewards are taken to be another function's.
 _LEAST_PAST_WEIGHT = 0.02
@@ -47,8 +33,6 @@ _LEAST_PAST_WEIGHT = 0.02
 _GAIN_RATE = 0.3
 _LARGEST_GAIN = 3.0
 _ROW_FIELDS = ("samples", "rewards")
-_RECIPE: Recipe = {"method": "surrogate", "draws": "tilted", "surrogate": "kernel"}
-NO_DRAWS = EstimationPlan(_RECIPE, Plan(1, 0, 1), BlockShape(1, 1))
 
 
 def look_up(most_rows: int, learned: Tensors, labels: list[str]) -> Tensors:
@@ -186,36 +170,3 @@ def _regrouped(numbers: Tensor, old_bits: int, new_bits: int, count: int) -> Ten
     for place in range(1, new_bits):
         found.add_(bits[..., place::new_bits], alpha=2**place)
     return found
-
-
-def stored_past(context: Context) -> Past:
-    study, policy = context.study, context.choices
-    assert study is not None and study.samples is not None and study.rewards is not None
-    problems = len(policy.logits)
-    samples = policy.as_samples(to_device(study.samples, policy.device).long())
-    rewards = to_device(study.rewards, policy.device)
-    return past_of(policy, samples.expand(problems, -1, -1), rewards.expand(problems, -1))
-
-
-def without_draws(estimator: Estimator) -> Estimator:
-    """For `samples` of 0. `estimator` is that of `NO_DRAWS`, whose learner carries a `state`."""
-    return replace(estimator, ask=_ask_nothing, tell=_tell_from_study, label="study")
-
-
-def _ask_nothing(context: Context, noise: Noise) -> Rows:
-    unused = torch.zeros(1, 1, dtype=torch.bool)
-    variables = context.distribution.layout.variables
-    return Rows(unused[..., None].expand(1, 1, variables).long(), 0.0, live=unused)
-
-
-def _tell_from_study(context: Context, rows: Rows, feedback: Feedback) -> Findings:
-    """The surrogate's mean and its gradient. No draw corrects them or shows their error."""
-    if context.choices.layout.categories == 1:
-        # There is one outcome, and so nothing to fit.
-        assert context.study is not None and context.study.rewards is not None
-        value = to_device(context.study.rewards, context.choices.device)
-        gradient = torch.zeros_like(context.choices.logits)
-    else:
-        value, gradient = expectation_from_past(context.choices, past := stored_past(context))
-        value = value.clamp(past.rewards.amin(1), past.rewards.amax(1))
-    return Findings(Summary(gradient, None, expected_reward=value, biased=True))

@@ -16,8 +16,8 @@ from torch.nn.functional import logsigmoid
 
 from gradmill_engine.backend.arrays import TINY, Backend, BackendArray, as_numpy, as_tensor
 from gradmill_engine.backend.hashing import first_occurrences, hash_rows
-from gradmill_engine.distributions import Bernoulli, Subset
-from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample
+from gradmill_engine.distributions import Bernoulli, Choices, Subset
+from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
 from gradmill_engine.estimators.parts.race import race_subsets, run_race
 from gradmill_engine.interface import Context
 from gradmill_engine.randomness import Noise

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import TINY, BackendArray, as_tensor, dot_rows
-from gradmill_engine.distributions import Bernoulli
+from gradmill_engine.distributions import Bernoulli, Choices
 from gradmill_engine.distributions.inverse_cdf import invert_cdf
-from gradmill_engine.estimators.auto.weighted_sample import Choices, WeightedSample
+from gradmill_engine.estimators.auto.weighted_sample import WeightedSample
 from gradmill_engine.randomness import Noise
 
 # The share of q that is p itself. No weight exceeds its inverse.

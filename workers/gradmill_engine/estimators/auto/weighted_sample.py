@@ -1,18 +1,15 @@
 """Chosen rows, described by the same few weights however they were chosen, and their estimate."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradmill_engine.backend.arrays import Backend, BackendArray, as_tensor, backend_for, dot_rows
 from gradmill_engine.diagnostics.intervals import MOST_STRETCH
-from gradmill_engine.distributions import Bernoulli, Categorical
 from gradmill_engine.distributions.base import MOST_RARE_DRAWS, TAIL_DRAWS, per_entry
 from gradmill_engine.interface import Rows, Summary
 from gradmill_engine.surrogates.fit import Fit
-
-Choices: TypeAlias = Bernoulli | Categorical
 
 # The names under which an ask stores the fields after `samples`.
 _MEMO_KEYS = ("own", "others", "omitted", "risk", "effort")

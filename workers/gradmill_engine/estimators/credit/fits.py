@@ -13,16 +13,12 @@ from torch import Tensor
 
 from gradmill_engine.backend.arrays import as_tensor
 from gradmill_engine.backend.devices import to_device
-from gradmill_engine.distributions import Bernoulli, Distribution, Mixed
+from gradmill_engine.distributions import Bernoulli, Choices, Distribution, Mixed
 from gradmill_engine.distributions.base import per_entry
 from gradmill_engine.estimators.auto import compound
 from gradmill_engine.estimators.auto.estimator import dtype_of_fits
 from gradmill_engine.estimators.auto.recipes import Recipe
-from gradmill_engine.estimators.auto.weighted_sample import (
-    Choices,
-    WeightedSample,
-    covariance_of_pairs,
-)
+from gradmill_engine.estimators.auto.weighted_sample import WeightedSample, covariance_of_pairs
 from gradmill_engine.estimators.credit.scopes import Scopes
 from gradmill_engine.surrogates.fit import fit_surrogate
 from gradmill_engine.surrogates.priors import choose_priors

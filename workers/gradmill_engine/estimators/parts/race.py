@@ -15,7 +15,7 @@ from gradmill_engine.distributions import Subset
 from gradmill_engine.randomness import Noise
 from gradmill_protocol.catalog.costs import SET_NODES
 
-# The integrand is followed until it has fallen by e^-32.
+# `SetIntegral` follows its integrand until it has fallen by e^-32.
 _DEPTH = 32.0
 _SEARCH_NODES = 33
 _SEARCHES = 2
