@@ -53,7 +53,7 @@ def read_reward(request: EstimateRequest, policy: Policy, limits: Limits) -> Any
     reward = request.reward
     kinds = [kind for kind in _OPTIONS_OF if kind in reward.model_fields_set]
     # With `samples` of 0 nothing is evaluated, so the rewards need no source.
-    if request.samples == 0 and kinds in ([], ["url"]):
+    if request.samples == 0 and not kinds:
         return read_traits(reward, policy, limits)
     if len(kinds) != 1:
         raise InvalidRequest(
@@ -65,8 +65,8 @@ def read_reward(request: EstimateRequest, policy: Policy, limits: Limits) -> Any
     if reward.url is None:
         return _read_tables(reward, policy, request.batched, limits)
     _check_context(reward.context, limits)
-    return Callback(
-        **asdict(read_traits(reward, policy, limits)),
+    callback = Callback(
+        **asdict(traits := read_traits(reward, policy, limits)),
         url=_read_url(reward.url.strip()),
         context=reward.context,
         headers=_read_headers(reward.headers),
@@ -75,6 +75,7 @@ def read_reward(request: EstimateRequest, policy: Policy, limits: Limits) -> Any
         timeout_s=reward.timeout_s and min(reward.timeout_s, limits.max_deadline_s),
         concurrency=reward.concurrency,
     )
+    return traits if request.samples == 0 else callback
 
 
 def read_traits(traits: RewardTraits, policy: Policy, limits: Limits) -> ExternalReward:
