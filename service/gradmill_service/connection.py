@@ -1,23 +1,26 @@
-"""uvicorn's h11 protocol, with what it lacks for a server that faces clients directly.
+"""uvicorn's httptools protocol, with what it lacks for a server that faces clients directly.
 
 uvicorn 0.58 has one timeout, which runs only between a reply and the next byte. So it never closes
-a connection that stays silent before its first request or in the middle of its headers. It also
-answers broken HTTP in plain text. This class uses its undocumented attributes, so pyproject.toml
-pins uvicorn's minor version: read its source again when raising that.
-
-The httptools protocol saves only 6 to 9% of a whole call, has no bound on headers, and drops the
+a connection that stays silent before its first request or in the middle of its headers. It has no
+bound on headers or on pipelined requests, and answers broken HTTP in plain text. It also drops the
 body of a request that offers an upgrade, as Java's HttpClient and `curl --http2` do.
+
+This class uses its undocumented attributes, so pyproject.toml pins uvicorn's minor version: read
+its source again when raising that. With the h11 protocol, a small step takes a fifth more CPU time.
 """
 
 import asyncio
 from http import HTTPStatus
 from typing import Any, cast
 
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gradmill_protocol.wire.encoding import JSON, PROBLEM, encode
 from gradmill_protocol.wire.errors import GradmillError, UnreadableBody
 from gradmill_service.errors import MAX_HEADER_BYTES, HeadersTooLarge
+
+_MOST_PIPELINED = 16
 
 
 class _HeadWithBody:
@@ -27,21 +30,24 @@ class _HeadWithBody:
         self._transport, self._head = transport, b""
 
     def write(self, data: bytes) -> None:
-        if head := self._head:
-            self._head = b""
-            self._transport.writelines(filter(None, (head, data)))
-        elif data.startswith(b"HTTP/1.1 2"):
+        head, self._head = self._head, b""
+        if not head and data.startswith(b"HTTP/1.1 200"):
             self._head = data
-        else:
-            self._transport.write(data)
+        # Of several pipelined requests, only the last is told that its caller has gone.
+        elif (head or data) and not self._transport.is_closing():
+            self._transport.writelines(filter(None, (head, data)))
+
+    def close(self) -> None:
+        self.write(b"")
+        self._transport.close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
 
 
-class Connection(H11Protocol):
-    _header_bytes = 0
-    """Received since the last request began."""
+class Connection(HttpToolsProtocol):
+    _held_bytes = 0
+    """Received since the parser last handed over a request's headers, or some of its body."""
     _refused = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -52,19 +58,51 @@ class Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
-        self._header_bytes += len(data)
-        super().data_received(data)
-        if not self._idle:
-            self._header_bytes = 0
+        self._unset_keepalive_if_required()
+        self._held_bytes += len(data)
+        try:
+            self._parse(data)
+        except HttpParserError:
+            self._refuse(UnreadableBody("This is not a valid HTTP/1.1 request."))
+        if self._held_bytes > MAX_HEADER_BYTES and not self._refused:
+            self._refuse(HeadersTooLarge())
         self._time_out_if_idle()
 
-    def send_400_response(self, msg: str) -> None:
+    def on_headers_complete(self) -> None:
+        self._held_bytes = 0
+        if len(self.pipeline) >= _MOST_PIPELINED:
+            raise HttpParserError
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._held_bytes = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        # No body follows the head of a reply to HEAD.
+        self.transport.write(b"")
+        super().on_response_complete()
+
+    def _should_upgrade(self) -> bool:
+        """This keeps uvicorn from serving such a request before `_parse` has read it again."""
+        return True
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except HttpParserUpgrade as offer:
+            if (method := self.parser.get_method()) == b"CONNECT":
+                raise HttpParserError from None
+            line = b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())
+            fields = [b"%s: %s" % field for field in self.headers if field[0] != b"upgrade"]
+            self.parser = HttpRequestParser(self)
+            self._parse(b"\r\n".join([line, *fields, b"", data[offer.args[0] :]]))
+
+    def _refuse(self, error: GradmillError) -> None:
         self._refused = True
-        error: GradmillError = UnreadableBody("This is not a valid HTTP/1.1 request.")
-        if self._idle and self._header_bytes > MAX_HEADER_BYTES:
-            error = HeadersTooLarge()
-        # In the middle of another reply, there is no place for this one.
-        if self._idle or not self.cycle.response_started:
+        # In the middle of another reply, or ahead of one, there is no place for this one.
+        unfinished = not self._idle and self.cycle.more_body
+        if self._idle or (unfinished and not (self.cycle.response_started or self.pipeline)):
             body = encode(error.to_problem(), JSON)
             head = (
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
@@ -75,12 +113,11 @@ class Connection(H11Protocol):
         if self._idle:
             # Closing now would reset a client that is still sending, before it read the refusal.
             self.transport.write_eof()
-        else:
+        elif unfinished:
             self.transport.close()
-
-    def _should_upgrade(self) -> bool:
-        """Decline without the two warnings that uvicorn would log for every request from Java."""
-        return False
+        else:
+            # The requests before the faulty one are whole, and still get their replies.
+            self.cycle.keep_alive = False
 
     @property
     def _idle(self) -> bool:

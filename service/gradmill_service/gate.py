@@ -116,7 +116,7 @@ class Gate:
 
 
 def _check_header_size(scope: Scope) -> None:
-    """uvicorn bounds only headers that are still incomplete after a read."""
+    """`Connection` bounds only headers that are still incomplete after a read."""
     texts = chain((scope["raw_path"], scope["query_string"]), *scope["headers"])
     if sum(map(len, texts)) > MAX_HEADER_BYTES:
         raise HeadersTooLarge

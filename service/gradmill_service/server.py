@@ -18,7 +18,6 @@ from gradmill_protocol.wire.errors import Failure
 from gradmill_queue import Queue
 from gradmill_service.app import create_app
 from gradmill_service.connection import Connection
-from gradmill_service.errors import MAX_HEADER_BYTES
 from gradmill_service.settings import ServiceSettings
 
 _BACKLOG = 4096
@@ -64,7 +63,6 @@ async def serve(listener: socket.socket, queue: Queue, settings: ServiceSettings
     config = uvicorn.Config(
         create_app(queue, settings, draining),
         http=Connection if sys.platform == "win32" else _accepting_in_bulk(listener, draining),
-        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         ws="none",
         lifespan="off",
         log_config=None,

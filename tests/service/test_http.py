@@ -1,6 +1,7 @@
 """HTTP as real clients speak it, and as it breaks."""
 
 import json
+import re
 import urllib.error
 import urllib.request
 
@@ -68,6 +69,13 @@ def test_only_two_content_types_are_read(embedded, headers):
     problem(response, 415, "unsupported_media_type")
 
 
+@pytest.mark.parametrize("path", ["/", "/health/live"])
+@pytest.mark.parametrize("then", ["keep-alive", "close"])
+def test_head_gets_the_headers_alone(embedded, path, then):
+    response = embedded.http.head(path, headers={"Connection": then}, timeout=30)
+    assert (response.status_code, response.content) == (200, b"")
+
+
 def test_a_chunked_body_is_served(embedded):
     response = embedded.http.post("/v1/estimate", content=iter([BODY[:9], BODY[9:]]), headers=JSON)
     assert reply(response)["estimator"] == "exact"
@@ -121,6 +129,22 @@ def test_headers_are_bounded(embedded, size, ending):
     with connection(embedded, b"GET /health/live HTTP/1.1\r\nX: " + b"x" * size + ending) as sock:
         status, document = read_reply(sock)
     assert (status, document["code"]) == (431, "headers_too_large")
+
+
+def test_trailers_are_bounded(embedded):
+    chunked = head(0).replace(b"Content-Length: 0", b"Transfer-Encoding: chunked")
+    start = chunked + b"1\r\n{\r\n0\r\nX: "
+    with connection(embedded, start) as sock, pytest.raises(ConnectionError):
+        sock.sendall(b"x" * 2**26)
+
+
+@pytest.mark.parametrize(("sent", "served"), [(3, 3), (100, 17)])
+def test_pipelined_requests_are_answered_in_order_up_to_a_bound(embedded, sent, served):
+    requests = [head(len(BODY), f"X-Request-ID: {n}") + BODY for n in range(sent)]
+    with connection(embedded, b"".join(requests) + b"hello\r\n\r\n") as sock:
+        replies = sock.makefile("rb").read()
+    assert re.findall(rb"x-request-id: (\d+)", replies) == [b"%d" % n for n in range(served)]
+    assert replies.count(b"HTTP/1.1 ") == replies.count(b'"gradient"') == served
 
 
 def test_a_request_id_is_kept_only_if_it_is_plain(embedded):
