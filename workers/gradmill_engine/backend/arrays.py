@@ -140,6 +140,13 @@ def dot_rows(first: BackendArray, second: BackendArray) -> BackendArray:
     return (first.reshape(rows, 1, -1) @ second.reshape(rows, -1, 1))[:, 0, 0]
 
 
+def squares_by_column(matrices: BackendArray) -> BackendArray:
+    """The sum of squares down each column. On the host it takes no temporary array."""
+    if isinstance(matrices, Tensor):
+        return (matrices * matrices).sum(-2)
+    return cast(BackendArray, np.einsum("...ij,...ij->...j", matrices, matrices))
+
+
 def add_at(target: BackendArray, indices: BackendArray, values: BackendArray) -> None:
     """Add values to a contiguous target, at flat indices of their shape, which may repeat."""
     target, indices, values = target.reshape(-1), indices.reshape(-1), values.reshape(-1)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmill_engine.backend.arrays import TINY, Backend, BackendArray, as_tensor
+from gradmill_engine.backend.arrays import TINY, Backend, BackendArray, as_tensor, squares_by_column
 
 # Bayes' rule would have 2. No candidate is the true model, so softer weights have less error.
 TEMPERATURE = 4.0
@@ -70,7 +70,7 @@ class KernelSmoother(Smoother):
             kept = backend.from_host(np.array(has_intercept, float))
             level, for_intercept = level * kept[:, None, None], for_intercept * kept
         self._level = level
-        self.diagonal = (self._root * self._root).sum(2) - (level * level)[:, :, 0]
+        self.diagonal = squares_by_column(self._root) - (level * level)[:, :, 0]
         pivots = backend.astype(xp.log(self._root.diagonal(0, 2, 3)), "float64")
         self.log_determinant = for_intercept - 2 * pivots.sum(2)
 
