@@ -9,6 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from gradmill import Client
+from gradmill_service.page import FILES
 from testbed.processes import Api, RedisServer, Worker, free_port
 from tests.deployment.context import ROOT
 from tests.service.wire import THREE_ARMS, THREE_ARMS_GRADIENT, post, reply
@@ -53,7 +54,7 @@ def check_serving(api, folder):
         study = client.study("installed", sizes=[2, 3], deterministic=True)
         study.add([[0, 1], [1, 2]], [1.0, 3.0])
         assert study.best().reward == 3 and len(study.suggest()) == 1
-    for path in ("/docs", "/docs/assets/swagger-ui-bundle.js", "/openapi.json", "/metrics"):
+    for path in ("/docs", "/docs/assets/swagger-ui-bundle.js", "/openapi.json", "/metrics", *FILES):
         assert api.http.get(path).status_code == 200
 
 
