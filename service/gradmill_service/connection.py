@@ -14,13 +14,14 @@ from http import HTTPStatus
 from typing import Any, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from gradmill_protocol.wire.encoding import JSON, PROBLEM, encode
 from gradmill_protocol.wire.errors import GradmillError, UnreadableBody
 from gradmill_service.errors import MAX_HEADER_BYTES, HeadersTooLarge
 
 _MOST_PIPELINED = 16
+_MOST_DIGITS = 20
 
 
 class _HeadWithBody:
@@ -33,7 +34,7 @@ class _HeadWithBody:
         head, self._head = self._head, b""
         if not head and data.startswith(b"HTTP/1.1 200"):
             self._head = data
-        # Of several pipelined requests, only the last is told that its caller has gone.
+        # A request learns only a turn later that its connection is closing.
         elif (head or data) and not self._transport.is_closing():
             self._transport.writelines(filter(None, (head, data)))
 
@@ -49,11 +50,19 @@ class Connection(HttpToolsProtocol):
     _held_bytes = 0
     """Received since the parser last handed over a request's headers, or some of its body."""
     _refused = False
+    _running: RequestResponseCycle
+    """The request being served. uvicorn's `cycle` is the last one read, which may be waiting."""
+    url = b""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.transport = cast(asyncio.Transport, _HeadWithBody(transport))
         self._time_out_if_idle()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.pipeline:
+            self.cycle = self._running
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if self._refused:
@@ -63,15 +72,20 @@ class Connection(HttpToolsProtocol):
         try:
             self._parse(data)
         except HttpParserError:
-            self._refuse(UnreadableBody("This is not a valid HTTP/1.1 request."))
+            invalid = UnreadableBody("This is not a valid HTTP/1.1 request.")
+            self._refuse(HeadersTooLarge() if len(self.url) >= MAX_HEADER_BYTES else invalid)
         if self._held_bytes > MAX_HEADER_BYTES and not self._refused:
             self._refuse(HeadersTooLarge())
         self._time_out_if_idle()
 
     def on_headers_complete(self) -> None:
         self._held_bytes = 0
-        if len(self.pipeline) >= _MOST_PIPELINED:
+        # The parser lets a length have any number of leading zeros, and `int` does not.
+        length = dict(self.headers).get(b"content-length", b"")
+        if len(self.pipeline) >= _MOST_PIPELINED or len(length) > _MOST_DIGITS:
             raise HttpParserError
+        # uvicorn goes on to add a chunked body's trailers to its own list.
+        self.scope["headers"] = self.headers.copy()
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -82,6 +96,10 @@ class Connection(HttpToolsProtocol):
         # No body follows the head of a reply to HEAD.
         self.transport.write(b"")
         super().on_response_complete()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
 
     def _should_upgrade(self) -> bool:
         """This keeps uvicorn from serving such a request before `_parse` has read it again."""
@@ -100,9 +118,13 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, error: GradmillError) -> None:
         self._refused = True
+        if self.pipeline and self.cycle.more_body:
+            # The faulty request is still waiting its turn, and never gets it.
+            self.pipeline.popleft()
+            self.cycle = self.pipeline[0][0] if self.pipeline else self._running
         # In the middle of another reply, or ahead of one, there is no place for this one.
         unfinished = not self._idle and self.cycle.more_body
-        if self._idle or (unfinished and not (self.cycle.response_started or self.pipeline)):
+        if self._idle or (unfinished and not self.cycle.response_started):
             body = encode(error.to_problem(), JSON)
             head = (
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"

@@ -7,6 +7,7 @@ import urllib.request
 
 import pytest
 
+from testbed.processes import wait_until
 from tests.service.wire import (
     JSON,
     THREE_ARMS,
@@ -20,6 +21,7 @@ from tests.service.wire import (
 )
 
 BODY = json.dumps(THREE_ARMS).encode()
+CHUNKED = head(0).replace(b"Content-Length: 0", b"Transfer-Encoding: chunked")
 
 
 def assert_served(sock):
@@ -113,7 +115,8 @@ def test_a_client_that_sends_everything_first_still_reads_the_refusal(embedded):
         head("many"),
         head(-1),
         head(2**70),
-        head(0).replace(b"Content-Length: 0", b"Transfer-Encoding: chunked") + b"no size\r\n",
+        pytest.param(head("0" * 5000), id="zeros"),
+        CHUNKED + b"no size\r\n",
         b"CONNECT localhost:1 HTTP/1.1\r\n\r\n",
     ],
 )
@@ -131,20 +134,39 @@ def test_headers_are_bounded(embedded, size, ending):
     assert (status, document["code"]) == (431, "headers_too_large")
 
 
+def test_a_long_url_is_told_the_bound(embedded):
+    with connection(embedded, head(0, path="/" + "x" * 70_000)) as sock:
+        status, document = read_reply(sock)
+    assert (status, document["code"]) == (431, "headers_too_large")
+
+
+def test_a_trailer_does_not_replace_a_header(embedded):
+    chunks = b"%x\r\n%s\r\n0\r\nContent-Type: text/plain\r\n\r\n" % (len(BODY), BODY)
+    with connection(embedded, CHUNKED + chunks) as sock:
+        assert_served(sock)
+
+
 def test_trailers_are_bounded(embedded):
-    chunked = head(0).replace(b"Content-Length: 0", b"Transfer-Encoding: chunked")
-    start = chunked + b"1\r\n{\r\n0\r\nX: "
+    start = CHUNKED + b"1\r\n{\r\n0\r\nX: "
     with connection(embedded, start) as sock, pytest.raises(ConnectionError):
         sock.sendall(b"x" * 2**26)
 
 
-@pytest.mark.parametrize(("sent", "served"), [(3, 3), (100, 17)])
-def test_pipelined_requests_are_answered_in_order_up_to_a_bound(embedded, sent, served):
+@pytest.mark.parametrize("broken", [b"hello\r\n\r\n", CHUNKED + b"no size\r\n"])
+@pytest.mark.parametrize(("sent", "served"), [(1, 1), (3, 3), (100, 17)])
+def test_pipelined_requests_are_answered_in_order_up_to_a_bound(embedded, sent, served, broken):
     requests = [head(len(BODY), f"X-Request-ID: {n}") + BODY for n in range(sent)]
-    with connection(embedded, b"".join(requests) + b"hello\r\n\r\n") as sock:
+    with connection(embedded, b"".join(requests) + broken) as sock:
         replies = sock.makefile("rb").read()
     assert re.findall(rb"x-request-id: (\d+)", replies) == [b"%d" % n for n in range(served)]
     assert replies.count(b"HTTP/1.1 ") == replies.count(b'"gradient"') == served
+
+
+def test_a_hang_up_stops_the_work_while_another_request_waits_behind_it(embedded, stuck_callback):
+    body = json.dumps({"logits": [0, 0], "reward": {"url": stuck_callback.url}}).encode()
+    with connection(embedded, head(len(body)) + body + head(len(BODY)) + BODY):
+        wait_until(lambda: stuck_callback.in_flight)
+    wait_until(lambda: not stuck_callback.in_flight)
 
 
 def test_a_request_id_is_kept_only_if_it_is_plain(embedded):
