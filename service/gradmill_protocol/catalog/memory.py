@@ -31,8 +31,8 @@ _BYTES_PER_ELEMENT = 32
 _OTHER_BYTES_PER_ELEMENT = {
     **dict.fromkeys(("ar", "ars", "arsm"), 48),
     **dict.fromkeys(("double_cv", "rodeo", "gumbel_rao"), 44),
-    "muprop": 64,
-    "corrected_reinmax": 96,
+    "muprop": 72,
+    "corrected_reinmax": 120,
     "ram": 20,
     "go": 22,
     "unordered_set": 48,
