@@ -94,7 +94,8 @@ class Asks:
         record = await self._get(ask_id, owner, body=body, entries_from=entries_from)
         if record.quota != "repeats":
             return record
-        raise AlreadyTold(formats.unpack((await self._get(ask_id, owner)).body, Told))
+        told = record if body else await self._get(ask_id, owner)
+        raise AlreadyTold(formats.unpack(told.body, Told))
 
     async def _get(
         self, ask_id: str, owner: str, *, body: bool = True, entries_from: int | None = None

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from msgspec.structs import replace
 
-from gradmill_protocol.catalog.costs import cost_of
+from gradmill_protocol.catalog.estimators import CATALOG
 from gradmill_protocol.wire.tensors import Array
 from gradmill_protocol.work.estimates import Estimate
 from gradmill_protocol.work.plans import BLOCK_ELEMENTS, SeedGroups
@@ -29,7 +29,7 @@ def choose_seed_groups(estimate: Estimate) -> SeedGroups:
     """More seeds average their luck, and more rows for each give a better baseline or surrogate.
     So both grow with the budget."""
     samples, policy = estimate.samples, estimate.policy
-    cost = cost_of(estimate.estimator, policy, estimate.options)
+    cost = CATALOG[estimate.estimator].cost(policy, estimate.options)
     replicates = max(cost.least_replicates, -(-_LEAST_ROWS // cost.rows))
     most = max(_SEEDS_FOR_AN_INTERVAL, _MOST_COPIED_LOGITS // policy.logits.size)
     wanted = min(max(_SEEDS_FOR_AN_INTERVAL, round(math.sqrt(samples) / 2)), most)

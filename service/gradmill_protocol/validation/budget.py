@@ -6,7 +6,6 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from gradmill_protocol.catalog.costs import cost_of
 from gradmill_protocol.catalog.estimators import CATALOG, EstimatorSpec
 from gradmill_protocol.catalog.prices import Price, price_of
 from gradmill_protocol.catalog.workload import (
@@ -38,7 +37,7 @@ def settle_samples(estimate: Estimate, limits: Limits, *, may_rise: bool, repeat
     limits.check("max_samples", estimate.samples, "samples", "Average several requests.")
     if answers_in_closed_form(name, reward):
         return estimate.samples
-    cost = cost_of(name, policy, estimate.options)
+    cost = spec.cost(policy, estimate.options)
     if may_rise and reward.is_table:
         wanted = cost.shared_rows + cost.rows * max(_ERROR_BAR_REPLICATES, cost.least_replicates)
         estimate = replace(estimate, samples=max(estimate.samples, min(wanted, limits.max_samples)))
@@ -154,7 +153,7 @@ def _other_settings(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
 def _fewer_samples(estimate: Estimate) -> Iterator[tuple[str, Estimate]]:
     if estimate.estimator == "exact":
         return
-    least = cost_of(estimate.estimator, estimate.policy, estimate.options).least_samples
+    least = CATALOG[estimate.estimator].cost(estimate.policy, estimate.options).least_samples
     samples = estimate.samples
     while samples > least:
         samples = max(least, samples // 2)

@@ -58,7 +58,9 @@ async def file_step(
         measure = partial(_filing, work, reply, id, ranges)
         filing = await compute.run(handle, measure, brief=handle.job.price.brief)
         async with asyncio.timeout(_PATIENCE_S):
-            run = await runs.file(handle.job.owner, work.run, filing, state, offer)
+            run = await runs.file(
+                handle.job.owner, work.run, filing, state, offer if store else None
+            )
     except Exception:
         log.exception("step not filed", **handle.labels)
     if kept:
